@@ -7,7 +7,7 @@ use crate::rig::{Node, message};
 #[test]
 fn probes_work_in_every_form_and_the_health_port_shows_nothing_else() {
     let node = Node::start(&["listen_health=127.0.0.1:0", "metrics_enabled=false"]);
-    let body = "{\"state\":\"healthy\",\"quorum_state\":0,\"leader_epoch\":1,\"leader_id\":1,\"role\":\"leader\",\"reason\":null}\n";
+    let body = "{\"state\":\"healthy\",\"quorum_state\":0,\"leader_epoch\":1,\"leader_id\":1,\"role\":\"leader\",\"reason\":null,\"serving\":true}\n";
     assert_eq!(node.http("/healthz"), (200, body.to_owned()));
     for (request, status) in [
         ("GET /healthz?for=writes HTTP/1.0", 200),

@@ -174,10 +174,7 @@ fn handles_and_move_tasks_outlive_a_leader_but_handles_no_restore() {
     assert_eq!(sqs.receive("failing", 0).len(), 10);
     ["a", "b"].into_iter().for_each(|body| sqs.send_delayed("q", body, 0));
     let held = sqs.receive("q", 600);
-    assert_eq!(
-        Sqs::new(&cluster.nodes[(first + 1) % 3]).delete("q", &held[0]).unwrap_err(),
-        "ServiceUnavailable"
-    );
+    assert_eq!(Sqs::new(&cluster.nodes[(first + 1) % 3]).counts("q"), [0, 2, 0]);
     let (source, backup) = (
         json!({ "SourceArn": arn("dead"), "MaxNumberOfMessagesPerSecond": 4 }),
         node.dir.path().join("backup"),

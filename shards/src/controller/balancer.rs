@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::cluster::Cluster;
+use super::cluster::{Cluster, Outlook};
 use crate::model::placement::{self, Conditions, Site};
 use crate::model::{
     GroupName, MemberPhase, Members, ReplicaAssignment, ReplicaAssignments, ShardId,
@@ -10,15 +10,6 @@ use crate::model::{
 
 /// How many replicas a node copies at once.
 const ARRIVALS_MAX: usize = 4;
-
-/// The work that was left at one revision of the member list.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Outlook {
-    pub revision: u64,
-    pub moves: usize,
-    /// A node that lacks the room for a replica.
-    pub cramped: Option<u64>,
-}
 
 #[derive(Default)]
 pub struct Balancer {

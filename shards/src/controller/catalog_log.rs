@@ -37,6 +37,8 @@ pub struct CatalogLog {
     is_held: bool,
     /// The index of the entry whose commit proves that it still led after the snapshot.
     confirmed_at: u64,
+    /// The number of salvages for which ids have already been skipped.
+    salvages: u64,
 }
 
 impl CatalogLog {
@@ -57,6 +59,7 @@ impl CatalogLog {
             rest_until_ms: None,
             is_held: false,
             confirmed_at: 0,
+            salvages: 0,
         })
     }
 
@@ -133,20 +136,22 @@ impl CatalogLog {
 
     /// Gives back this node's lease. Its connections must have ended.
     pub fn stop(&mut self) {
-        self.tell_peers(Following { installed: u64::MAX, ..Following::default() });
+        self.tell_peers(&PeerMessage::Following(Following {
+            installed: u64::MAX,
+            ..Following::default()
+        }));
         self.replica.stop();
     }
 
     fn report(&mut self, now: Now) {
         let following = self.feed.following(self.replica.term(), now.ms());
-        self.tell_peers(following);
+        self.tell_peers(&PeerMessage::Following(following));
         self.on_following(self.node_id, following, now);
     }
 
-    fn tell_peers(&mut self, following: Following) {
-        let reports =
-            self.replica.peers().map(|peer| (peer, PeerMessage::Following(following).into()));
-        self.replica.outbox.extend(reports);
+    pub fn tell_peers(&mut self, message: &PeerMessage) {
+        let packets = self.replica.peers().map(|peer| (peer, message.clone().into()));
+        self.replica.outbox.extend(packets);
     }
 
     fn on_following(&mut self, from: u64, following: Following, now: Now) {
@@ -161,15 +166,17 @@ impl CatalogLog {
         }
     }
 
-    /// Says whether it has started or ceased to lead since the last call. If so, an edit that was
-    /// under way may never commit.
-    pub fn leadership_changed(&mut self) -> bool {
+    /// Forgets the edit that was under way, and any hold, if it has started or ceased to lead.
+    pub fn follow_leadership(&mut self) {
         let term = self.replica.leading();
-        let changed = std::mem::replace(&mut self.term, term) != term;
-        if changed {
-            self.proposed = 0;
+        if std::mem::replace(&mut self.term, term) != term {
+            (self.proposed, self.is_held) = (0, false);
         }
-        changed
+    }
+
+    /// Takes how many salvages the catalog and the shards have had, and says whether any is new.
+    pub fn count_salvages(&mut self, salvages: u64) -> bool {
+        std::mem::replace(&mut self.salvages, salvages) < salvages
     }
 
     /// Whether it leads, and has applied all that it proposed.

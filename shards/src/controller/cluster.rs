@@ -3,7 +3,6 @@
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 
-use super::balancer::Outlook;
 use super::catalog_log::CatalogLog;
 use super::disk_space::DiskSpace;
 use super::leader_table::LeaderTable;
@@ -15,6 +14,15 @@ use crate::model::{
     GroupName, GroupStatus, MemberPhase, Members, Order, RequestError, Role, ScaleChange,
 };
 use crate::stored::peer::Progress;
+
+/// The work that was left at one revision of the member list.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Outlook {
+    pub revision: u64,
+    pub moves: usize,
+    /// A node that lacks the room for a replica.
+    pub cramped: Option<u64>,
+}
 
 /// A view of the parts that know something of the members.
 pub struct Cluster<'a> {
@@ -72,7 +80,7 @@ impl Cluster<'_> {
 
     pub fn report(&self, id: u64) -> Option<Progress> {
         match id == self.node_id {
-            true => Some(self.nodes.own_report(self.log.replica(), self.replicas)),
+            true => Some(self.nodes.own_report(self.log.replica().is_rejoining(), self.replicas)),
             false => self.nodes.report(id),
         }
     }

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use crate::messages::{Directory, Listed};
 use crate::model::Map;
 use crate::state::catalog::{Catalog, Topic};
-use crate::stored::peer::{Packet, PeerMessage};
 
 #[derive(Debug, Default)]
 pub struct Adverts {
@@ -16,11 +15,6 @@ pub struct Adverts {
 }
 
 impl Adverts {
-    pub fn tell_peers(&self, node_id: u64, peers: impl Iterator<Item = u64>) -> Vec<(u64, Packet)> {
-        let Some(address) = self.addresses.get(&node_id) else { return Vec::new() };
-        peers.map(|peer| (peer, PeerMessage::Advertised(address.clone()).into())).collect()
-    }
-
     pub fn directory(
         &self,
         names: Option<Vec<String>>,

@@ -1,7 +1,18 @@
 //! What the unit tests of the controller's parts share.
 
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Context, Waker};
+
+use mortarmq_storage::disk::SimDisk;
+
+use super::agent::Agent;
+use super::catalog_log::CatalogLog;
+use super::health::CatalogStatus;
+use super::{DiskLimits, NodeOptions};
 use crate::messages::internal::ShardStatus;
-use crate::model::Role;
+use crate::model::{GroupName, Member, Members, Now, Role};
+use crate::replica::{Background, ReplicaOptions};
 
 /// A shard that leads, with nothing wrong.
 pub const WELL: ShardStatus = ShardStatus {
@@ -21,5 +32,65 @@ pub const WELL: ShardStatus = ShardStatus {
     busy: false,
     held_bytes: 0,
     disk_bytes: 0,
-    disk_free_bytes: 0,
+    disk_free_bytes: 1 << 40,
 };
+
+/// A catalog that node 1 leads, with nothing wrong.
+pub const LEADING: CatalogStatus = CatalogStatus {
+    term: 1,
+    leader_id: Some(1),
+    leading: true,
+    current: true,
+    rejoining: false,
+    lagging: false,
+    stalled: false,
+    alone: false,
+    applied: 1,
+    disk_bytes: 0,
+};
+
+/// So many nodes that each hold one shard.
+fn members(count: u64) -> Arc<Members> {
+    let nodes = (1..=count).map(|id| (id, Member::default())).collect();
+    Members { nodes, ..Members::default() }.completed(1).into_owned().into()
+}
+
+/// The agent of node 1, among so many.
+pub fn agent(nodes: u64) -> Agent {
+    let limits = DiskLimits {
+        max_bytes: None,
+        reserve_bytes: 0,
+        shard_reserve_bytes: 0,
+        file_system_bytes: 1 << 40,
+    };
+    Agent::new(1, members(nodes), 1, limits, NodeOptions::default())
+}
+
+/// The empty catalog of a single node, which leads it.
+pub fn log() -> CatalogLog {
+    let options = ReplicaOptions {
+        node_id: 1,
+        members: members(1),
+        segment_bytes: 1 << 16,
+        cache_bytes: 4096,
+        open_files: 4,
+        salvage: false,
+        unused_term: 100,
+        seed: 0,
+        background: Background::inline(),
+    };
+    let opening = CatalogLog::open(Rc::new(SimDisk::new(0)), options.of_group(GroupName::Catalog));
+    let mut log = futures_lite::future::block_on(opening).unwrap();
+    log.tick(Now::default());
+    settle(&mut log);
+    log
+}
+
+/// Commits what has been proposed.
+pub fn settle(log: &mut CatalogLog) {
+    let is_idle = (0..1000).any(|_| {
+        log.poll(&mut Context::from_waker(Waker::noop()), Now::default()).unwrap();
+        log.is_idle()
+    });
+    assert!(is_idle);
+}

@@ -5,7 +5,7 @@ use super::leader_table::LeaderTable;
 use crate::model::{ElectionPolicy, GroupName, Health, Reason, Role, Tier};
 use crate::replica::{Replica, STALLED_MS};
 
-/// A node that cannot commit waits this long for an election, before it takes itself to be cut off.
+/// A node that starts waits this long for an election, before it takes itself to be cut off.
 const ELECTION_MS: u64 = 1500;
 
 /// The state of the catalog's replica.
@@ -19,6 +19,10 @@ pub struct CatalogStatus {
     pub rejoining: bool,
     pub lagging: bool,
     pub stalled: bool,
+    /// Whether it is a cluster of one.
+    pub alone: bool,
+    pub applied: u64,
+    pub disk_bytes: u64,
 }
 
 impl CatalogStatus {
@@ -31,6 +35,18 @@ impl CatalogStatus {
             rejoining: replica.is_rejoining(),
             lagging: replica.has_laggard(),
             stalled: replica.stalled_ms() >= STALLED_MS,
+            alone: replica.is_alone(),
+            applied: replica.applied(),
+            disk_bytes: replica.log().disk_bytes(),
+        }
+    }
+
+    /// The catalog's tier, if this node leads it.
+    pub fn tier(&self) -> Tier {
+        match (self.stalled, self.lagging) {
+            (true, _) => Tier::ReadOnly(Reason::ShardStalled),
+            (_, true) => Tier::Soft,
+            _ => Tier::Healthy,
         }
     }
 }
@@ -52,39 +68,31 @@ pub struct Observation<'a> {
 #[derive(Debug)]
 pub struct HealthMonitor {
     node_id: u64,
-    /// Whether it is a cluster of one.
-    alone: bool,
     health: Health,
     /// Another cluster has it as a member, so it must take no more writes.
     is_claimed: bool,
     announced: Option<Health>,
     started: bool,
     current: bool,
-    cannot_commit_since_ms: Option<u64>,
-    has_stand_in: bool,
+    /// When its shards had all recovered.
+    recovering_until_ms: u64,
 }
 
 impl HealthMonitor {
-    pub fn new(node_id: u64, alone: bool) -> Self {
+    pub fn new(node_id: u64) -> Self {
         Self {
             node_id,
-            alone,
             health: Health::STARTING,
             is_claimed: false,
             announced: None,
             started: false,
             current: false,
-            cannot_commit_since_ms: Some(0),
-            has_stand_in: false,
+            recovering_until_ms: 0,
         }
     }
 
     pub fn health(&self) -> Health {
         self.health
-    }
-
-    pub fn set_alone(&mut self, alone: bool) {
-        self.alone = alone;
     }
 
     pub fn claim(&mut self) {
@@ -110,34 +118,25 @@ impl HealthMonitor {
         self.current
     }
 
-    /// Whether this node can commit to the catalog.
-    pub fn can_commit(&self) -> bool {
-        self.cannot_commit_since_ms.is_none()
-    }
-
-    /// Whether it cannot commit, but it is too early to say that it is cut off.
-    pub fn is_electing(&self, now_ms: u64) -> bool {
-        self.cannot_commit_since_ms.is_some_and(|since_ms| now_ms - since_ms < ELECTION_MS)
-            && self.health.role != Role::Follower
-            && !self.has_stand_in
-    }
-
     pub fn update(&mut self, seen: &Observation<'_>) {
         let &Observation { catalog, recovered, leader_table, spreads_leaders, now_ms, .. } = seen;
-        self.has_stand_in = leader_table.map().stand_ins.contains_key(&GroupName::Catalog);
+        let has_stand_in = leader_table.map().stand_ins.contains_key(&GroupName::Catalog);
         let role = match catalog.leader_id {
             _ if catalog.leading => Role::Leader,
-            _ if leader_table.is_cut_off() || self.has_stand_in => Role::Candidate,
+            _ if leader_table.is_cut_off() || has_stand_in => Role::Candidate,
             Some(leader) if leader != self.node_id => Role::Follower,
             _ => Role::Candidate,
         };
-        let waits_afresh = !recovered || role == Role::Follower;
-        let since_ms = self.cannot_commit_since_ms.filter(|_| !waits_afresh).unwrap_or(now_ms);
-        self.cannot_commit_since_ms = (role != Role::Leader).then_some(since_ms);
+        if !recovered {
+            self.recovering_until_ms = now_ms;
+        }
         self.current |= !catalog.rejoining && catalog.current;
-        let has_role = role == Role::Follower || (!catalog.rejoining && !self.is_electing(now_ms));
+        let is_electing = role == Role::Candidate
+            && !has_stand_in
+            && now_ms - self.recovering_until_ms < ELECTION_MS;
+        let has_role = role == Role::Follower || !(catalog.rejoining || is_electing);
         self.started |=
-            (role == Role::Leader && seen.reconciled) || (recovered && !self.alone && has_role);
+            (role == Role::Leader && seen.reconciled) || (recovered && !catalog.alone && has_role);
 
         let tier = self.tier(seen);
         let leader_id = catalog.leader_id.filter(|_| role != Role::Candidate);
@@ -148,7 +147,7 @@ impl HealthMonitor {
         }
         let mut leads = leader_table.map().shards.iter().flatten();
         let is_writable = self.started && leads.any(|lead| lead.tier.takes_writes());
-        let serves_reads = self.started && (leader_id.is_some() || self.has_stand_in);
+        let serves_reads = self.started && (leader_id.is_some() || has_stand_in);
         self.health = Health {
             tier,
             role,
@@ -182,7 +181,7 @@ impl HealthMonitor {
         // Unless leaders are spread, the catalog's leader is to lead every shard.
         let is_unfit = seen.catalog.stalled || (!seen.spreads_leaders && !seen.stalled.is_empty());
         match wanted {
-            _ if self.alone => ElectionPolicy::Any,
+            _ if seen.catalog.alone => ElectionPolicy::Any,
             Some(wanted) => wanted,
             None if is_unfit || seen.leader_table.is_cut_off() => ElectionPolicy::Abstain,
             None => ElectionPolicy::Any,
@@ -193,19 +192,10 @@ impl HealthMonitor {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::controller::fixtures::LEADING;
     use crate::model::{Heartbeat, Lead, Members, ShardId};
 
     const SHARD: GroupName = GroupName::Shard(ShardId(0));
-
-    const LEADING: CatalogStatus = CatalogStatus {
-        term: 1,
-        leader_id: Some(1),
-        leading: true,
-        current: true,
-        rejoining: false,
-        lagging: false,
-        stalled: false,
-    };
 
     /// Shows node 1 a cluster of one shard, in which these groups have leaders.
     fn observe(
@@ -237,16 +227,19 @@ mod tests {
     #[test]
     fn a_leader_with_a_stalled_disk_hands_over_unless_it_is_alone() {
         for (alone, expected) in [(false, ElectionPolicy::Abstain), (true, ElectionPolicy::Any)] {
-            let mut monitor = HealthMonitor::new(1, alone);
+            let mut monitor = HealthMonitor::new(1);
             let tiers = [(GroupName::Catalog, Tier::Healthy)];
-            assert_eq!(observe(&mut monitor, LEADING, &tiers, &[SHARD], 0), expected);
+            assert_eq!(
+                observe(&mut monitor, CatalogStatus { alone, ..LEADING }, &tiers, &[SHARD], 0),
+                expected
+            );
             assert_eq!(monitor.health().tier, Tier::ReadOnly(Reason::ShardStalled));
         }
     }
 
     #[test]
     fn a_node_that_finds_no_leader_is_starting_for_one_election_and_then_cut_off() {
-        let mut monitor = HealthMonitor::new(1, false);
+        let mut monitor = HealthMonitor::new(1);
         let lost = CatalogStatus { leader_id: None, leading: false, ..LEADING };
         for (now_ms, reason) in
             [(ELECTION_MS - 1, Reason::Starting), (ELECTION_MS, Reason::NoQuorum)]
@@ -259,7 +252,7 @@ mod tests {
 
     #[test]
     fn a_follower_shows_the_worst_tier_and_sends_balancers_to_a_single_leader() {
-        let mut monitor = HealthMonitor::new(1, false);
+        let mut monitor = HealthMonitor::new(1);
         let following = CatalogStatus { leader_id: Some(2), leading: false, ..LEADING };
         let tiers = [(GroupName::Catalog, Tier::Healthy), (SHARD, Tier::Soft)];
         observe(&mut monitor, following, &tiers, &[], 0);

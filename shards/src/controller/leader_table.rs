@@ -77,10 +77,6 @@ impl LeaderTable {
         self.heartbeats.get(&node_id).map(|(heartbeat, _)| heartbeat)
     }
 
-    pub fn leads_all(&self, node_id: u64) -> bool {
-        self.map.shards.iter().all(|lead| lead.is_some_and(|lead| lead.node_id == node_id))
-    }
-
     pub fn leaderless(&self) -> BTreeSet<GroupName> {
         self.leaderless.keys().copied().collect()
     }

@@ -8,7 +8,6 @@ use super::outgoing::Outgoing;
 use super::replicas::Replicas;
 use crate::messages::internal::Envelope;
 use crate::model::Members;
-use crate::replica::Replica;
 use crate::state::catalog::Catalog;
 use crate::stored::peer::Progress;
 
@@ -82,9 +81,9 @@ impl Nodes {
         self.reports.get(&id).copied()
     }
 
-    pub fn own_report(&self, catalog: &Replica, shards: &Replicas) -> Progress {
+    pub fn own_report(&self, catalog_rejoins: bool, shards: &Replicas) -> Progress {
         Progress {
-            is_whole: !catalog.is_rejoining()
+            is_whole: !catalog_rejoins
                 && shards.statuses().all(|status| status.is_some_and(|status| !status.rejoining)),
             is_repairing: shards.statuses().flatten().any(|status| status.repairing),
             held_bytes: shards.statuses().flatten().map(|status| status.held_bytes).sum(),

@@ -3,27 +3,23 @@
 
 use crate::messages::internal::{Envelope, ShardMessage};
 use crate::messages::{AdminAnswer, ReplyTo, ToConnection};
-use crate::model::{ConnectionId, Lead, RequestError, ShardId};
+use crate::model::{ConnectionId, RequestError, ShardId};
 
 #[derive(Debug, Default)]
 pub struct Outgoing {
     envelopes: Vec<Envelope>,
     last_correlation_id: u64,
-    audience: Audience,
-}
-
-/// Which replica of a shard gets the controller's commands and questions.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Audience {
-    /// The one that leads, since this node leads the catalog in this term.
-    Leader(u64),
-    /// The same, since this node stands in for the catalog's leader.
-    StandIn,
-    #[default]
-    Nobody,
+    /// That of the catalog's leader, which the shards need to know whom to obey.
+    epoch: u64,
 }
 
 impl Outgoing {
+    /// For the catalog's leader. Its ids are above `first_id`, since a shard's answer to one leader
+    /// can reach the next.
+    pub fn new(epoch: u64, first_id: u64) -> Self {
+        Self { envelopes: Vec::new(), last_correlation_id: first_id, epoch }
+    }
+
     /// Reserves `count` correlation ids, and returns the first. An id is never 0.
     pub fn correlation_ids(&mut self, count: u64) -> u64 {
         self.last_correlation_id += count;
@@ -34,22 +30,9 @@ impl Outgoing {
         self.envelopes.push(envelope);
     }
 
+    /// Sends to the shard's leader.
     pub fn tell_shard(&mut self, shard: ShardId, message: ShardMessage) {
-        match self.audience {
-            Audience::StandIn => self.push(Envelope::Order(shard, Lead::STAND_IN_EPOCH, message)),
-            Audience::Leader(term) => self.push(Envelope::Order(shard, term, message)),
-            Audience::Nobody => {}
-        }
-    }
-
-    pub fn audience(&self) -> Audience {
-        self.audience
-    }
-
-    /// Its ids go on from `first_id`, since a shard's answer to one catalog leader can reach the next.
-    pub fn set_audience(&mut self, audience: Audience, first_id: u64) {
-        self.audience = audience;
-        self.last_correlation_id = self.last_correlation_id.max(first_id);
+        self.push(Envelope::Order(shard, self.epoch, message));
     }
 
     pub fn send(&mut self, connection: ConnectionId, message: ToConnection) {
@@ -63,12 +46,5 @@ impl Outgoing {
 
     pub fn drain(&mut self) -> impl Iterator<Item = Envelope> {
         self.envelopes.drain(..)
-    }
-}
-
-#[cfg(test)]
-impl Outgoing {
-    pub fn leading() -> Self {
-        Self { audience: Audience::Leader(1), ..Self::default() }
     }
 }

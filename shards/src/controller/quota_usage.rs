@@ -75,7 +75,7 @@ mod tests {
     fn controller(awaited: &[ShardId]) -> impl FnMut(u16, Option<u64>) -> Vec<(u16, u64)> {
         let mut usage = QuotaUsage::default();
         move |shard, bytes| {
-            let mut out = Outgoing::leading();
+            let mut out = Outgoing::default();
             usage.on_usage(ShardId(shard), vec![(TopicId(1), bytes)]);
             usage.send_changes(|_| awaited, &mut out);
             let told = out.drain().map(|message| match message {

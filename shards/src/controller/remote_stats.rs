@@ -60,16 +60,17 @@ impl RemoteStats {
         &mut self,
         asker: ConnectionId,
         (filter, heard): (Filter, Option<Arc<Report>>),
-        here: &Here<'_>,
+        replicas: &Replicas,
+        now_ms: u64,
         out: &mut Outgoing,
     ) {
         let correlation_id = out.correlation_ids(1);
-        for (shard, _) in here.replicas.running().filter(|(_, local)| local.fresh().is_some()) {
+        for (shard, _) in replicas.running().filter(|(_, local)| local.fresh().is_some()) {
             out.push(Envelope::Shard(shard, ShardMessage::Describe(correlation_id)));
         }
         self.waiting.insert(
             correlation_id,
-            Asked { asker, filter, heard, deadline_ms: here.now_ms + PATIENCE_MS },
+            Asked { asker, filter, heard, deadline_ms: now_ms + PATIENCE_MS },
         );
     }
 

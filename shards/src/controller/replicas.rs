@@ -8,7 +8,7 @@ use super::outgoing::Outgoing;
 use crate::messages::internal::{
     Envelope, LifecycleCommand, NodeStatus, ShardMessage, ShardStatus,
 };
-use crate::model::{GroupName, GroupStatus, Members, ShardId, TICK_MS};
+use crate::model::{GroupName, Members, ShardId, TICK_MS};
 use crate::replica::STALLED_MS;
 
 #[derive(Debug)]
@@ -67,6 +67,11 @@ impl Replicas {
         Self { node_id, all, ordered: BTreeSet::new(), unmade: BTreeSet::new(), is_stale: true }
     }
 
+    /// How many shards the cluster has.
+    pub fn shard_count(&self) -> u16 {
+        self.all.len() as u16
+    }
+
     pub fn running(&self) -> impl Iterator<Item = (ShardId, &Local)> + Clone {
         (0..).map(ShardId).zip(&self.all).filter(|(_, local)| local.life == Life::Running)
     }
@@ -84,17 +89,17 @@ impl Replicas {
         (local.status, local.silent_ticks) = (Some(status), 0);
     }
 
-    pub fn on_group_status(&mut self, shard: ShardId, group_status: Option<&GroupStatus>) {
-        if let Some(group_status) = group_status {
-            self.all[usize::from(shard.0)].in_sync.clone_from(&group_status.in_sync);
-        }
+    pub fn on_in_sync(&mut self, shard: ShardId, in_sync: BTreeSet<u64>) {
+        self.all[usize::from(shard.0)].in_sync = in_sync;
     }
 
     pub fn on_stopped(&mut self, shard: ShardId) {
         (self.all[usize::from(shard.0)], self.is_stale) = (Local::default(), true);
     }
 
-    pub fn on_members(&mut self) {
+    /// The members have changed, and there are at least so many shards.
+    pub fn on_members(&mut self, shards: u16) {
+        self.all.resize_with(self.all.len().max(shards.into()), Local::default);
         self.is_stale = true;
     }
 
@@ -103,7 +108,6 @@ impl Replicas {
         if !std::mem::take(&mut self.is_stale) {
             return;
         }
-        self.all.resize_with(self.all.len().max(members.shards.into()), Local::default);
         for (shard, local) in (0..).map(ShardId).zip(&mut self.all) {
             let group = GroupName::Shard(shard);
             let is_configured = members.hosts(group, self.node_id);

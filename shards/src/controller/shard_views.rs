@@ -184,7 +184,7 @@ mod tests {
         catalog.edit(Edit::Create { route, epoch: 1 });
         catalog.edit(Edit::Command(topic, Command::Purge(topic)));
         let mut sent = |serving, serial| {
-            let mut out = Outgoing::leading();
+            let mut out = Outgoing::default();
             views.on_status(SHARD, ShardStatus { serving, serial, ..WELL });
             views.send_commands(&catalog, &mut out);
             let serials = out.drain().flat_map(|envelope| match envelope {

@@ -111,10 +111,10 @@ pub enum ShardMessage {
     Members(Arc<Members>),
     /// About the pinned snapshot with this id.
     PinnedSnapshot(u64, SnapshotMessage),
-    /// Answered with [`FromShard::Described`].
+    /// Answered with [`FromReplica::Described`].
     Describe(u64),
     /// A message from the controller that leads the catalog in this term. From
-    /// the first such message on, the shard reports to that controller instead of its own node's.
+    /// the first such message on, the shard reports to that controller.
     FromCatalogLeader(ConnectionId, u64, Box<ShardMessage>),
     /// This Kafka group has had no members and no offsets for a while.
     ForgetGroup(String),
@@ -180,8 +180,8 @@ pub enum SnapshotMessage {
 pub enum ControllerMessage {
     /// From a connection.
     Client(ToController),
-    /// From a shard.
-    Shard(ShardId, FromShard),
+    /// From one of its replicas.
+    Shard(ShardId, FromReplica),
     /// From a shard's leader, to the controller that leads the catalog.
     FromCatalogLeader(ShardId, FromShard),
     /// The node's superblock has this member list, durably.
@@ -249,10 +249,25 @@ pub struct Assignment {
     pub left: Option<MemberId>,
 }
 
-/// From a shard to the controller.
+/// From a shard's replica to its own node's agent.
+#[derive(Debug)]
+pub enum FromReplica {
+    /// Its state, when that changes and a few times a second.
+    Status(ShardStatus),
+    /// The replicas that are in sync, while it leads.
+    InSync(BTreeSet<u64>),
+    /// Settled messages of these topics go before the node's `retention_ms`.
+    TrimmedEarly(Vec<TopicId>),
+    /// A report on the replica itself.
+    Described(u64, Box<ShardReport>),
+    /// It has ended.
+    Stopped,
+}
+
+/// From a shard to the catalog's leader.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum FromShard {
-    /// Its state, when that changes and a few times a second.
+    /// Its state, when that changes and about once a second.
     ShardStatus(ShardStatus),
     /// The command with this serial is committed.
     CommandApplied(u64, Tally),
@@ -261,9 +276,6 @@ pub enum FromShard {
     /// A topic whose default age is a limit has messages that are not Kafka's. It is repeated until
     /// that ends.
     WrittenNatively(TopicId),
-    /// Settled messages of these topics go before the node's `retention_ms`, for its own node's
-    /// log.
-    TrimmedEarly(Vec<TopicId>),
     /// About the Kafka groups that it coordinates.
     Groups(GroupNews),
     /// The assignment with this correlation id is in effect.
@@ -282,10 +294,6 @@ pub enum FromShard {
     Confirmed(u64, bool),
     /// The answer to a read from a pinned snapshot.
     Batches(u64, Result<Vec<Bytes>, RequestError>),
-    /// A report on the replica itself, for its own node.
-    Described(u64, Box<ShardReport>),
-    /// It has ended.
-    Stopped,
 }
 
 impl FromShard {

@@ -117,7 +117,10 @@ impl Health {
 
     /// Whether a load balancer should send producers here.
     pub fn wants_producers(&self) -> bool {
-        self.is_writable && (self.spreads_leaders || self.role == Role::Leader)
+        match self.spreads_leaders {
+            true => self.is_writable,
+            false => self.role == Role::Leader && self.tier.takes_writes(),
+        }
     }
 
     /// Whether it should send any clients here. Consumers must reach a full disk to drain it.

@@ -1,6 +1,6 @@
 //! The messages that a shard has yet to send, in order.
 
-use crate::messages::internal::{ControllerMessage, Envelope, FromShard};
+use crate::messages::internal::{ControllerMessage, Envelope, FromReplica, FromShard};
 use crate::messages::remote::Reply;
 use crate::messages::{ReplyTo, ShardAnswer, ToConnection};
 use crate::model::{ConnectionId, RequestError, ShardId};
@@ -12,7 +12,7 @@ pub const CONTROLLER: ConnectionId = ConnectionId::new(0, usize::MAX);
 pub struct Outgoing {
     shard: ShardId,
     messages: Vec<Envelope>,
-    /// The catalog leader that it reports to. `None` stands for its own node's controller.
+    /// The catalog leader that it reports to.
     pub catalog_leader: Option<ConnectionId>,
 }
 
@@ -50,22 +50,17 @@ impl Outgoing {
         }
     }
 
+    /// Drops the message if it has no catalog leader. The next one asks for what it needs.
     pub fn tell_controller(&mut self, message: FromShard) {
-        self.messages.push(self.for_controller(message));
+        self.messages.extend(self.for_controller(message));
     }
 
-    pub fn for_controller(&self, message: FromShard) -> Envelope {
-        match self.catalog_leader {
-            Some(catalog_leader) => Envelope::Reply(
-                ReplyTo::new(catalog_leader, message.correlation_id()),
-                Reply::CatalogLeader(message),
-            ),
-            None => Envelope::Controller(ControllerMessage::Shard(self.shard, message)),
-        }
+    pub fn for_controller(&self, message: FromShard) -> Option<Envelope> {
+        let to = ReplyTo::new(self.catalog_leader?, message.correlation_id());
+        Some(Envelope::Reply(to, Reply::CatalogLeader(message)))
     }
 
-    /// Tells its own node's controller, even if the shard reports to a catalog leader.
-    pub fn tell_node(&mut self, message: FromShard) {
+    pub fn tell_node(&mut self, message: FromReplica) {
         self.messages.push(Envelope::Controller(ControllerMessage::Shard(self.shard, message)));
     }
 

@@ -6,21 +6,35 @@ use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::ReportContext;
 use super::part::Part;
+use crate::controller::membership::Memberships;
 use crate::controller::owners::Owners;
+use crate::controller::shard_views::ShardViews;
+use crate::groups::table::GroupTable;
 use crate::messages::internal::TopicFigures;
 use crate::model::report::{
     Filter, GroupReport, MemberReport, PartitionReport, ProgressReport, Report, ShardReport,
     TopicReport,
 };
-use crate::model::{Estimator, Health, MemberId, TopicId, Window};
-use crate::state::catalog::{Group, Topic};
+use crate::model::{Estimator, Health, MemberId, Policy, TopicId, Window};
+use crate::state::catalog::{Catalog, Group, Topic};
 
 /// How many partitions and cursors a slice holds. The controller does nothing else meanwhile.
 const SLICE: usize = 8192;
 /// How many of those it costs to look a topic or a group up, and to copy its name.
 const NAME_WEIGHT: usize = 16;
+
+/// What a report may read of the controller.
+pub struct ReportContext<'a> {
+    pub catalog: &'a Catalog,
+    pub memberships: &'a Memberships,
+    pub groups: &'a GroupTable,
+    pub shards: &'a ShardViews,
+    pub policy: &'a Policy,
+    /// Whether the node's figures are as new as any that it showed before.
+    pub current: bool,
+    pub now_ms: u64,
+}
 
 pub(super) struct Draft {
     parts: Vec<Rc<Part>>,
@@ -47,16 +61,15 @@ impl Draft {
             e2e.get_or_insert_default().insert(us, count, node.now_ms);
         }
         let report = Report {
-            health: node.health,
+            // The node that asks puts in its own health, and its own disk's figure.
+            health: Health::STARTING,
             current,
             topics: Vec::new(),
             groups: Vec::new(),
             kafka_topics: Default::default(),
             shards: shards.collect(),
             leaders: Vec::new(),
-            disk_used_ratio: node
-                .disk
-                .used_ratio(node.replicas.statuses().flatten(), node.catalog_log.disk_bytes()),
+            disk_used_ratio: 0.0,
             e2e_latency: e2e.and_then(|mut e2e| e2e.query(node.now_ms)),
         };
         Self { parts, report, passed: None, open: None }
@@ -81,8 +94,8 @@ impl Draft {
         false
     }
 
-    pub fn finish(self, health: Health) -> Report {
-        Report { health, ..self.report }
+    pub fn finish(self) -> Report {
+        self.report
     }
 
     /// Looks at the next topic, if there is one, and returns how many partitions that added.

@@ -8,21 +8,14 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use mortarmq_storage::Log;
-
 use self::draft::Draft;
+pub use self::draft::ReportContext;
 use self::part::Part;
-use super::disk_space::DiskSpace;
-use super::membership::Memberships;
 use super::outgoing::Outgoing;
-use super::replicas::Replicas;
-use super::shard_views::ShardViews;
-use crate::groups::table::GroupTable;
 use crate::messages::AdminAnswer;
 use crate::messages::internal::{Figures, Scope, ShardMessage};
 use crate::model::report::Filter;
-use crate::model::{ConnectionId, Health, Policy, ShardId, TopicId};
-use crate::state::catalog::Catalog;
+use crate::model::{ConnectionId, ShardId, TopicId};
 
 /// If a shard takes longer over one slice, the report uses its last figures.
 const PATIENCE_MS: u64 = 1000;
@@ -36,22 +29,6 @@ pub struct Collector {
     running: BTreeMap<u64, Collection>,
     /// Each shard's last unfiltered figures.
     last: BTreeMap<ShardId, Rc<Part>>,
-}
-
-/// What a report may read of the controller.
-pub struct ReportContext<'a> {
-    pub catalog: &'a Catalog,
-    pub memberships: &'a Memberships,
-    pub groups: &'a GroupTable,
-    pub shards: &'a ShardViews,
-    pub replicas: &'a Replicas,
-    pub disk: &'a DiskSpace,
-    pub catalog_log: &'a Log,
-    pub policy: &'a Policy,
-    pub health: Health,
-    /// Whether the node's figures are as new as any that it showed before.
-    pub current: bool,
-    pub now_ms: u64,
 }
 
 /// One report on its way.
@@ -160,7 +137,7 @@ impl Collection {
             self.draft = Some(draft);
             return false;
         }
-        let report = Arc::new(draft.finish(node.health));
+        let report = Arc::new(draft.finish());
         for asker in &self.askers {
             out.answer(*asker, Ok(AdminAnswer::Report(report.clone())));
         }

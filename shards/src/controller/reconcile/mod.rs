@@ -20,8 +20,6 @@ pub struct Reconciler {
     /// The catalog's term and each shard's leader epoch, as of which `stage` holds.
     epochs: Vec<u64>,
     stage: Stage,
-    /// The number of salvages for which ids have already been skipped.
-    salvages: u64,
 }
 
 #[derive(Default)]
@@ -38,11 +36,6 @@ enum Stage {
 impl Reconciler {
     pub fn is_done(&self) -> bool {
         matches!(self.stage, Stage::Done)
-    }
-
-    /// A reconciler that compares everything again.
-    pub fn restarted(&self) -> Self {
-        Self { salvages: self.salvages, ..Self::default() }
     }
 
     pub fn on_inventory(&mut self, shard: ShardId, correlation_id: u64, inventory: Inventory) {
@@ -93,7 +86,7 @@ impl Reconciler {
         let salvages = log.replica().salvages() + shards.values().map(|s| s.salvages).sum::<u64>();
         // A cluster that was forced from an empty catalog had no ids to jump from.
         let is_reborn = log.replica().term() > SALVAGE_TERMS && log.catalog().last_dlq.0.0 == 0;
-        let must_skip = std::mem::replace(&mut self.salvages, salvages) < salvages || is_reborn;
+        let must_skip = log.count_salvages(salvages) || is_reborn;
         let edits = catalog_edits(log.catalog(), shards, must_skip, log.replica().term());
         if !edits.is_empty() {
             log.propose(&edits);

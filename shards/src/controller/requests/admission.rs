@@ -44,9 +44,8 @@ pub enum NodeState {
         /// A Raft group is changing its configuration.
         reconfiguring: bool,
     },
-    /// It cannot commit, but an election may end that soon.
-    Electing,
-    CutOff,
+    /// It has no majority, and serves what it knows to be committed.
+    StandingIn,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,26 +56,26 @@ pub enum Admission {
 }
 
 pub fn admit(need: Need, node: NodeState, has_started: bool) -> Admission {
-    use NodeState::{CutOff, Electing, Leading};
+    use NodeState::{Leading, StandingIn};
     match (need, node) {
         (Need::Nothing, _) => Admission::Serve,
         (Need::KnownRoute, _) if has_started => Admission::Serve,
-        (_, Electing | Leading { reconciled: false, .. })
+        (_, Leading { reconciled: false, .. })
         | (Need::Order, Leading { reconfiguring: true, .. })
         | (Need::Edit | Need::Order, Leading { takes_edits: false, .. }) => Admission::Wait,
-        (_, Leading { .. }) | (Need::Status, CutOff) => Admission::Serve,
-        (Need::KnownRoute | Need::UnknownRoute, CutOff) => {
+        (_, Leading { .. }) | (Need::Status, StandingIn) => Admission::Serve,
+        (Need::KnownRoute | Need::UnknownRoute, StandingIn) => {
             Admission::Refuse(RequestError::ReadOnly)
         }
-        (Need::Read, CutOff) if has_started => Admission::Serve,
-        (_, CutOff) => Admission::Refuse(RequestError::MetadataReadOnly),
+        (Need::Read, StandingIn) if has_started => Admission::Serve,
+        (_, StandingIn) => Admission::Refuse(RequestError::MetadataReadOnly),
     }
 }
 
 #[cfg(test)]
 mod tests {
     use Admission::{Refuse, Serve, Wait};
-    use NodeState::{CutOff, Electing, Leading};
+    use NodeState::{Leading, StandingIn};
 
     use super::*;
 
@@ -86,18 +85,17 @@ mod tests {
             |reconciled, takes_edits| Leading { reconciled, takes_edits, reconfiguring: false };
         let frozen = RequestError::MetadataReadOnly;
         for (need, node, started, expected) in [
-            (Need::Nothing, Electing, false, Serve),
+            (Need::Nothing, StandingIn, false, Serve),
             (Need::Edit, leading(true, true), true, Serve),
             (Need::Edit, leading(true, false), true, Wait),
             (Need::Read, leading(true, false), true, Serve),
             (Need::Read, leading(false, true), true, Wait),
-            (Need::Read, Electing, true, Wait),
-            (Need::KnownRoute, CutOff, true, Serve),
-            (Need::Status, CutOff, false, Serve),
-            (Need::UnknownRoute, CutOff, true, Refuse(RequestError::ReadOnly)),
-            (Need::Read, CutOff, true, Serve),
-            (Need::Read, CutOff, false, Refuse(frozen)),
-            (Need::Edit, CutOff, true, Refuse(frozen)),
+            (Need::KnownRoute, StandingIn, true, Serve),
+            (Need::Status, StandingIn, false, Serve),
+            (Need::UnknownRoute, StandingIn, true, Refuse(RequestError::ReadOnly)),
+            (Need::Read, StandingIn, true, Serve),
+            (Need::Read, StandingIn, false, Refuse(frozen)),
+            (Need::Edit, StandingIn, true, Refuse(frozen)),
         ] {
             assert_eq!(admit(need, node, started), expected, "{need:?} on {node:?}");
         }

@@ -1,7 +1,7 @@
 //! Keeps a topic's age limit from defeating what its users count on: a time that one has asked for,
 //! or that an unsettled message stays.
 
-use super::plan::{Plan, Then};
+use super::planned::{Plan, Then};
 use crate::messages::{AdminAnswer, AdminRequest, QueueChange, QueueRequest};
 use crate::model::{AGE_IS_DEFAULT, DefaultAge, QueueName, RequestError, TopicLimits};
 use crate::state::Command;

@@ -1,53 +1,71 @@
 //! What a request sees of the controller, and how each kind of plan begins.
 
 use super::admission::{Need, NodeState};
-use super::plan::Then;
-use super::{PATIENCE_MS, Stage};
-use crate::controller::balancer::Outlook;
+use super::planned::Then;
+use crate::controller::agent::Agent;
 use crate::controller::catalog_log::CatalogLog;
-use crate::controller::cluster::Cluster;
+use crate::controller::cluster::{Cluster, Outlook};
 use crate::controller::collector::Collector;
-use crate::controller::disk_space::DiskSpace;
-use crate::controller::health::HealthMonitor;
-use crate::controller::leader_table::LeaderTable;
 use crate::controller::membership::{Applicant, Memberships};
-use crate::controller::nodes::Nodes;
-use crate::controller::outgoing::{Audience, Outgoing};
+use crate::controller::outgoing::Outgoing;
 use crate::controller::owners::Owners;
-use crate::controller::releases::Releases;
-use crate::controller::replicas::Replicas;
 use crate::controller::shard_views::ShardViews;
 use crate::groups::table::GroupTable;
 use crate::messages::internal::{Envelope, ShardMessage};
-use crate::messages::{AdminAnswer, AdminRequest, Joined, Query};
+use crate::messages::{AdminAnswer, AdminRequest, Joined, Query, QueryAnswer};
 use crate::model::{
-    ConnectionId, GroupName, MemberPhase, Members, Order, PartitionId, Policy, RequestError, Route,
-    ScaleChange, ShardId,
+    ConnectionId, GroupName, Lead, MemberPhase, Members, Order, PartitionId, Policy, RequestError,
+    Route, ScaleChange, ShardId,
 };
-use crate::state::Command;
 use crate::state::catalog::Edit;
+use crate::state::{Command, Tally};
 
+/// The longest wait for a commit, or for a shard to read from its disk.
+pub const PATIENCE_MS: u64 = 10_000;
 /// The longest that a request about the members waits to hear from each of them.
 const ROLL_CALL_MS: u64 = 2000;
 /// A request waits no longer than this for a shard to elect a leader.
 const ELECTION_MS: u64 = 3000;
 
+/// How far a request has come.
+#[derive(Debug)]
+pub enum Stage {
+    /// The catalog's entry with this index has to be applied.
+    Editing(u64, Route, Then),
+    /// The topic's shards have to apply the commands with these serials.
+    Applying {
+        route: Route,
+        serials: Vec<(ShardId, u64)>,
+        /// And every node has to have the catalog's entry with this index.
+        index: u64,
+        edited: bool,
+        tally: Tally,
+        then: Then,
+    },
+    /// These shards have yet to confirm a new member. Two replicas of one shard may both confirm.
+    Assigning(Vec<ShardId>, Joined),
+    /// One answer for each correlation id starting at the job's own.
+    Querying(Vec<Option<QueryAnswer>>),
+    Transferring(u64),
+    /// A new member's address is being probed.
+    Probing(u64, Order),
+    /// This revision of the member list has to be written to the superblock.
+    Ordering(u64),
+    Done(AdminAnswer),
+}
+
 /// What a request may use of the controller.
 pub struct RequestContext<'a> {
-    pub node_id: u64,
+    /// Whether this node leads the catalog, rather than stands in.
+    pub can_commit: bool,
+    pub agent: &'a Agent,
     pub policy: &'a Policy,
-    pub monitor: &'a HealthMonitor,
     pub shards: &'a ShardViews,
-    pub nodes: &'a Nodes,
-    pub replicas: &'a Replicas,
-    pub leader_table: &'a LeaderTable,
     pub groups: &'a GroupTable,
-    pub disk: &'a DiskSpace,
     pub outlook: Outlook,
     /// Whether the catalog and the shards are known to agree.
     pub reconciled: bool,
     pub log: &'a mut CatalogLog,
-    pub releases: &'a Releases,
     pub memberships: &'a mut Memberships,
     pub collector: &'a mut Collector,
     pub out: &'a mut Outgoing,
@@ -56,19 +74,14 @@ pub struct RequestContext<'a> {
 
 impl RequestContext<'_> {
     pub(super) fn cluster(&self) -> Cluster<'_> {
-        let (node_id, role) = (self.node_id, self.monitor.health().role);
-        Cluster {
-            node_id,
-            role,
-            log: self.log,
-            releases: self.releases,
-            shards: self.shards,
-            nodes: self.nodes,
-            replicas: self.replicas,
-            leader_table: self.leader_table,
-            disk: self.disk,
-            outlook: self.outlook,
-        }
+        self.agent.cluster(self.log, self.shards, self.outlook)
+    }
+
+    /// Unless leaders are spread, the shards follow the catalog to this node.
+    pub(super) fn have_shards_followed(&self) -> bool {
+        let is_here =
+            |lead: &Option<Lead>| lead.is_some_and(|lead| lead.node_id == self.agent.node_id());
+        self.agent.members().spreads_leaders() || self.agent.map().shards.iter().all(is_here)
     }
 
     pub(super) fn owners(&self) -> Owners<'_> {
@@ -81,25 +94,24 @@ impl RequestContext<'_> {
         deadline_ms: u64,
         is_needed: impl Fn(ShardId) -> bool,
     ) -> Option<RequestError> {
-        let has_waited =
-            self.monitor.has_started() && self.now_ms + PATIENCE_MS >= deadline_ms + ELECTION_MS;
+        let has_waited = self.agent.monitor().has_started()
+            && self.now_ms + PATIENCE_MS >= deadline_ms + ELECTION_MS;
         let mut needed = self.shards.ids().filter(|id| has_waited && is_needed(*id));
         needed
-            .find(|id| self.leader_table.map().lead(*id).is_none())
+            .find(|id| self.agent.map().lead(*id).is_none())
             .map(|id| RequestError::Leaderless(id.0))
     }
 
     pub(super) fn node_state(&self, need: Need, request: &AdminRequest) -> NodeState {
         // A shard that has no leader holds up only what has to know of every shard.
         let needs_configuration = matches!(request, AdminRequest::Order(_, Order::Remove));
-        match self.monitor.can_commit() {
+        match self.can_commit {
             true => NodeState::Leading {
                 reconciled: self.reconciled || !matches!(need, Need::Edit),
                 takes_edits: self.log.takes_edits(),
                 reconfiguring: needs_configuration && !self.cluster().is_configured(),
             },
-            false if self.monitor.is_electing(self.now_ms) => NodeState::Electing,
-            false => NodeState::CutOff,
+            false => NodeState::StandingIn,
         }
     }
 
@@ -187,19 +199,19 @@ impl RequestContext<'_> {
     pub(super) fn transfer(&self, to: Option<u64>) -> Result<Stage, RequestError> {
         let replica = self.log.replica();
         let stays = |to: &u64| {
-            self.nodes.known().phase_in(GroupName::Catalog, *to) == Some(MemberPhase::Active)
+            self.agent.members().phase_in(GroupName::Catalog, *to) == Some(MemberPhase::Active)
         };
         let is_fit = |to: &u64| {
-            *to == self.node_id
+            *to == self.agent.node_id()
                 || (stays(to) && replica.successors().any(|successor| successor == *to))
         };
-        let to = to.map(|id| if id == AdminRequest::WHOEVER_LEADS { self.node_id } else { id });
+        let to =
+            to.map(|id| if id == AdminRequest::WHOEVER_LEADS { self.agent.node_id() } else { id });
         let successor = to.or_else(|| replica.successor()).filter(is_fit);
         successor.map(Stage::Transferring).ok_or(RequestError::NoSuccessor)
     }
 
-    /// The group may have been deleted or handed over, or the leadership lost, since the request
-    /// was planned.
+    /// The group may have been deleted or handed over since the request was planned.
     pub(super) fn join(
         &mut self,
         correlation_id: u64,
@@ -207,9 +219,6 @@ impl RequestContext<'_> {
         applicant: Applicant,
         route: Route,
     ) -> Result<Joined, RequestError> {
-        if self.out.audience() == Audience::Nobody {
-            return Err(RequestError::MetadataReadOnly);
-        }
         let topic =
             self.log.catalog().topics.get(&route.topic).ok_or(RequestError::UnknownTopic)?;
         if topic.groups.values().all(|known| known.id != applicant.group) {

@@ -1,6 +1,6 @@
 //! Plans the requests about a dead-letter topic that stands alone.
 
-use super::plan::{Plan, Then};
+use super::planned::{Plan, Then};
 use crate::messages::AdminAnswer;
 use crate::model::{DefaultAge, Properties, QueueName, RequestError, TopicId, TopicLimits};
 use crate::state::Command;

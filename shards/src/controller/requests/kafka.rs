@@ -1,7 +1,7 @@
 //! Plans the requests that only Kafka's clients make.
 
 use super::owners::{catalog_only, with_edit};
-use super::plan::{Plan, Then, first_limits};
+use super::planned::{Plan, Then, change_properties, first_limits};
 use crate::groups::CoordinatorSlots;
 use crate::messages::{AdminAnswer, Definition};
 use crate::model::names::collides;
@@ -14,15 +14,6 @@ use crate::state::catalog::{Catalog, Edit, Topic};
 
 fn edit(route: &Route, edits: Vec<Edit>, answer: AdminAnswer) -> Plan {
     Plan::Shards(route.clone(), Some(Edit::All(edits)), Then::Answer(answer))
-}
-
-pub fn change_properties(properties: &mut Properties, changes: &[(String, Option<String>)]) {
-    for (name, value) in changes.iter().cloned() {
-        match value {
-            Some(value) => properties.insert(name, value),
-            None => properties.remove(&name),
-        };
-    }
 }
 
 fn settings(

@@ -1,6 +1,6 @@
 //! Plans the change that follows from a writer's keys, or from an operator's choice of a key hash.
 
-use super::plan::{Plan, Then};
+use super::planned::{Plan, Then};
 use crate::messages::AdminAnswer;
 use crate::model::{KeyEvent, Keys, Policy, RequestError, Route, TopicId};
 use crate::state::Command;

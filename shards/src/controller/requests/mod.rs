@@ -8,27 +8,29 @@ mod kafka;
 pub(super) mod keys;
 mod owners;
 mod plan;
+mod planned;
 mod queues;
 
 use std::collections::{BTreeMap, VecDeque};
 
 use self::admission::{Admission, Need, admit};
 pub use self::context::RequestContext;
+use self::context::{PATIENCE_MS, Stage};
 use self::owners::Planner;
-use self::plan::{Plan, Then, plan};
-use super::outgoing::{Audience, Outgoing};
-use crate::messages::internal::Envelope;
-use crate::messages::remote::RpcClientMessage;
-use crate::messages::{AdminAnswer, AdminRequest, Joined, QueryAnswer, ToController};
-use crate::model::{ConnectionId, Order, RequestError, Route, ShardId};
+use self::plan::plan;
+use self::planned::{Plan, Then};
+use super::outgoing::Outgoing;
+use crate::messages::{AdminAnswer, AdminRequest, QueryAnswer};
+use crate::model::{ConnectionId, RequestError, ShardId};
 use crate::state::Tally;
 
-/// The longest wait for a commit, or for a shard to read from its disk.
-const PATIENCE_MS: u64 = 10_000;
 /// While so many requests wait, edits are spaced out, or their syncs would delay those of messages.
 /// A longer queue is worked off at once, to stay within `PATIENCE_MS`.
 const SPACED_QUEUE: std::ops::Range<usize> = 8..1000;
 const SPACING_MS: u64 = 3;
+/// How long a transfer waits for the shards to follow the catalog. A client that waits much longer
+/// takes its node to have been replaced.
+const FOLLOWING_MS: u64 = 200;
 
 #[derive(Debug, Default)]
 pub struct Requests {
@@ -43,32 +45,6 @@ struct Job {
     connection: ConnectionId,
     deadline_ms: u64,
     stage: Stage,
-}
-
-#[derive(Debug)]
-enum Stage {
-    /// The catalog's entry with this index has to be applied.
-    Editing(u64, Route, Then),
-    /// The topic's shards have to apply the commands with these serials.
-    Applying {
-        route: Route,
-        serials: Vec<(ShardId, u64)>,
-        /// And every node has to have the catalog's entry with this index.
-        index: u64,
-        edited: bool,
-        tally: Tally,
-        then: Then,
-    },
-    /// These shards have yet to confirm a new member. Two replicas of one shard may both confirm.
-    Assigning(Vec<ShardId>, Joined),
-    /// One answer for each correlation id starting at the job's own.
-    Querying(Vec<Option<QueryAnswer>>),
-    Transferring(u64),
-    /// A new member's address is being probed.
-    Probing(u64, Order),
-    /// This revision of the member list has to be written to the superblock.
-    Ordering(u64),
-    Done(AdminAnswer),
 }
 
 impl Requests {
@@ -90,24 +66,13 @@ impl Requests {
         })
     }
 
-    /// Refuses the requests whose edit may never commit. It must run before another leader's
-    /// entries are applied.
-    pub fn abandon_edits(&mut self, out: &mut Outgoing) {
-        for (_, job) in self
-            .jobs
-            .extract_if(.., |_, job| matches!(job.stage, Stage::Editing(..) | Stage::Ordering(_)))
-        {
-            out.answer(job.connection, Err(RequestError::MetadataReadOnly));
-        }
-    }
-
     /// Goes on with every request that can.
     pub fn advance(&mut self, on: &mut RequestContext<'_>) {
         for (correlation_id, job) in std::mem::take(&mut self.jobs) {
             self.advance_job(correlation_id, job, on);
         }
         // A node that is still recovering is worth waiting for, however long it takes.
-        while on.monitor.has_started()
+        while on.agent.monitor().has_started()
             && let Some((asker, ..)) = self.waiting.pop_front_if(|(.., ms)| *ms <= on.now_ms)
         {
             on.out.answer(asker, Err(RequestError::Busy));
@@ -120,7 +85,7 @@ impl Requests {
             }
         }
         for _ in 0..self.waiting.len() {
-            if on.monitor.can_commit() && !on.log.takes_edits() {
+            if on.can_commit && !on.log.takes_edits() {
                 break;
             }
             let Some((asker, request, deadline_ms)) = self.waiting.pop_front() else { break };
@@ -193,7 +158,7 @@ impl Requests {
         on: &mut RequestContext<'_>,
     ) {
         let term = on.log.replica().term();
-        let (catalog, can_commit) = (on.log.catalog(), on.monitor.can_commit());
+        let (catalog, can_commit) = (on.log.catalog(), on.can_commit);
         let plain = &|bare: &AdminRequest| {
             let plan = plan(bare, catalog, on.policy, on.shards.count(), term)?;
             // With no majority, a request that only reads the catalog must still be served.
@@ -201,24 +166,6 @@ impl Requests {
             Ok(if may_keep { queues::keep_topic(bare, plan, catalog) } else { plan })
         };
         let planned = Planner { owners: on.owners(), can_commit, plain }.plan(&request);
-        if on.out.audience() == Audience::Nobody {
-            match (&request, &planned) {
-                (AdminRequest::Resolve(_), Err(_)) if !connection.is_remote() => {
-                    let message = RpcClientMessage::Controller(
-                        connection,
-                        ToController::Ask(connection, request),
-                    );
-                    return on.out.push(Envelope::RpcClient(connection.core, message));
-                }
-                (
-                    AdminRequest::Resolve(_)
-                    | AdminRequest::Lookup { .. }
-                    | AdminRequest::ClusterStatus,
-                    Ok(_),
-                ) => {}
-                _ => return on.out.answer(connection, Err(RequestError::MetadataReadOnly)),
-            }
-        }
         let need = match (&request, &planned) {
             (AdminRequest::Report(_), _) => Need::Nothing,
             (AdminRequest::Resolve(_), Ok(_)) => Need::KnownRoute,
@@ -228,16 +175,19 @@ impl Requests {
             (_, Ok(Plan::Shards(_, Some(_), _))) => Need::Edit,
             _ => Need::Read,
         };
-        let planned = match admit(need, on.node_state(need, &request), on.monitor.has_started()) {
-            Admission::Serve if on.monitor.is_claimed() && !need.is_met_alone(planned.is_ok()) => {
-                Err(RequestError::Claimed)
-            }
-            Admission::Serve if !on.awaits_members(need, deadline_ms - PATIENCE_MS) => planned,
-            Admission::Serve | Admission::Wait => {
-                return self.waiting.push_back((connection, request, deadline_ms));
-            }
-            Admission::Refuse(error) => Err(error),
-        };
+        let planned =
+            match admit(need, on.node_state(need, &request), on.agent.monitor().has_started()) {
+                Admission::Serve
+                    if on.agent.monitor().is_claimed() && !need.is_met_alone(planned.is_ok()) =>
+                {
+                    Err(RequestError::Claimed)
+                }
+                Admission::Serve if !on.awaits_members(need, deadline_ms - PATIENCE_MS) => planned,
+                Admission::Serve | Admission::Wait => {
+                    return self.waiting.push_back((connection, request, deadline_ms));
+                }
+                Admission::Refuse(error) => Err(error),
+            };
         // A query takes one correlation id for each partition.
         let queries = if let Ok(Plan::Query(queries)) = &planned { queries.len() } else { 0 };
         let correlation_id = on.out.correlation_ids(queries as u64 + 1);
@@ -269,7 +219,6 @@ impl Requests {
     }
 
     fn advance_job(&mut self, correlation_id: u64, mut job: Job, on: &mut RequestContext<'_>) {
-        let cut_off = !on.monitor.can_commit() && !on.monitor.is_electing(on.now_ms);
         let is_late = on.now_ms >= job.deadline_ms;
         let answer = loop {
             job.stage = match job.stage {
@@ -280,7 +229,7 @@ impl Requests {
                 Stage::Applying { route, serials, index, edited, tally, then }
                     if (on.shards.have_applied(&serials)
                         && on.log.is_seen_everywhere(index, on.now_ms))
-                        || (cut_off && !edited && on.is_created(&route)) =>
+                        || (!on.can_commit && !edited && on.is_created(&route)) =>
                 {
                     match then {
                         Then::Answer(answer) => break Ok(answer),
@@ -303,20 +252,15 @@ impl Requests {
                 Stage::Querying(answers) if answers.iter().all(Option::is_some) => {
                     break Ok(AdminAnswer::QueryAnswers(answers.into_iter().flatten().collect()));
                 }
-                // Unless leaders are spread, the shards follow the catalog.
                 Stage::Transferring(to)
                     if on.log.replica().leader() == Some(to)
-                        && (is_late
-                            || on.monitor.health().spreads_leaders
-                            || on.leader_table.leads_all(to)) =>
+                        && (on.have_shards_followed()
+                            || on.now_ms + PATIENCE_MS >= job.deadline_ms + FOLLOWING_MS) =>
                 {
                     break Ok(AdminAnswer::Leader(to));
                 }
-                Stage::Ordering(revision) if on.nodes.known().revision >= revision => {
+                Stage::Ordering(revision) if on.agent.members().revision >= revision => {
                     break Ok(AdminAnswer::Cluster(on.cluster().status()));
-                }
-                Stage::Editing(..) | Stage::Applying { .. } | Stage::Ordering(_) if cut_off => {
-                    break Err(RequestError::MetadataReadOnly);
                 }
                 Stage::Applying { ref serials, .. }
                     if let Some(error) = on.leaderless(job.deadline_ms, |id| {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::plan::{Plan, Then};
+use super::planned::{Plan, Then};
 use crate::controller::owners::Owners;
 use crate::messages::{AdminAnswer, AdminRequest, OwnerRequest};
 use crate::model::{Grant, Limit, Principal, QueueName, RequestError, Route, TopicId};

@@ -1,42 +1,13 @@
 //! Turns a request into a plan, given the current catalog.
 
+use super::planned::{Plan, Then, first_limits};
 use super::{dlqs, kafka, keys, queues};
 use crate::controller::membership::Applicant;
-use crate::messages::{AdminAnswer, AdminRequest, Outline, Query};
+use crate::messages::{AdminAnswer, AdminRequest, Outline};
 use crate::model::names::DLQ_SUFFIX;
-use crate::model::report::Filter;
-use crate::model::{
-    GroupKind, GroupRules, Keys, Order, PartitionId, Policy, RequestError, Route, ScaleChange,
-    TopicLimits, WhenFull,
-};
+use crate::model::{GroupKind, GroupRules, Keys, Policy, RequestError, Route, TopicLimits};
 use crate::state::Command;
 use crate::state::catalog::{Catalog, Edit, Group, Topic};
-
-#[allow(clippy::large_enum_variant, reason = "there is one at a time")]
-pub enum Plan {
-    Answer(AdminAnswer),
-    /// Commit the edit, if there is one; wait for the topic's shards; and then go on.
-    Shards(Route, Option<Edit>, Then),
-    Query(Vec<(PartitionId, Query)>),
-    Report(Filter),
-    Transfer(Option<u64>),
-    ClusterStatus,
-    /// With whether the member's address has been probed.
-    Order(u64, Order, bool),
-    Configure(ScaleChange),
-}
-
-/// What follows once the shards have applied their commands.
-#[derive(Debug)]
-pub enum Then {
-    Answer(AdminAnswer),
-    /// Answer with the first of the command's counts.
-    Count,
-    /// These two answer with both.
-    Moved,
-    Purged,
-    Join(Applicant),
-}
 
 fn group(topic: &Topic, name: &str) -> Result<Group, RequestError> {
     topic.groups.get(name).copied().ok_or(RequestError::UnknownGroup)
@@ -52,16 +23,6 @@ fn existing(topic: &Topic, partitions: u16) -> Result<Plan, RequestError> {
 
 fn enqueue(topic: &Topic, command: Command, then: Then) -> Plan {
     Plan::Shards(topic.route.clone(), Some(Edit::Command(topic.route.topic, command)), then)
-}
-
-/// The limits that a new topic starts with.
-pub fn first_limits(policy: &Policy) -> TopicLimits {
-    let quota = |bytes| TopicLimits {
-        max_bytes: Some(bytes),
-        when_full: WhenFull::Refuse,
-        ..TopicLimits::default()
-    };
-    policy.topic_max_bytes.map(quota).unwrap_or_default()
 }
 
 fn creation(route: Route, policy: &Policy, epoch: u64) -> Edit {

@@ -1,6 +1,6 @@
 //! Plans the requests about queues.
 
-use super::plan::{Plan, Then};
+use super::planned::{Plan, Then, change_properties};
 use crate::messages::{
     AdminAnswer, AdminRequest, Definition, MADE_FOR_QUEUE, Queue, QueueChange, QueueRequest,
 };
@@ -220,7 +220,7 @@ impl<'a> Draft<'a> {
         let before = topic.group_properties.get(&group.id);
         let mut properties = change.first_properties.clone();
         properties.extend(before.cloned().unwrap_or_default());
-        super::kafka::change_properties(&mut properties, &change.properties);
+        change_properties(&mut properties, &change.properties);
         if before != Some(&properties) {
             self.edits.push(Edit::GroupProperties(topic.route.topic, group.id, properties));
         }

@@ -23,7 +23,7 @@ use super::machine::Shard;
 use super::outgoing::CONTROLLER;
 use super::upkeep::Upkeep;
 use crate::messages::driver::{Driver, Outbox};
-use crate::messages::internal::{FromShard, NodeStatus, ShardMessage};
+use crate::messages::internal::{FromReplica, FromShard, NodeStatus, ShardMessage};
 use crate::messages::{Query, ReplyTo, ShardRequest, ToShard};
 use crate::model::{ConnectionId, ElectionPolicy, GroupName, Health, Lead, Now, Policy, ShardId};
 use crate::replica::{Background, Replica, ReplicaOptions, Tasks};
@@ -231,7 +231,7 @@ impl Driver for ReplicatedShard {
             }
             ShardMessage::Describe(correlation_id) => {
                 let report = Box::new(self.report(now));
-                self.shard.outgoing().tell_node(FromShard::Described(correlation_id, report));
+                self.shard.outgoing().tell_node(FromReplica::Described(correlation_id, report));
             }
             ShardMessage::Members(members) => self.replica.set_members(members),
             ShardMessage::PinnedSnapshot(id, message) if self.life == Life::Running => {
@@ -332,14 +332,14 @@ impl Driver for ReplicatedShard {
         self.send_status(now);
         if self.life == Life::Stopping && self.replica.is_stopped() {
             self.life = Life::Stopped;
-            self.shard.outgoing().tell_node(FromShard::Stopped);
+            self.shard.outgoing().tell_node(FromReplica::Stopped);
         }
         let (sent, ahead_us) = (outbox.envelopes.len(), self.replica.clock.ahead_us());
         let about_snapshots =
             self.snapshots.poll(task, &mut self.replica, node_now.ms())?.into_iter();
-        outbox
-            .envelopes
-            .extend(about_snapshots.map(|message| self.shard.outgoing().for_controller(message)));
+        outbox.envelopes.extend(
+            about_snapshots.filter_map(|message| self.shard.outgoing().for_controller(message)),
+        );
         if !self.snapshots.is_frozen() || self.life != Life::Running {
             outbox.envelopes.extend(self.shard.outgoing().drain());
         }

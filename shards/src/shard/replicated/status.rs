@@ -1,6 +1,6 @@
 //! Decides when to send a shard's status to its own node and to its catalog leader.
 
-use crate::messages::internal::{FromShard, ShardStatus};
+use crate::messages::internal::{FromReplica, FromShard, ShardStatus};
 use crate::model::{ConnectionId, GroupStatus, TICK_MS};
 use crate::shard::outgoing::Outgoing;
 
@@ -65,15 +65,15 @@ impl StatusReporter {
         ) {
             return;
         }
-        let group_status = Some(group_status());
-        if self.group_status != group_status {
-            self.group_status.clone_from(&group_status);
-            out.tell_node(FromShard::GroupStatus(group_status.clone().flatten()));
-            if out.catalog_leader.is_some() {
-                out.tell_controller(FromShard::GroupStatus(group_status.flatten()));
+        let group_status = group_status();
+        if self.group_status.as_ref() != Some(&group_status) {
+            if let Some(group_status) = &group_status {
+                out.tell_node(FromReplica::InSync(group_status.in_sync.clone()));
             }
+            out.tell_controller(FromShard::GroupStatus(group_status.clone()));
+            self.group_status = Some(group_status);
         }
-        out.tell_node(FromShard::ShardStatus(status));
+        out.tell_node(FromReplica::Status(status));
         let lasting = ShardStatus {
             applied: 0,
             held_bytes: 0,
@@ -82,9 +82,7 @@ impl StatusReporter {
             busy: false,
             ..status
         };
-        if out.catalog_leader.is_some()
-            && should_report(&mut self.catalog_leader, lasting, now_ms, CATALOG_LEADER_MS)
-        {
+        if should_report(&mut self.catalog_leader, lasting, now_ms, CATALOG_LEADER_MS) {
             out.tell_controller(FromShard::ShardStatus(ShardStatus {
                 held_bytes: status.held_bytes,
                 ..lasting

@@ -15,7 +15,7 @@ use self::scrub::{Scrub, Step};
 use self::windows::WindowKeeper;
 use super::machine::Shard;
 use super::quota::Refinement;
-use crate::messages::internal::FromShard;
+use crate::messages::internal::FromReplica;
 use crate::model::{Now, Policy, TICK_MS, TopicId};
 use crate::replica::{Background, Replica, Tasks};
 use crate::state::ControlRecord;
@@ -170,7 +170,7 @@ impl Upkeep {
             }
         }
         if !topics.is_empty() {
-            shard.outgoing().tell_node(FromShard::TrimmedEarly(topics));
+            shard.outgoing().tell_node(FromReplica::TrimmedEarly(topics));
         }
     }
 

@@ -1,0 +1,473 @@
+//! The part of the controller that runs on every node. It keeps the node's replicas, works out the
+//! node's health, and tells its replicas, its connections and its peers.
+
+use std::sync::Arc;
+
+use super::catalog_feed::NodeFacts;
+use super::catalog_log::CatalogLog;
+use super::cluster::{Cluster, Outlook};
+use super::directory::Adverts;
+use super::disk_space::{DiskLimits, DiskSpace};
+use super::health::{CatalogStatus, HealthMonitor, Observation};
+use super::leader_table::LeaderTable;
+use super::nodes::{NodeOptions, Nodes};
+use super::outgoing::Outgoing;
+use super::releases::Releases;
+use super::remote_stats::{Here, RemoteStats};
+use super::replicas::Replicas;
+use super::shard_views::ShardViews;
+use crate::messages::internal::{Broadcast, Envelope, FromReplica, NodeStatus, ShardStatus};
+use crate::model::report::{Filter, Report};
+use crate::model::{
+    ConnectionId, ElectionPolicy, GroupName, Heartbeat, Lead, Map, MemberPhase, Members, Reason,
+    Role, ShardId, TICK_MS, Tier,
+};
+use crate::state::catalog::Catalog;
+use crate::stored::hello::Release;
+use crate::stored::peer::{PeerMessage, Progress, Room};
+
+const HEARTBEAT_TICKS: u64 = 500 / TICK_MS;
+/// A node with less room than this says how much it has at every tick.
+const LITTLE_ROOM_BYTES: i64 = 1 << 30;
+
+pub struct Agent {
+    node_id: u64,
+    nodes: Nodes,
+    releases: Releases,
+    adverts: Adverts,
+    replicas: Replicas,
+    leader_table: LeaderTable,
+    monitor: HealthMonitor,
+    disk: DiskSpace,
+    remote_stats: RemoteStats,
+    out: Outgoing,
+    /// The ticks until the peers get a heartbeat, unless there is news before.
+    quiet_ticks: u64,
+    /// It is about to stop, so other nodes should lead.
+    is_leaving: bool,
+}
+
+/// What it is told.
+impl Agent {
+    pub fn new(
+        node_id: u64,
+        members: Arc<Members>,
+        shards: u16,
+        limits: DiskLimits,
+        options: NodeOptions,
+    ) -> Self {
+        Self {
+            node_id,
+            releases: Releases::default(),
+            adverts: Adverts::default(),
+            replicas: Replicas::new(node_id, shards.max(members.shards)),
+            leader_table: LeaderTable::new(node_id),
+            monitor: HealthMonitor::new(node_id),
+            disk: DiskSpace::new(node_id, limits),
+            remote_stats: RemoteStats::default(),
+            nodes: Nodes::new(options, members),
+            out: Outgoing::default(),
+            quiet_ticks: 0,
+            is_leaving: false,
+        }
+    }
+
+    pub fn set_cluster_id(&mut self, cluster_id: u64) {
+        self.adverts.cluster_id = cluster_id;
+    }
+
+    /// Takes the address at which Kafka's clients reach a node.
+    pub fn on_advert(&mut self, node_id: u64, address: String) {
+        self.adverts.addresses.insert(node_id, address);
+    }
+
+    pub fn on_heartbeat(
+        &mut self,
+        from: u64,
+        (heartbeat, room, progress): (Heartbeat, Room, Progress),
+        now_ms: u64,
+    ) {
+        self.leader_table.hear(from, heartbeat, now_ms);
+        self.disk.on_peer_room(from, room);
+        self.nodes.set_report(from, Some(progress));
+    }
+
+    /// There is a new link to a peer that runs this release, or there is none any more.
+    pub fn on_link(&mut self, peer: u64, release: Option<Release>) {
+        if release.is_none() {
+            self.leader_table.forget(peer);
+            self.adverts.addresses.remove(&peer);
+        }
+        self.nodes.set_report(peer, None);
+        self.releases.on_link(peer, release);
+        self.quiet_ticks = 0;
+    }
+
+    /// Takes a member list that the superblock now has, and says whether it is newer.
+    pub fn on_members(&mut self, members: Arc<Members>) -> bool {
+        let is_newer = self.nodes.on_recorded(members);
+        if is_newer {
+            self.replicas.on_members(self.nodes.known().shards);
+        }
+        is_newer
+    }
+
+    pub fn on_replica(&mut self, shard: ShardId, message: FromReplica, catalog: &Catalog) {
+        match message {
+            FromReplica::Status(status) => self.replicas.on_status(shard, status),
+            FromReplica::InSync(in_sync) => self.replicas.on_in_sync(shard, in_sync),
+            FromReplica::Described(id, report) => self.remote_stats.on_described(id, *report),
+            FromReplica::Stopped => self.replicas.on_stopped(shard),
+            FromReplica::TrimmedEarly(topics) => {
+                for topic in topics.iter().filter_map(|id| catalog.topics.get(id)) {
+                    tracing::warn!(
+                        topic = &*topic.route.name,
+                        "the disk is short, so the topic's settled messages are removed early, \
+                         before the node's retention_ms; add space, or keep them with \
+                         `topics configure --retention`"
+                    );
+                }
+            }
+        }
+    }
+
+    pub fn on_bootstrapped(&mut self, shard: ShardId) {
+        self.replicas.on_bootstrapped(shard);
+    }
+
+    /// Another cluster has this node as a member.
+    pub fn on_claimed(&mut self) {
+        self.monitor.claim();
+    }
+
+    /// Answers with this node's version of what the catalog's leader has reported, if it has.
+    pub fn localize(
+        &mut self,
+        asker: ConnectionId,
+        asked: (Filter, Option<Arc<Report>>),
+        now_ms: u64,
+    ) {
+        self.remote_stats.ask(asker, asked, &self.replicas, now_ms, &mut self.out);
+    }
+
+    /// Hands over whatever the node leads.
+    pub fn leave(&mut self) {
+        self.is_leaving = true;
+    }
+
+    pub fn stop_replicas(&mut self) {
+        self.replicas.stop_all(&mut self.out);
+    }
+
+    pub fn tick(&mut self, catalog: &CatalogStatus) {
+        self.replicas.tick();
+        for peer in self.leader_table.tick() {
+            self.out.push(Envelope::HangUp(peer));
+        }
+        let is_joining = self.members().phase(self.node_id) == Some(MemberPhase::Joining);
+        let is_urgent = is_joining || self.room(catalog).headroom_bytes < LITTLE_ROOM_BYTES;
+        self.quiet_ticks = if is_urgent { 0 } else { self.quiet_ticks.saturating_sub(1) };
+    }
+}
+
+/// What it knows.
+impl Agent {
+    pub fn node_id(&self) -> u64 {
+        self.node_id
+    }
+
+    pub fn members(&self) -> &Arc<Members> {
+        self.nodes.known()
+    }
+
+    pub fn map(&self) -> &Arc<Map> {
+        self.leader_table.map()
+    }
+
+    pub fn monitor(&self) -> &HealthMonitor {
+        &self.monitor
+    }
+
+    pub fn replicas(&self) -> &Replicas {
+        &self.replicas
+    }
+
+    pub fn facts(&self) -> NodeFacts<'_> {
+        let (has_started, is_recovered) = (self.monitor.has_started(), self.monitor.is_current());
+        NodeFacts { adverts: &self.adverts, has_started, is_recovered }
+    }
+
+    /// The members, as this node knows them together with what the shards' leaders have reported.
+    pub fn cluster<'a>(
+        &'a self,
+        log: &'a CatalogLog,
+        shards: &'a ShardViews,
+        outlook: Outlook,
+    ) -> Cluster<'a> {
+        let Self { releases, nodes, replicas, leader_table, disk, .. } = self;
+        let (node_id, role) = (self.node_id, self.monitor.health().role);
+        Cluster {
+            node_id,
+            role,
+            log,
+            releases,
+            shards,
+            nodes,
+            replicas,
+            leader_table,
+            disk,
+            outlook,
+        }
+    }
+
+    fn room(&self, catalog: &CatalogStatus) -> Room {
+        self.disk.own_room(self.replicas.statuses().flatten(), catalog.disk_bytes)
+    }
+
+    /// The tier of a shard, if this node leads it.
+    fn tier_of(&self, shard: ShardId, status: ShardStatus) -> Tier {
+        match status {
+            _ if self.monitor.is_claimed() => Tier::ReadOnly(Reason::NoQuorum),
+            ShardStatus { stalled: true, .. } => Tier::ReadOnly(Reason::ShardStalled),
+            _ if self.disk.is_full(GroupName::Shard(shard)) => Tier::ReadOnly(Reason::StorageFull),
+            ShardStatus { lagging: true, .. } => Tier::Soft,
+            _ => Tier::Healthy,
+        }
+    }
+
+    fn heartbeat(&self, catalog: &CatalogStatus, now_ms: u64) -> Heartbeat {
+        let (node_id, leaderless) = (self.node_id, self.leader_table.leaderless());
+        let mut heartbeat = Heartbeat { leaderless, ..Heartbeat::default() };
+        let mut is_ready = |group, applied| {
+            heartbeat.ready.insert(group);
+            // A single node is about to lead.
+            if self.leader_table.needs_stand_in(group, now_ms) && !catalog.alone {
+                heartbeat.offers.insert(group, applied);
+            }
+        };
+        if catalog.leading {
+            let lead = Lead { node_id, leader_epoch: catalog.term, tier: catalog.tier() };
+            heartbeat.leads.push((GroupName::Catalog, lead));
+        }
+        if !self.is_leaving && !catalog.rejoining && !catalog.stalled {
+            is_ready(GroupName::Catalog, catalog.applied);
+        }
+        for (shard, local) in self.replicas.running() {
+            let (group, Some(status)) = (GroupName::Shard(shard), local.fresh()) else { continue };
+            if let Some(leader_epoch) = status.serving {
+                let tier = self.tier_of(shard, status);
+                heartbeat.leads.push((group, Lead { node_id, leader_epoch, tier }));
+            }
+            if !self.is_leaving && !status.rejoining && !status.stalled {
+                is_ready(group, status.applied);
+            }
+            heartbeat.repairing.extend(status.repairing.then_some(group));
+        }
+        heartbeat
+    }
+
+    /// What a shard's replica should do about leadership.
+    fn election_policy(&self, shard: ShardId, status: ShardStatus, now_ms: u64) -> ElectionPolicy {
+        let (members, group) = (self.members(), GroupName::Shard(shard));
+        // A single leader has already shown that it is steady, by winning the catalog.
+        let is_steady = |id| !members.spreads_leaders() || self.leader_table.is_steady(id, now_ms);
+        let is_fit = |id| self.leader_table.is_ready(id, group) && is_steady(id);
+        let is_dismissed = members.phase_in(group, self.node_id) != Some(MemberPhase::Active);
+        match members.preferred_leader(shard, self.monitor.health().leader_id) {
+            _ if self.is_leaving || status.stalled => ElectionPolicy::Abstain,
+            Some(leader) if leader == self.node_id => ElectionPolicy::Lead,
+            Some(leader) if is_fit(leader) => ElectionPolicy::Favour(leader),
+            _ if is_dismissed && status.role == Role::Leader => ElectionPolicy::Abstain,
+            _ => ElectionPolicy::Any,
+        }
+    }
+}
+
+/// What it does.
+impl Agent {
+    /// Starts, stops and makes replicas, to match the members.
+    pub fn follow_members(&mut self, catalog: &Catalog, is_rejoining: bool) {
+        self.replicas.follow(self.nodes.known(), &mut self.out);
+        // Only a catalog that has caught up since any loss of its log can say that shards are still
+        // planned.
+        if let Some(members) = catalog.members.as_ref().filter(|_| !is_rejoining) {
+            self.replicas.found(members, &mut self.out);
+        }
+        self.nodes.follow(catalog, &mut self.out);
+    }
+
+    /// Works out the leaders and the health, and returns what the catalog's replica should do about
+    /// leadership. `successor` is the node that the catalog is being handed to.
+    pub fn update(
+        &mut self,
+        catalog: &CatalogStatus,
+        reconciled: bool,
+        successor: Option<u64>,
+        now_ms: u64,
+    ) -> ElectionPolicy {
+        self.disk.set_replicas(self.replicas.running().count() as u16);
+        // The heartbeat says which leaders the map lacks, and the map has those in the heartbeat.
+        self.update_map(now_ms);
+        if self.leader_table.hear(self.node_id, self.heartbeat(catalog, now_ms), now_ms) {
+            self.quiet_ticks = 0;
+            self.update_map(now_ms);
+        }
+        let stalled = self.replicas.running().filter(|(_, local)| local.is_stalled());
+        let seen = Observation {
+            catalog: *catalog,
+            recovered: self.replicas.statuses().all(|status| status.is_some()),
+            reconciled,
+            stalled: &stalled.map(|(shard, _)| GroupName::Shard(shard)).collect::<Vec<_>>(),
+            leader_table: &self.leader_table,
+            spreads_leaders: self.nodes.known().spreads_leaders(),
+            now_ms,
+        };
+        self.monitor.update(&seen);
+        let wanted = match self.is_leaving {
+            true => Some(ElectionPolicy::Abstain),
+            false => successor.map(ElectionPolicy::Favour),
+        };
+        let policy = self.monitor.election_policy(&seen, wanted);
+        self.tell_replicas(self.room(catalog), now_ms);
+        if let Some(health) = self.monitor.poll_change() {
+            self.out.push(Envelope::Cores(Broadcast::Health(health)));
+        }
+        let statuses = self.replicas.statuses().flatten();
+        let disk_used_ratio = &|| self.disk.used_ratio(statuses.clone(), catalog.disk_bytes);
+        let health = self.monitor.health();
+        let here = Here { replicas: &self.replicas, health, disk_used_ratio, now_ms };
+        self.remote_stats.advance(&here, &mut self.out);
+        policy
+    }
+
+    fn update_map(&mut self, now_ms: u64) {
+        if self.leader_table.update(self.nodes.known(), self.replicas.shard_count(), now_ms) {
+            self.out.push(Envelope::Cores(Broadcast::Map(self.leader_table.map().clone())));
+        }
+    }
+
+    /// Tells each replica whom to follow, and its share of the disk space.
+    fn tell_replicas(&mut self, local_room: Room, now_ms: u64) {
+        let shards = self.replicas.running().count() as u16;
+        let busy = self.replicas.statuses().flatten().any(|status| status.busy);
+        let mut all = Vec::new();
+        for (shard, local) in self.replicas.running() {
+            let (group, Some(status)) = (GroupName::Shard(shard), local.status) else { continue };
+            let is_in_sync = |peer| status.role == Role::Leader && local.in_sync.contains(&peer);
+            let room = self.disk.update(group, local_room, is_in_sync, now_ms);
+            let heartbeat = self.leader_table.heartbeat(self.node_id);
+            let node = NodeStatus {
+                tier: self.tier_of(shard, status),
+                stands_in: heartbeat.is_some_and(|heartbeat| heartbeat.offers.contains_key(&group)),
+                has_catalog_leader: self.map().catalog.is_some(),
+                election_policy: self.election_policy(shard, status, now_ms),
+                disk_limit_bytes: match room.headroom_bytes {
+                    ..=0 => 0,
+                    headroom => status.disk_bytes + (headroom as u64).div_ceil(shards.into()),
+                },
+                early_trim_bytes: room.early_trim_bytes,
+                busy,
+                shards,
+            };
+            all.push((shard, node));
+        }
+        for (shard, node) in all {
+            self.replicas.tell(shard, node, &mut self.out);
+        }
+    }
+
+    /// What every peer is to be told now. Any node may lead something, so each tells every other.
+    pub fn poll_news(&mut self, catalog: &CatalogStatus) -> Vec<PeerMessage> {
+        let heartbeat = self.leader_table.heartbeat(self.node_id).filter(|_| self.quiet_ticks == 0);
+        let Some(heartbeat) = heartbeat.cloned() else { return Vec::new() };
+        self.quiet_ticks = HEARTBEAT_TICKS;
+        let progress = self.nodes.own_report(catalog.rejoining, &self.replicas);
+        let address = self.adverts.addresses.get(&self.node_id).cloned();
+        let heartbeat = PeerMessage::Heartbeat(heartbeat, self.room(catalog), progress);
+        address.map(PeerMessage::Advertised).into_iter().chain([heartbeat]).collect()
+    }
+
+    pub fn drain(&mut self) -> impl Iterator<Item = Envelope> {
+        self.out.drain()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::controller::fixtures::{self, LEADING, WELL};
+    use crate::messages::internal::ShardMessage;
+
+    const SHARD: ShardId = ShardId(0);
+    const LEADERLESS: CatalogStatus = CatalogStatus { leading: false, leader_id: None, ..LEADING };
+    const CANDIDATE: ShardStatus =
+        ShardStatus { role: Role::Candidate, leader_id: None, serving: None, applied: 7, ..WELL };
+
+    fn agent(replica: ShardStatus) -> Agent {
+        let mut agent = fixtures::agent(3);
+        agent.follow_members(&Catalog::default(), false);
+        agent.on_replica(SHARD, FromReplica::Status(replica), &Catalog::default());
+        agent
+    }
+
+    /// Updates the agent, and returns what that has told its replica.
+    fn told(agent: &mut Agent, catalog: CatalogStatus, now_ms: u64) -> Option<NodeStatus> {
+        agent.update(&catalog, true, None, now_ms);
+        let statuses = agent.drain().filter_map(|envelope| match envelope {
+            Envelope::Shard(SHARD, ShardMessage::NodeStatus(node)) => Some(node),
+            _ => None,
+        });
+        statuses.last()
+    }
+
+    #[test]
+    fn its_replicas_stand_in_after_an_election_and_until_a_leader_is_heard() {
+        let mut agent = agent(CANDIDATE);
+        assert!(!told(&mut agent, LEADERLESS, 0).unwrap().stands_in);
+        assert!(told(&mut agent, LEADERLESS, 1400).unwrap().stands_in);
+        assert_eq!(agent.map().stand_ins.values().collect::<Vec<_>>(), [&1, &1]);
+        assert!(agent.monitor().health().serves_reads);
+
+        let lead = Lead { node_id: 2, leader_epoch: 2, tier: Tier::Soft };
+        let leads = vec![(GroupName::Shard(SHARD), lead)];
+        let heartbeat = Heartbeat { leads, ..Heartbeat::default() };
+        agent.on_heartbeat(2, (heartbeat, agent.room(&LEADING), Progress::default()), 1450);
+        assert!(!told(&mut agent, LEADERLESS, 1450).unwrap().stands_in);
+        assert_eq!(agent.map().server(GroupName::Shard(SHARD)), Some(lead));
+    }
+
+    #[test]
+    fn a_replica_that_may_have_lost_entries_does_not_stand_in() {
+        let mut agent = agent(ShardStatus { rejoining: true, ..CANDIDATE });
+        told(&mut agent, LEADERLESS, 0);
+        assert_eq!(told(&mut agent, LEADERLESS, 1400), None);
+        assert_eq!(agent.map().server(GroupName::Shard(SHARD)), None);
+    }
+
+    #[test]
+    fn peers_hear_of_a_change_at_once_and_otherwise_twice_a_second() {
+        let mut agent = agent(CANDIDATE);
+        let next_news = |agent: &mut Agent| {
+            (0..).find(|_| {
+                agent.update(&LEADING, true, None, 0);
+                let is_silent = agent.poll_news(&LEADING).is_empty();
+                agent.tick(&LEADING);
+                !is_silent
+            })
+        };
+        // The second says that the catalog no longer lacks a leader.
+        let waits = [(); 3].map(|()| next_news(&mut agent));
+        assert_eq!(waits, [Some(0), Some(0), Some(HEARTBEAT_TICKS - 1)]);
+        agent.on_replica(SHARD, FromReplica::Status(WELL), &Catalog::default());
+        assert_eq!(next_news(&mut agent), Some(0));
+    }
+
+    #[test]
+    fn a_node_that_is_leaving_gives_up_all_that_it_leads() {
+        let mut agent = agent(WELL);
+        assert_eq!(told(&mut agent, LEADING, 0).unwrap().election_policy, ElectionPolicy::Lead);
+        agent.leave();
+        assert_eq!(told(&mut agent, LEADING, 0).unwrap().election_policy, ElectionPolicy::Abstain);
+        assert_eq!(agent.update(&LEADING, true, Some(2), 0), ElectionPolicy::Abstain);
+    }
+}

@@ -1,0 +1,425 @@
+//! The part of the controller that exists only while its node leads the catalog, or stands in for
+//! the leader. It serves admin requests, keeps the groups' members, and directs the shards.
+//!
+//! It is dropped, with all that it knows, when that ends. Whoever still waits for an answer then
+//! gets an error from their own RPC client.
+
+use super::agent::Agent;
+use super::balancer::Balancer;
+use super::catalog_log::CatalogLog;
+use super::collector::{Collector, ReportContext};
+use super::membership::Memberships;
+use super::outgoing::Outgoing;
+use super::owners::Owners;
+use super::quota_usage::QuotaUsage;
+use super::reconcile::Reconciler;
+use super::requests::{RequestContext, Requests, ages};
+use super::shard_views::ShardViews;
+use super::snapshots::{PinnedSnapshots, SnapshotContext};
+use crate::groups::idle::CatalogTime;
+use crate::groups::table::GroupTable;
+use crate::messages::internal::{Envelope, FromShard, ShardMessage};
+use crate::messages::{AdminRequest, ToConnection, ToController};
+use crate::model::{ConnectionId, Lead, Now, Policy, RequestError, ShardId, TICK_MS};
+use crate::state::catalog::{Catalog, Edit, GroupKey};
+
+const STEER_TICKS: u64 = 200 / TICK_MS;
+const REMIND_TICKS: u64 = 500 / TICK_MS;
+const UPKEEP_TICKS: u64 = 1000 / TICK_MS;
+
+pub struct CatalogLeader {
+    /// The catalog's term, or [`Lead::STAND_IN_EPOCH`].
+    epoch: u64,
+    policy: Policy,
+    requests: Requests,
+    memberships: Memberships,
+    groups: GroupTable,
+    snapshots: PinnedSnapshots,
+    shards: ShardViews,
+    balancer: Balancer,
+    quotas: QuotaUsage,
+    reconciler: Reconciler,
+    collector: Collector,
+    out: Outgoing,
+    ticks: u64,
+}
+
+/// What the catalog's leader uses of its node.
+pub struct Host<'a> {
+    pub log: &'a mut CatalogLog,
+    pub agent: &'a Agent,
+    pub now: Now,
+}
+
+impl CatalogLeader {
+    pub fn new(epoch: u64, policy: Policy, host: &Host<'_>) -> Self {
+        // The ids of members and questions must not repeat those of an earlier leader. A stand-in
+        // has no term of its own. It takes ids from the upper half of the last one's: from its node's
+        // share of those, and there from a place that rises with the time.
+        let Host { agent, now, .. } = host;
+        let rank = agent.members().nodes.range(..agent.node_id()).count() as u64;
+        let within_term = match epoch {
+            Lead::STAND_IN_EPOCH => 1 << 31 | rank << 25 | (now.unix_ms() % (1 << 24)),
+            _ => 0,
+        };
+        let first_id = host.log.replica().term() << 32 | within_term;
+        let mut leader = Self {
+            epoch,
+            policy,
+            requests: Requests::default(),
+            memberships: Memberships::new(first_id),
+            groups: GroupTable::default(),
+            snapshots: PinnedSnapshots::default(),
+            shards: ShardViews::new(host.agent.replicas().shard_count()),
+            balancer: Balancer::default(),
+            quotas: QuotaUsage::default(),
+            reconciler: Reconciler::default(),
+            collector: Collector::default(),
+            out: Outgoing::new(epoch, first_id),
+            ticks: 0,
+        };
+        leader.shards.remind(&mut leader.out);
+        leader
+    }
+
+    pub fn epoch(&self) -> u64 {
+        self.epoch
+    }
+
+    /// Whether the catalog and the shards are known to agree.
+    pub fn is_reconciled(&self) -> bool {
+        self.reconciler.is_done()
+    }
+
+    /// The node that the catalog is to be handed to, if any.
+    pub fn successor(&self, log: &CatalogLog, agent: &Agent) -> Option<u64> {
+        let heir = || agent.cluster(log, &self.shards, self.balancer.outlook).heir();
+        self.requests.successor().or_else(heir)
+    }
+
+    pub fn on_client(&mut self, message: ToController, host: &mut Host<'_>) {
+        match message {
+            ToController::Ask(asker, AdminRequest::Backup(_))
+                if host.agent.monitor().is_claimed() =>
+            {
+                self.out.answer(asker, Err(RequestError::Claimed))
+            }
+            ToController::Ask(asker, AdminRequest::Backup(request)) => {
+                self.with_snapshots(host, |snapshots, on| snapshots.ask(asker, request, on))
+            }
+            ToController::Ask(asker, request) => {
+                self.with_requests(host, |requests, on| requests.ask(asker, request, on))
+            }
+            ToController::Resized(member, window) => self.memberships.set_window(member, window),
+            ToController::Leave(member) => self.memberships.leave(member, &mut self.out),
+            ToController::Closed(connection) => self.close(&[connection], |any| any == connection),
+            ToController::Disconnected(disconnect) => {
+                let has_ended = |connection| disconnect.covers(connection);
+                let members = self.memberships.connections().filter(|any| has_ended(*any));
+                self.close(&members.collect::<Vec<_>>(), has_ended);
+            }
+        }
+    }
+
+    fn close(&mut self, members: &[ConnectionId], has_ended: impl Fn(ConnectionId) -> bool) {
+        self.requests.close(has_ended);
+        for connection in members {
+            self.memberships.close(*connection, &mut self.out);
+        }
+    }
+
+    pub fn on_shard(&mut self, shard: ShardId, message: FromShard, host: &mut Host<'_>) {
+        let out = &mut self.out;
+        match message {
+            FromShard::ShardStatus(status) => self.shards.on_status(shard, status),
+            FromShard::GroupStatus(status) => self.shards.on_group_status(shard, status),
+            FromShard::CommandApplied(serial, tally) => {
+                self.shards.on_applied(shard, serial);
+                self.requests.on_applied(shard, serial, tally);
+            }
+            FromShard::Usage(usage) => self.quotas.on_usage(shard, usage),
+            FromShard::Groups(news) => self.groups.on_news(shard, news, host.log.catalog()),
+            // If the catalog takes no edit now, the shard says it again.
+            FromShard::WrittenNatively(topic) => self.edit(host.log, |_, catalog| {
+                Vec::from_iter(catalog.topics.get(&topic).and_then(ages::end_default_limit))
+            }),
+            FromShard::Assigned(id) => self.requests.on_assigned(shard, id),
+            FromShard::Figures(id, figures) => {
+                self.collector.on_figures(shard, id, *figures, host.now.ms(), out)
+            }
+            FromShard::QueryResult(id, result) => self.requests.on_query_result(id, result, out),
+            FromShard::Inventory(id, held) => self.reconciler.on_inventory(shard, id, *held),
+            FromShard::Frozen(id, snapshot) => self.snapshots.on_frozen(shard, id, snapshot),
+            FromShard::Confirmed(id, holds) => self.snapshots.on_confirmed(id, holds),
+            FromShard::Batches(id, batches) => self.snapshots.on_batches(id, batches, out),
+        }
+    }
+
+    /// Another replica may lead the shard now.
+    pub fn on_rerouted(&mut self, shard: ShardId) {
+        self.shards.reroute(shard, &mut self.out);
+    }
+
+    pub fn on_probed(&mut self, correlation_id: u64, found: Result<(), RequestError>) {
+        self.requests.on_probed(correlation_id, found, &mut self.out);
+    }
+
+    /// There are at least so many shards now.
+    pub fn on_shards_added(&mut self, count: u16) {
+        self.shards.grow(count);
+    }
+
+    /// Ends the subscriptions whose topic or group is gone, or has another owner.
+    pub fn on_catalog_changed(&mut self, catalog: &Catalog) {
+        let expelled = self.memberships.dissolve(|id, route| {
+            // The members of a dead-letter topic that has grown join again, for all of it.
+            catalog.topics.get(&route.topic).is_none_or(|topic| {
+                topic.route.shards.len() != route.shards.len()
+                    || topic.groups.values().all(|group| group.id != id)
+            })
+        });
+        let owners = Owners { catalog, groups: &self.groups };
+        let barred = self.memberships.bar(|principal, key| owners.check(principal, key).is_ok());
+        for subscriber in expelled.into_iter().chain(barred) {
+            self.out.send(subscriber.connection, ToConnection::Expelled(subscriber.member));
+        }
+    }
+
+    pub fn tick(&mut self, host: &mut Host<'_>) {
+        let Host { log, agent, now } = host;
+        self.ticks += 1;
+        self.shards.tick();
+        // Kafka's consumers cannot read a shard until they have heard of its new timeline. So this
+        // does not wait for the reconciler, which needs every shard.
+        let timelines = self.shards.new_timelines(log.catalog(), *now);
+        if !timelines.is_empty() && log.takes_edits() {
+            log.propose(&timelines);
+        }
+        if self.ticks.is_multiple_of(STEER_TICKS) && log.takes_edits() {
+            let cluster = agent.cluster(log, &self.shards, self.balancer.outlook);
+            if let Some(members) = self.balancer.next(&cluster) {
+                log.propose(&[Edit::Members(members)]);
+            }
+        }
+        if self.ticks.is_multiple_of(REMIND_TICKS) {
+            self.shards.remind(&mut self.out);
+        }
+        if self.ticks.is_multiple_of(UPKEEP_TICKS) {
+            // The catalog keeps each command only until its shard has committed it.
+            self.edit(log, |leader, catalog| {
+                let applied = leader.shards.progress_beyond(catalog);
+                Vec::from_iter((!applied.is_empty()).then_some(Edit::Applied(applied)))
+            });
+            self.expire_offsets(log, *now);
+            // Data of an earlier format, or a salvage, can have a group other than Kafka's on a
+            // topic whose default age is still a limit.
+            self.edit(log, |_, catalog| ages::end_default_limits_over_groups(catalog));
+            self.edit(log, |leader, catalog| leader.expire_names(catalog, now.ms()));
+        }
+    }
+
+    /// Goes on with whatever can. Says whether there is more to do at once.
+    pub fn advance(&mut self, host: &mut Host<'_>) -> bool {
+        let catalog = host.log.catalog();
+        let shards_of = |id| catalog.topics.get(&id).map_or(&[][..], |topic| &topic.route.shards);
+        self.quotas.send_changes(shards_of, &mut self.out);
+        // A stand-in's catalog may have commands that a salvage has since replaced.
+        if self.epoch != Lead::STAND_IN_EPOCH {
+            self.shards.send_commands(catalog, &mut self.out);
+        }
+        self.shards.send_members(&self.memberships, &mut self.out);
+        self.reconciler.advance(host.log, &self.shards, &mut self.out);
+        self.with_snapshots(host, PinnedSnapshots::advance);
+        self.with_requests(host, Requests::advance);
+        // A stop can come before the next tick.
+        if self.groups.has_news() {
+            self.expire_offsets(host.log, host.now);
+        }
+        let context = ReportContext {
+            catalog: host.log.catalog(),
+            memberships: &self.memberships,
+            groups: &self.groups,
+            shards: &self.shards,
+            policy: &self.policy,
+            current: host.agent.monitor().is_current(),
+            now_ms: host.now.ms(),
+        };
+        self.collector.advance(&context, &mut self.out)
+    }
+
+    pub fn drain(&mut self) -> impl Iterator<Item = Envelope> {
+        self.out.drain()
+    }
+
+    /// Commits the edits that `plan` makes, if the catalog takes any now.
+    fn edit(&mut self, log: &mut CatalogLog, plan: impl FnOnce(&mut Self, &Catalog) -> Vec<Edit>) {
+        if log.takes_edits() && self.is_reconciled() {
+            let edits = plan(self, log.catalog());
+            if !edits.is_empty() {
+                log.propose(&edits);
+            }
+        }
+    }
+
+    fn expire_offsets(&mut self, log: &mut CatalogLog, now: Now) {
+        if !log.takes_edits() {
+            return;
+        }
+        // By its own wall clock, a new leader whose clock is fast would take groups off too early.
+        let clock = &mut log.replica_mut().clock;
+        clock.lead(0, 0, now);
+        let time =
+            CatalogTime { now_ms: clock.read(now).unix_ms(), ahead_ms: clock.ahead_us() / 1000 };
+        self.edit(log, |leader, catalog| {
+            let retention_ms = leader.policy.kafka_group_retention_ms;
+            let edits = leader.groups.expire_offsets(catalog, retention_ms, time);
+            let count = edits.iter().filter(|edit| matches!(edit, Edit::Command(..))).count();
+            if count > 0 {
+                tracing::info!(
+                    count,
+                    "taking Kafka groups off topics that they have not used for \
+                     kafka_group_retention_ms"
+                );
+            }
+            edits
+        });
+    }
+
+    /// Frees the names of the Kafka groups that have had no members and no offsets for a while.
+    fn expire_names(&mut self, catalog: &Catalog, now_ms: u64) -> Vec<Edit> {
+        let mut edits = Vec::new();
+        for name in self.groups.expire_names(catalog, self.policy.kafka_group_retention_ms, now_ms)
+        {
+            for shard in self.groups.holders(&name) {
+                self.out.tell_shard(shard, ShardMessage::ForgetGroup(name.clone()));
+            }
+            let key = GroupKey::kafka(&name);
+            edits.extend(catalog.owners.contains_key(&key).then_some(Edit::Owner(key, None)));
+        }
+        edits
+    }
+
+    fn with_requests(
+        &mut self,
+        host: &mut Host<'_>,
+        work: impl FnOnce(&mut Requests, &mut RequestContext<'_>),
+    ) {
+        let mut context = RequestContext {
+            can_commit: self.epoch != Lead::STAND_IN_EPOCH,
+            agent: host.agent,
+            policy: &self.policy,
+            shards: &self.shards,
+            groups: &self.groups,
+            outlook: self.balancer.outlook,
+            reconciled: self.reconciler.is_done(),
+            log: host.log,
+            memberships: &mut self.memberships,
+            collector: &mut self.collector,
+            out: &mut self.out,
+            now_ms: host.now.ms(),
+        };
+        work(&mut self.requests, &mut context);
+    }
+
+    fn with_snapshots(
+        &mut self,
+        host: &mut Host<'_>,
+        work: impl FnOnce(&mut PinnedSnapshots, &mut SnapshotContext<'_>),
+    ) {
+        let mut context = SnapshotContext {
+            log: host.log,
+            shards: &self.shards,
+            out: &mut self.out,
+            cluster_id: host.agent.facts().adverts.cluster_id,
+            is_ready: self.reconciler.is_done(),
+            now: host.now,
+        };
+        work(&mut self.snapshots, &mut context);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::controller::fixtures::{self, WELL, settle};
+    use crate::messages::internal::{Inventory, ShardStatus};
+    use crate::messages::remote::Reply;
+    use crate::messages::{AdminAnswer, Event};
+
+    const SHARD: ShardId = ShardId(0);
+    const ASKER: ConnectionId = ConnectionId::new(0, 1);
+
+    /// A single node's catalog, and a leader of it.
+    struct Rig {
+        log: CatalogLog,
+        agent: Agent,
+        leader: CatalogLeader,
+        answers: Vec<Result<AdminAnswer, RequestError>>,
+    }
+
+    impl Rig {
+        fn new(stands_in: bool) -> Self {
+            let (mut log, agent) = (fixtures::log(), fixtures::agent(1));
+            let epoch = if stands_in { Lead::STAND_IN_EPOCH } else { log.replica().term() };
+            let host = Host { log: &mut log, agent: &agent, now: Now::default() };
+            let leader = CatalogLeader::new(epoch, Policy::default(), &host);
+            Self { log, agent, leader, answers: Vec::new() }
+        }
+
+        /// Takes a step, lets the catalog commit, and returns what the shard has been sent.
+        fn step(
+            &mut self,
+            step: impl FnOnce(&mut CatalogLeader, &mut Host<'_>),
+        ) -> Vec<ShardMessage> {
+            let host = &mut Host { log: &mut self.log, agent: &self.agent, now: Now::default() };
+            step(&mut self.leader, host);
+            for _ in 0..2 {
+                self.leader.advance(host);
+                settle(host.log);
+            }
+            let for_shard = |envelope| match envelope {
+                Envelope::Order(SHARD, _, message) => Some(message),
+                Envelope::Core(_, Event::Message(_, ToConnection::Answer(answer)))
+                | Envelope::Reply(_, Reply::Client(ToConnection::Answer(answer))) => {
+                    self.answers.push(answer);
+                    None
+                }
+                other => panic!("{other:?}"),
+            };
+            self.leader.drain().filter_map(for_shard).collect()
+        }
+
+        fn hear(&mut self, message: FromShard) -> Vec<ShardMessage> {
+            self.step(|leader, host| leader.on_shard(SHARD, message, host))
+        }
+
+        fn declare(&mut self) -> Vec<ShardMessage> {
+            let request = AdminRequest::Declare { name: "t".to_owned(), partitions: 1 };
+            self.step(|leader, host| leader.on_client(ToController::Ask(ASKER, request), host))
+        }
+    }
+
+    #[test]
+    fn a_new_leader_changes_nothing_until_it_has_compared_the_catalog_with_every_shard() {
+        let mut rig = Rig::new(false);
+        assert!(matches!(rig.declare()[..], [ShardMessage::ResendStatus]));
+        let sent = rig.hear(FromShard::ShardStatus(WELL));
+        let [ShardMessage::AllMembers(_), ShardMessage::Inventory(id)] = sent[..] else {
+            panic!("{sent:?}")
+        };
+        assert!(rig.log.catalog().named("t").is_err());
+        rig.hear(FromShard::Inventory(id, Box::<Inventory>::default()));
+        assert!(rig.log.catalog().named("t").is_ok());
+        assert!(rig.answers.is_empty(), "the shard has not applied its command");
+    }
+
+    #[test]
+    fn a_stand_in_tells_a_shard_its_members_and_refuses_changes() {
+        let mut rig = Rig::new(true);
+        rig.declare();
+        assert!(matches!(rig.answers[..], [Err(RequestError::MetadataReadOnly)]));
+        let standing_in = ShardStatus { serving: None, stands_in: true, ..WELL };
+        let sent = rig.hear(FromShard::ShardStatus(standing_in));
+        assert!(matches!(sent[..], [ShardMessage::AllMembers(_)]), "{sent:?}");
+    }
+}

@@ -1,0 +1,355 @@
+//! Passes the controller's messages, packets and ticks to the catalog's log, the agent and the
+//! catalog's leader, in the right order.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::Context;
+
+use mortarmq_storage::Result;
+use mortarmq_storage::disk::Disk;
+
+use super::agent::Agent;
+use super::catalog_leader::{CatalogLeader, Host};
+use super::catalog_log::CatalogLog;
+use super::cluster::Outlook;
+use super::disk_space::DiskLimits;
+use super::health::CatalogStatus;
+use super::nodes::NodeOptions;
+use super::outgoing::Outgoing;
+use super::shard_views::ShardViews;
+use crate::messages::driver::{Driver, Outbox};
+use crate::messages::internal::{Broadcast, ControllerMessage, Envelope};
+use crate::messages::remote::RpcClientMessage;
+use crate::messages::{AdminAnswer, AdminRequest, ToController};
+use crate::model::clock::Clock;
+use crate::model::{GroupName, Lead, Now, Policy, RequestError, Role, TICK_MS};
+use crate::replica::ReplicaOptions;
+use crate::stored::hello::Release;
+use crate::stored::peer::{Packet, PeerMessage};
+
+/// How long a stopping node tries to hand its leadership over.
+const HAND_OVER_MS: u64 = 2000;
+/// How long it stays for an election, which may be that of its successor and need its vote.
+const VOTING_MS: u64 = 300;
+const RECLAIM_TICKS: u64 = 1000 / TICK_MS;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Life {
+    Running,
+    /// It is about to stop, so another node should lead.
+    HandingOver {
+        since_ms: u64,
+        /// Whether every connection has ended.
+        drained: bool,
+    },
+    /// The shards and the catalog are writing their last checkpoints.
+    Closing,
+}
+
+pub struct Controller {
+    log: CatalogLog,
+    agent: Agent,
+    leader: Option<CatalogLeader>,
+    policy: Policy,
+    out: Outgoing,
+    /// The catalog's entry up to which changes have been acted on.
+    reviewed: u64,
+    now: Now,
+    /// What the wall clock would say if it never stepped.
+    steady: Clock,
+    tick_ms: u64,
+    ticks: u64,
+    life: Life,
+}
+
+impl Controller {
+    /// Recovers the catalog.
+    pub async fn open(
+        disk: Rc<dyn Disk>,
+        options: ReplicaOptions,
+        shards: u16,
+        policy: Policy,
+        limits: DiskLimits,
+        node_options: NodeOptions,
+    ) -> Result<Self> {
+        let (node_id, members) = (options.node_id, options.members.clone());
+        Ok(Self {
+            log: CatalogLog::open(disk, options.of_group(GroupName::Catalog)).await?,
+            agent: Agent::new(node_id, members, shards, limits, node_options),
+            leader: None,
+            policy,
+            out: Outgoing::default(),
+            reviewed: 0,
+            now: Now::default(),
+            steady: Clock::default(),
+            tick_ms: 0,
+            ticks: 0,
+            life: Life::Running,
+        })
+    }
+
+    /// Says which cluster this is, and where Kafka's clients reach this node.
+    pub fn advertise(&mut self, cluster_id: u64, address: Option<String>) {
+        self.agent.set_cluster_id(cluster_id);
+        if let Some(address) = address {
+            self.agent.on_advert(self.agent.node_id(), address);
+        }
+    }
+
+    #[cfg(any(test, feature = "sim"))]
+    pub fn parts(&self) -> (&crate::replica::Replica, &crate::state::catalog::Catalog) {
+        (self.log.replica(), self.log.catalog())
+    }
+
+    /// Makes or drops the catalog's leader. It must run before every apply, or another leader's
+    /// entry could pass for one that this one waits for.
+    fn follow_leadership(&mut self) {
+        self.log.follow_leadership();
+        let stand_in = self.agent.map().stand_ins.get(&GroupName::Catalog);
+        let stands_in = stand_in == Some(&self.agent.node_id());
+        let epoch = self.log.replica().leading().or(stands_in.then_some(Lead::STAND_IN_EPOCH));
+        if epoch != self.leader.as_ref().map(CatalogLeader::epoch) {
+            for envelope in self.leader.iter_mut().flat_map(CatalogLeader::drain) {
+                self.out.push(envelope);
+            }
+            let host = Host { log: &mut self.log, agent: &self.agent, now: self.now };
+            self.leader = epoch.map(|epoch| CatalogLeader::new(epoch, self.policy, &host));
+        }
+    }
+
+    /// Does nothing unless this node leads the catalog, or stands in.
+    fn as_leader<T>(
+        &mut self,
+        work: impl FnOnce(&mut CatalogLeader, &mut Host<'_>) -> T,
+    ) -> Option<T> {
+        self.follow_leadership();
+        let host = &mut Host { log: &mut self.log, agent: &self.agent, now: self.now };
+        self.leader.as_mut().map(|leader| work(leader, host))
+    }
+
+    fn on_client(&mut self, message: ToController) {
+        self.follow_leadership();
+        let (catalog, facts) = (self.log.catalog(), self.agent.facts());
+        let (asker, answer) = match message {
+            ToController::Ask(asker, AdminRequest::Localize(filter, heard)) => {
+                return self.agent.localize(asker, (filter, heard), self.now.ms());
+            }
+            ToController::Ask(asker, AdminRequest::Directory(names)) if facts.is_recovered => {
+                let directory = facts.adverts.directory(names, catalog, self.agent.map());
+                (asker, Ok(AdminAnswer::Directory(directory)))
+            }
+            ToController::Ask(asker, AdminRequest::Directory(_)) => {
+                (asker, Err(RequestError::MetadataReadOnly))
+            }
+            message if self.leader.is_some() => {
+                self.as_leader(|leader, host| leader.on_client(message, host));
+                return;
+            }
+            ToController::Ask(asker, AdminRequest::Resolve(id))
+                if facts.has_started
+                    && let Ok(topic) = catalog.numbered(id) =>
+            {
+                (asker, Ok(AdminAnswer::Route(topic.route.clone())))
+            }
+            ToController::Ask(asker, AdminRequest::Resolve(_)) if !asker.is_remote() => {
+                let message = RpcClientMessage::Controller(asker, message);
+                return self.out.push(Envelope::RpcClient(asker.core, message));
+            }
+            ToController::Ask(asker, AdminRequest::ClusterStatus) => {
+                let shards = ShardViews::new(self.agent.replicas().shard_count());
+                let cluster = self.agent.cluster(&self.log, &shards, Outlook::default());
+                (asker, Ok(AdminAnswer::Cluster(cluster.status())))
+            }
+            ToController::Ask(asker, _) => (asker, Err(RequestError::MetadataReadOnly)),
+            ToController::Resized(..)
+            | ToController::Leave(_)
+            | ToController::Closed(_)
+            | ToController::Disconnected(_) => return,
+        };
+        self.out.answer(asker, answer);
+    }
+
+    fn tick(&mut self) {
+        (self.tick_ms, self.ticks) = (self.now.next_tick_ms(), self.ticks + 1);
+        self.log.tick(self.now);
+        self.notice_clock_step();
+        self.agent.tick(&CatalogStatus::of(self.log.replica()));
+        self.as_leader(CatalogLeader::tick);
+        if self.ticks.is_multiple_of(RECLAIM_TICKS) {
+            self.log.replica_mut().retire_dead(false);
+        }
+    }
+
+    fn notice_clock_step(&mut self) {
+        let before_us = self.steady.ahead_us();
+        self.steady.read(self.now);
+        let seconds = (before_us - self.steady.ahead_us()) as f64 / 1e6;
+        if seconds.abs() >= 1.0 {
+            tracing::warn!(
+                "the wall clock stepped by {seconds:+.0} s; ages, leases and retries count elapsed \
+                 time, so only the times that are shown change"
+            );
+        }
+    }
+
+    fn apply_committed(&mut self, context: &mut Context<'_>) -> Result<()> {
+        self.follow_leadership();
+        self.log.poll(context, self.now)?;
+        self.follow_leadership();
+        Ok(())
+    }
+
+    fn update_agent(&mut self) {
+        let (catalog, leader) = (CatalogStatus::of(self.log.replica()), self.leader.as_ref());
+        let reconciled = leader.is_some_and(CatalogLeader::is_reconciled);
+        let successor = leader.and_then(|leader| leader.successor(&self.log, &self.agent));
+        self.agent.follow_members(self.log.catalog(), catalog.rejoining);
+        let policy = self.agent.update(&catalog, reconciled, successor, self.now.ms());
+        self.log.replica_mut().set_election_policy(policy);
+        for message in self.agent.poll_news(&catalog) {
+            self.log.tell_peers(&message);
+        }
+    }
+
+    /// Tells the executors and the catalog's leader what has changed in the catalog.
+    fn publish_changes(&mut self) {
+        if let Some(snapshot) = self.log.poll_snapshot(self.agent.facts()) {
+            self.out.push(Envelope::Catalog(Arc::new(snapshot)));
+        }
+        for topic in self.log.take_deleted() {
+            self.out.push(Envelope::Cores(Broadcast::TopicDeleted(topic)));
+        }
+        if let Some(changed) = self.log.take_changed_keys() {
+            self.out.push(Envelope::Cores(Broadcast::Keys(changed)));
+        }
+        if std::mem::replace(&mut self.reviewed, self.log.replica().applied()) != self.reviewed {
+            self.out.push(Envelope::Cores(Broadcast::CatalogChanged));
+            self.as_leader(|leader, host| leader.on_catalog_changed(host.log.catalog()));
+        }
+    }
+
+    fn begin_stop(&mut self, is_drained: bool) {
+        if self.life == Life::Running {
+            self.life = Life::HandingOver { since_ms: self.now.ms(), drained: false };
+            self.agent.leave();
+        }
+        if let Life::HandingOver { drained, .. } = &mut self.life {
+            *drained |= is_drained;
+        }
+    }
+
+    fn close_when_handed_over(&mut self) {
+        let Life::HandingOver { since_ms, drained: true } = self.life else { return };
+        let (waited_ms, catalog) = (self.now.ms() - since_ms, self.log.replica());
+        let mut shards = self.agent.replicas().statuses().flatten();
+        let hands_over = match self.agent.monitor().health().role {
+            _ if catalog.is_alone() => false,
+            Role::Leader if catalog.successor().is_some() => true,
+            Role::Candidate if waited_ms < VOTING_MS => true,
+            _ => shards.any(|status| status.role == Role::Leader),
+        };
+        drop(shards);
+        if !hands_over || waited_ms >= HAND_OVER_MS {
+            self.life = Life::Closing;
+            self.log.stop();
+            self.agent.stop_replicas();
+        }
+    }
+}
+
+impl Driver for Controller {
+    type Message = ControllerMessage;
+
+    fn handle(&mut self, message: ControllerMessage, now: Now) {
+        self.now = now;
+        match message {
+            ControllerMessage::Shard(shard, message) => {
+                self.agent.on_replica(shard, message, self.log.catalog())
+            }
+            _ if self.life == Life::Closing => {}
+            ControllerMessage::Client(message) => self.on_client(message),
+            ControllerMessage::FromCatalogLeader(shard, message) => {
+                self.as_leader(|leader, host| leader.on_shard(shard, message, host));
+            }
+            ControllerMessage::Rerouted(shard) => {
+                self.as_leader(|leader, _| leader.on_rerouted(shard));
+            }
+            ControllerMessage::Probed(correlation_id, found) => {
+                self.as_leader(|leader, _| leader.on_probed(correlation_id, found));
+            }
+            ControllerMessage::Members(members) => {
+                if self.agent.on_members(members.clone()) {
+                    self.log.replica_mut().set_members(members.of_group(GroupName::Catalog).into());
+                    self.as_leader(|leader, _| leader.on_shards_added(members.shards));
+                }
+            }
+            ControllerMessage::Bootstrapped(shard) => self.agent.on_bootstrapped(shard),
+            ControllerMessage::Installed(index) => self.log.on_installed(index, now),
+            ControllerMessage::Claimed => self.agent.on_claimed(),
+            ControllerMessage::HandOver => self.begin_stop(false),
+            ControllerMessage::Stop => self.begin_stop(true),
+        }
+    }
+
+    fn receive(&mut self, from: u64, packet: Packet, now: Now) {
+        match packet.message {
+            _ if self.life == Life::Closing => {}
+            PeerMessage::Advertised(address) => self.agent.on_advert(from, address),
+            PeerMessage::Heartbeat(heartbeat, room, progress) => {
+                self.agent.on_heartbeat(from, (heartbeat, room, progress), now.ms())
+            }
+            _ => self.log.receive(from, packet, now),
+        }
+    }
+
+    fn receiving(&mut self, from: u64, now: Now) {
+        if self.life != Life::Closing {
+            self.log.replica_mut().receiving(from, now);
+        }
+    }
+
+    fn linked(&mut self, peer: u64, release: Option<Release>, _: Now) {
+        self.agent.on_link(peer, release);
+    }
+
+    fn link_lost(&mut self, peer: u64) {
+        self.log.replica_mut().link_lost(peer);
+    }
+
+    fn poll(&mut self, context: &mut Context<'_>, now: Now, outbox: &mut Outbox) -> Result<()> {
+        self.now = now;
+        if now.ms() >= self.tick_ms && self.life != Life::Closing {
+            self.tick();
+        }
+        self.apply_committed(context)?;
+        let mut has_more = false;
+        if self.life != Life::Closing {
+            self.update_agent();
+            self.publish_changes();
+            has_more = self.as_leader(CatalogLeader::advance) == Some(true);
+            self.close_when_handed_over();
+        }
+        // This starts the writes for what was just proposed.
+        self.apply_committed(context)?;
+        has_more |= self.reviewed != self.log.replica().applied();
+        if has_more && self.life != Life::Closing {
+            context.waker().wake_by_ref();
+        }
+        // The leaders and the catalog go first, so that no answer overtakes what it rests on.
+        let answers = self.leader.iter_mut().flat_map(CatalogLeader::drain);
+        outbox.envelopes.extend(self.agent.drain().chain(self.out.drain()).chain(answers));
+        outbox.packets.append(&mut self.log.replica_mut().outbox);
+        Ok(())
+    }
+
+    fn due_ms(&self) -> u64 {
+        match self.life {
+            Life::Closing => self.now.ms() + TICK_MS,
+            _ => self.log.due_ms().map_or(self.tick_ms, |due_ms| due_ms.min(self.tick_ms)),
+        }
+    }
+
+    fn is_stopped(&self) -> bool {
+        self.log.replica().is_stopped() && self.agent.replicas().are_stopped()
+    }
+}
