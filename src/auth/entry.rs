@@ -10,7 +10,7 @@ use super::token::Token;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Entry {
+pub struct TokenEntry {
     pub name: String,
     pub sha256: String,
     #[serde(default)]
@@ -45,9 +45,9 @@ pub fn check_name(name: &str) -> Result<(), String> {
     }
 }
 
-impl From<Entry> for Token {
-    fn from(entry: Entry) -> Self {
-        let Entry { name, publish, consume, admin, group, .. } = entry;
+impl From<TokenEntry> for Token {
+    fn from(entry: TokenEntry) -> Self {
+        let TokenEntry { name, publish, consume, admin, group, .. } = entry;
         Self {
             principal: Principal { name: Some(name), publish, consume, admin, groups: group }
                 .into(),

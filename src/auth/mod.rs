@@ -13,9 +13,9 @@ mod usage;
 pub use mortarmq_shards::model::{Denied, Grant};
 
 pub use self::credentials::Credentials;
-pub use self::entry::{Entry, check_name};
+pub use self::entry::{TokenEntry, check_name};
 pub use self::near_misses::near_misses;
 pub use self::tls::ReplaceableTls;
 pub use self::token::Token;
 pub use self::tokens_file::{Tokens, TokensFile, digest};
-pub use self::usage::{Holder, Reservation};
+pub use self::usage::{Reservation, TokenHolder};

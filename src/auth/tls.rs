@@ -4,7 +4,7 @@ use std::io;
 use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 
 use futures_lite::future::BoxedLocal;
-use mortarmq_shards::runtime::{Stream, Tls};
+use mortarmq_shards::runtime::{BoxedStream, Tls};
 
 use super::certificate::{Certificate, server_name};
 
@@ -30,16 +30,16 @@ impl ReplaceableTls {
 }
 
 impl Tls for ReplaceableTls {
-    fn connect(&self, address: &str, stream: Stream) -> BoxedLocal<io::Result<Stream>> {
+    fn connect(&self, address: &str, stream: BoxedStream) -> BoxedLocal<io::Result<BoxedStream>> {
         let (name, connector) = (server_name(address), self.current().connector.clone());
         Box::pin(async move {
             let name = name.ok_or_else(|| io::Error::other("its address is no valid host name"))?;
-            Ok(Box::new(connector.connect(name, stream).await?) as Stream)
+            Ok(Box::new(connector.connect(name, stream).await?) as BoxedStream)
         })
     }
 
-    fn accept(&self, stream: Stream) -> BoxedLocal<io::Result<Stream>> {
+    fn accept(&self, stream: BoxedStream) -> BoxedLocal<io::Result<BoxedStream>> {
         let accepted = self.current().acceptor.accept(stream);
-        Box::pin(async move { Ok(Box::new(accepted.await?) as Stream) })
+        Box::pin(async move { Ok(Box::new(accepted.await?) as BoxedStream) })
     }
 }

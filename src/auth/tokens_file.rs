@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use subtle::{ConditionallySelectable, ConstantTimeEq};
 
-use super::entry::{Entry, check_name};
+use super::entry::{TokenEntry, check_name};
 use super::token::Token;
 use crate::config::text;
 
@@ -32,15 +32,16 @@ impl Tokens {
     pub fn load(path: &Path) -> Result<Self, String> {
         let source = text::read(path)?;
         let at = |offset| format!("{}, line {}", path.display(), text::line_of(&source, offset));
-        let file: TokensFile<toml::Spanned<Entry>> = toml::from_str(&source).map_err(|error| {
-            // Only the cause is shown: the line itself could hold a secret that was pasted by
-            // mistake.
-            let cause = error.message().split(['"', ':']).next().unwrap_or_default();
-            format!(
-                "{}: {cause}; `mortarmq tokens new` prints a valid entry",
-                at(error.span().map_or(0, |span| span.start))
-            )
-        })?;
+        let file: TokensFile<toml::Spanned<TokenEntry>> =
+            toml::from_str(&source).map_err(|error| {
+                // Only the cause is shown: the line itself could hold a secret that was pasted by
+                // mistake.
+                let cause = error.message().split(['"', ':']).next().unwrap_or_default();
+                format!(
+                    "{}: {cause}; `mortarmq tokens new` prints a valid entry",
+                    at(error.span().map_or(0, |span| span.start))
+                )
+            })?;
         let mut tokens: Vec<([u8; 32], Arc<Token>)> = Vec::new();
         for token in file.tokens {
             let (location, token, mut digest) =

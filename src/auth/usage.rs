@@ -10,7 +10,7 @@ const BURST_NS: u64 = 1_000_000_000;
 const NS_PER_MS: u64 = 1_000_000;
 
 /// A connection's hold on its token. It counts against `max_connections` until it is dropped.
-pub struct Holder(Arc<Token>);
+pub struct TokenHolder(Arc<Token>);
 
 /// A publish's turn.
 #[derive(Clone, Copy, Debug)]
@@ -19,7 +19,7 @@ pub struct Reservation {
     cost_ns: u64,
 }
 
-impl Holder {
+impl TokenHolder {
     /// `None` if the token has all the connections that it may have.
     pub fn new(token: Arc<Token>) -> Option<Self> {
         let limit = token.max_connections.map_or(u64::MAX, |limit| limit.get().into());
@@ -56,7 +56,7 @@ impl Holder {
     }
 }
 
-impl Drop for Holder {
+impl Drop for TokenHolder {
     fn drop(&mut self) {
         self.0.usage.connections.fetch_sub(1, Relaxed);
     }
@@ -76,16 +76,16 @@ mod tests {
     #[test]
     fn a_closed_connection_makes_room_for_another() {
         let token = Arc::new(Token { max_connections: 1.try_into().ok(), ..Token::default() });
-        let first = Holder::new(token.clone());
-        assert!(first.is_some() && Holder::new(token.clone()).is_none());
+        let first = TokenHolder::new(token.clone());
+        assert!(first.is_some() && TokenHolder::new(token.clone()).is_none());
         drop(first);
-        assert!(Holder::new(token).is_some());
+        assert!(TokenHolder::new(token).is_some());
     }
 
     #[test]
     fn connections_share_the_rate_after_a_burst_of_one_second() {
         let token = Arc::new(Token { publish_rate: Some(1000), ..Token::default() });
-        let [one, two] = [token.clone(), token].map(|token| Holder::new(token).unwrap());
+        let [one, two] = [token.clone(), token].map(|token| TokenHolder::new(token).unwrap());
         let turns = [&one, &two, &one, &two, &one].map(|by| by.reserve(500, 10_000).unwrap());
         assert_eq!(turns.map(|turn| turn.due_ms), [9000, 9500, 10_000, 10_500, 11_000]);
         one.refund(turns[4]);

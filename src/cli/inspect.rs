@@ -6,7 +6,7 @@ use mortarmq::protocol::Headers;
 use mortarmq_shards::content::kafka::as_native;
 use mortarmq_shards::content::message::Messages;
 use mortarmq_shards::content::sparse::Sparse;
-use mortarmq_shards::runtime::inspect::{Seen, walk};
+use mortarmq_shards::runtime::inspect::{Inspected, walk};
 use serde_json::{Value, json};
 
 use super::args::Inspect;
@@ -24,12 +24,12 @@ pub fn run(command: Inspect, style: Style) -> Outcome {
     let (mut messages, mut damage, mut written) = (0, Vec::new(), Ok(()));
     let walked = walk(&data_dir, &mut |seen| {
         match seen {
-            Seen::Log { bytes } => bar.inc_length(bytes),
-            Seen::Damage(what) => {
+            Inspected::Log { bytes } => bar.inc_length(bytes),
+            Inspected::Damage(what) => {
                 bar.suspend(|| tell(&format!("corrupt: {what}")));
                 damage.push(what);
             }
-            Seen::Batch { topic, partition, batch } => {
+            Inspected::Batch { topic, partition, batch } => {
                 bar.inc(batch.record().len() as u64);
                 messages += Sparse::of(batch)
                     .map_or(batch.header.count.into(), |sparse| sparse.survivors().count() as u64);

@@ -10,7 +10,7 @@ use toml_edit::{DocumentMut, Item};
 use super::args::{self, NewToken, TokensSource};
 use super::failure::{Failure, Outcome};
 use super::output::{Style, tell};
-use crate::auth::{Entry, Token, Tokens, TokensFile, check_name, digest};
+use crate::auth::{Token, TokenEntry, Tokens, TokensFile, check_name, digest};
 use crate::config::{self, text};
 
 const PACKAGED_CONFIG: &str = "/etc/mortarmq/mortarmq.toml";
@@ -44,7 +44,7 @@ fn new(args: NewToken, style: Style) -> Outcome {
     let pair = (format!("MQ{}", random_hex(9)?.to_uppercase()), random_hex(20)?);
     let (sqs_access_key_id, sqs_secret_access_key) = sqs.then(|| pair.clone()).unzip();
     let sha256 = hex::encode(digest(secret.as_bytes()));
-    let token = Entry {
+    let token = TokenEntry {
         name,
         sha256,
         publish,

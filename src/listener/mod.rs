@@ -29,5 +29,5 @@ pub use self::session::table::ConnectionTable;
 #[cfg(fuzzing)]
 pub use self::sqs::fixtures::exchange as exchange_sqs;
 pub use self::sqs::{Sqs, move_messages};
-pub use self::tasks::{Admission, Executor, run_errand};
+pub use self::tasks::{AcceptLoops, Executor, run_errand};
 pub use self::websocket::WebSocket;

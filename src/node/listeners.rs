@@ -7,7 +7,7 @@ use mortarmq_shards::runtime::{Core, NodeError, sockets};
 
 use crate::config::Config;
 use crate::listener::{
-    Admission, Executor, Kafka, Native, Shared, Sqs, WebSocket, move_messages, run_errand,
+    AcceptLoops, Executor, Kafka, Native, Shared, Sqs, WebSocket, move_messages, run_errand,
 };
 
 /// One socket for each client protocol. Every shard executor accepts from all of them.
@@ -44,7 +44,7 @@ impl Listeners {
             return core.stopping().await;
         }
         let executor = Executor::start(core.clone(), shared.clone());
-        let admission = Admission::new(executor.clone(), shared);
+        let admission = AcceptLoops::new(executor.clone(), shared);
         admission.listen(&self.native, Native);
         if let Some((socket, protocol)) = &self.websocket {
             admission.listen(socket, protocol.clone());

@@ -22,7 +22,7 @@ const UNREAD: Duration = Duration::from_secs(1);
 const OLD: Duration = Duration::from_secs(5);
 const RECHECK: Duration = Duration::from_millis(10);
 
-struct Shared {
+struct BodyChunks {
     /// Emptied when the body is dropped to make room.
     chunks: RefCell<Vec<Bytes>>,
     bytes: usize,
@@ -33,7 +33,7 @@ struct Shared {
 /// One reader's position in a body.
 #[derive(Clone)]
 pub struct Body {
-    shared: Rc<Shared>,
+    shared: Rc<BodyChunks>,
     next: usize,
     left_bytes: usize,
     /// When the reader's connection last made progress.
@@ -43,7 +43,7 @@ pub struct Body {
 impl Body {
     fn new(chunks: Vec<Bytes>) -> Self {
         let (bytes, made) = (chunks.iter().map(Bytes::len).sum(), Instant::now());
-        let shared = Shared { chunks: chunks.into(), bytes, made, taken: made.into() };
+        let shared = BodyChunks { chunks: chunks.into(), bytes, made, taken: made.into() };
         Self { shared: Rc::new(shared), next: 0, left_bytes: bytes, progress: Rc::default() }
     }
 
@@ -94,7 +94,7 @@ impl hyper::body::Body for Body {
 
 /// The bodies that are still being read, oldest first.
 #[derive(Default)]
-pub struct Bodies(Vec<Weak<Shared>>);
+pub struct Bodies(Vec<Weak<BodyChunks>>);
 
 impl Bodies {
     pub fn hold(&mut self, text: Chunks) -> Body {

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::page::{Page, error, json};
 
 #[derive(Serialize)]
-struct Body {
+struct HealthBody {
     state: &'static str,
     quorum_state: u8,
     leader_epoch: u64,
@@ -29,7 +29,7 @@ pub fn page(health: Health, query: &[(String, String)]) -> Page {
                 return error(StatusCode::BAD_REQUEST, "`for` must be writes, reads or live");
             }
         };
-    let body = Body {
+    let body = HealthBody {
         state: health.tier.name(),
         quorum_state: health.tier.quorum_state(),
         leader_epoch: health.leader_epoch,

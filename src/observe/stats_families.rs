@@ -83,7 +83,7 @@ pub async fn render(
     selection: &Selection,
     node: &NodeFacts,
 ) -> Chunks {
-    let mut page = Page::default();
+    let mut page = MetricsText::default();
     if selection.has_shards() {
         page.node(report, shards, node);
         let shards = selection.choose(shards);
@@ -110,13 +110,13 @@ fn shard_label(shard: &ShardReport) -> String {
 }
 
 #[derive(Default)]
-struct Page {
+struct MetricsText {
     text: Chunks,
     /// The name of the family that is being written.
     family: String,
 }
 
-impl Page {
+impl MetricsText {
     fn open(&mut self, name: &str, kind: &str, help: &str) {
         self.family = format!("mortarmq_stats_{name}");
         describe(&mut self.text, &self.family, kind, help);

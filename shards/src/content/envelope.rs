@@ -8,7 +8,7 @@
 use super::message::{Content, Message};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Envelope<'a> {
+pub struct Delayed<'a> {
     pub partition: u16,
     /// When it is due, by the shard's clock.
     pub due_ms: u64,
@@ -19,7 +19,7 @@ pub struct Envelope<'a> {
     pub content: &'a [u8],
 }
 
-impl<'a> Envelope<'a> {
+impl<'a> Delayed<'a> {
     #[inline]
     pub fn encode(&self, out: &mut Vec<u8>) {
         let mut headers = [self.is_idempotent.into(); 19];

@@ -27,7 +27,7 @@ pub(super) struct FetchId {
 
 #[derive(Default)]
 pub(super) struct FetchServer {
-    tasks: Tasks<Done>,
+    tasks: Tasks<FinishedRead>,
     /// The first entry of each read for followers.
     reading: BTreeSet<u64>,
     /// The fetches that wait for their turn, each with its snapshot's index and where it starts.
@@ -36,7 +36,7 @@ pub(super) struct FetchServer {
     pinned: BTreeMap<u64, Offered>,
 }
 
-enum Done {
+enum FinishedRead {
     Entries(u64, Result<Vec<Entry>>),
     Served { id: FetchId, blobs: Result<Vec<Bytes>>, was_paced: bool },
 }
@@ -53,7 +53,7 @@ impl FetchServer {
         was_paced: bool,
         node: &RaftNode,
     ) {
-        let served = async move { Done::Served { id, blobs: blobs.await, was_paced } };
+        let served = async move { FinishedRead::Served { id, blobs: blobs.await, was_paced } };
         self.tasks.push(node.options().background.run(served));
     }
 
@@ -145,7 +145,8 @@ impl FetchServer {
             };
             let log = node.log().clone();
             self.reading.insert(low);
-            let read = async move { Done::Entries(low, log.read_entries(low, bytes).await) };
+            let read =
+                async move { FinishedRead::Entries(low, log.read_entries(low, bytes).await) };
             self.tasks.push(node.options().background.run(read));
         }
     }
@@ -163,7 +164,7 @@ impl FetchServer {
         let has_finished = !finished.is_empty();
         for done in finished {
             match done {
-                Done::Entries(low, entries) => {
+                FinishedRead::Entries(low, entries) => {
                     self.reading.remove(&low);
                     let bytes = entries.iter().flatten().map(|entry| entry.payload.len()).sum();
                     pace.finished(is_move(low, node), bytes);
@@ -175,7 +176,7 @@ impl FetchServer {
                         followers.forward(low, entries, node);
                     }
                 }
-                Done::Served { id: FetchId { peer, serial }, blobs, was_paced } => {
+                FinishedRead::Served { id: FetchId { peer, serial }, blobs, was_paced } => {
                     if was_paced {
                         pace.finished(
                             !node.is_voter(peer),

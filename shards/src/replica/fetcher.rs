@@ -20,28 +20,28 @@ const QUICK_TIMEOUT_TICKS: u64 = 600 / TICK_MS;
 /// A shared handle to the fetches in flight. The replica polls its tasks after every packet and
 /// tick, so they need no waker.
 #[derive(Clone, Default)]
-pub(super) struct Fetcher(Rc<RefCell<Fetches>>);
+pub(super) struct Fetcher(Rc<RefCell<OpenFetches>>);
 
 /// What a peer sent back.
 #[derive(Default)]
-pub(super) struct Answer {
+pub(super) struct FetchAnswer {
     /// The last of the items asked for that the peer has lost.
     pub lost: Option<u64>,
     pub blobs: Vec<Bytes>,
 }
 
 #[derive(Default)]
-struct Fetches {
+struct OpenFetches {
     ticks: u64,
     serial: u64,
     requests: Vec<(u64, Packet)>,
-    open: BTreeMap<u64, Open>,
+    open: BTreeMap<u64, OpenFetch>,
 }
 
-struct Open {
+struct OpenFetch {
     peer: u64,
     deadline_tick: u64,
-    answer: Option<Answer>,
+    answer: Option<FetchAnswer>,
 }
 
 /// A peer's answer to a fetch of a stream's batches, from some item on.
@@ -58,7 +58,7 @@ pub(super) enum Piece {
 impl Fetcher {
     /// Serials start at `seed`, so that an answer to a fetch from before a restart matches none.
     pub fn new(seed: u64) -> Self {
-        Self(Rc::new(RefCell::new(Fetches { serial: seed >> 32, ..Fetches::default() })))
+        Self(Rc::new(RefCell::new(OpenFetches { serial: seed >> 32, ..OpenFetches::default() })))
     }
 
     pub fn tick(&self) {
@@ -69,7 +69,7 @@ impl Fetcher {
         outbox.append(&mut self.0.borrow_mut().requests);
     }
 
-    pub fn answered(&self, peer: u64, serial: u64, answer: Answer) {
+    pub fn answered(&self, peer: u64, serial: u64, answer: FetchAnswer) {
         if let Some(open) = self.0.borrow_mut().open.get_mut(&serial).filter(|o| o.peer == peer) {
             open.answer = Some(answer);
         }
@@ -93,7 +93,7 @@ impl Fetcher {
     }
 
     /// Sends the fetch at once. `None` means that the peer did not answer in time.
-    pub fn ask(&self, peer: u64, want: Want) -> impl Future<Output = Option<Answer>> + use<> {
+    pub fn ask(&self, peer: u64, want: Want) -> impl Future<Output = Option<FetchAnswer>> + use<> {
         let (this, fetches) = (self.clone(), &mut *self.0.borrow_mut());
         let is_quick = matches!(want, Want::Holdings { .. });
         let deadline_tick =
@@ -101,7 +101,7 @@ impl Fetcher {
         fetches.serial += 1;
         let serial = fetches.serial;
         fetches.requests.push((peer, PeerMessage::Fetch { serial, want }.into()));
-        fetches.open.insert(serial, Open { peer, deadline_tick, answer: None });
+        fetches.open.insert(serial, OpenFetch { peer, deadline_tick, answer: None });
         std::future::poll_fn(move |_| {
             let fetches = &mut *this.0.borrow_mut();
             let open = &fetches.open[&serial];

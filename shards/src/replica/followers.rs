@@ -34,13 +34,13 @@ struct Follower {
     /// The leader's last index, and when that was sampled. Once the follower has that entry, it
     /// counts as in sync as of that time.
     mark: (u64, u64),
-    admission: Option<Admission>,
+    admission: Option<Readmission>,
     offered: Option<Offered>,
 }
 
 /// How far a follower that lost its log has come in being admitted again.
 #[derive(Clone, Copy)]
-struct Admission {
+struct Readmission {
     nonce: u64,
     /// The entry that has to commit without it.
     index: u64,
@@ -167,7 +167,7 @@ impl Followers {
     pub fn handle_rejoin(&mut self, id: u64, nonce: u64, node: &mut RaftNode, out: &mut Packets) {
         let Some(follower) = self.all.get_mut(&id) else { return };
         match follower.admission.filter(|admission| admission.nonce == nonce) {
-            Some(Admission { granted: true, index, .. }) => {
+            Some(Readmission { granted: true, index, .. }) => {
                 out.push((id, PeerMessage::Admit { nonce, term: node.term(), index }.into()))
             }
             Some(_) => {}
@@ -176,14 +176,14 @@ impl Followers {
                 forget_progress(id, node);
                 let index = node.propose(Bytes::new());
                 (follower.synced_ms, follower.offered) = (None, None);
-                follower.admission = Some(Admission { nonce, index, granted: false });
+                follower.admission = Some(Readmission { nonce, index, granted: false });
             }
         }
     }
 
     pub fn grant_admissions(&mut self, node: &mut RaftNode, out: &mut Packets) {
         for (&id, follower) in &mut self.all {
-            if let Some(Admission { nonce, index, granted: granted @ false }) =
+            if let Some(Readmission { nonce, index, granted: granted @ false }) =
                 &mut follower.admission
                 && *index <= node.raft().raft_log.committed
             {

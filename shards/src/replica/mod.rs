@@ -45,7 +45,7 @@ use self::checkpoints::Checkpoints;
 use self::configuration::Reconfiguration;
 use self::election::Election;
 use self::fetch_server::{FetchId, FetchServer};
-use self::fetcher::{Answer, Fetcher};
+use self::fetcher::{FetchAnswer, Fetcher};
 use self::followers::Followers;
 use self::log_repair::{LogRepair, RepairStep};
 pub use self::machine::{Machine, restore};
@@ -54,7 +54,7 @@ use self::offer::Offer;
 pub use self::open::open_or_set_aside;
 pub use self::options::{ReplicaOptions, SALVAGE_TERMS};
 use self::pace::Pace;
-use self::rejoin::{Admitted, Rejoin};
+use self::rejoin::{AdmittedBy, Rejoin};
 use self::repair::Repairs;
 use self::snapshot::SnapshotReceiver;
 pub use self::tasks::Background;
@@ -365,7 +365,7 @@ impl Replica {
             PeerMessage::Admit { nonce, term, index } => {
                 let repairing = self.log_repair.as_mut().map(LogRepair::admission);
                 if let Some(rejoin) = repairing.or(self.rejoin.as_mut()) {
-                    rejoin.handle_admit(nonce, Admitted { leader: from, term, index });
+                    rejoin.handle_admit(nonce, AdmittedBy { leader: from, term, index });
                 }
             }
             PeerMessage::Offer { term, index, index_term, ranges } => {
@@ -384,7 +384,7 @@ impl Replica {
                 self.fetches.push((FetchId { peer: from, serial }, want))
             }
             PeerMessage::Fetched { serial, lost } => {
-                self.fetcher.answered(from, serial, Answer { lost, blobs })
+                self.fetcher.answered(from, serial, FetchAnswer { lost, blobs })
             }
             PeerMessage::Queued { serial } => self.fetcher.queued(from, serial),
             PeerMessage::Heartbeat(..)

@@ -17,13 +17,13 @@ pub(super) const COMPLAINT_TICKS: u64 = 10_000 / TICK_MS;
 #[derive(Clone)]
 pub(super) struct Rejoin {
     nonce: u64,
-    admitted: Option<Admitted>,
+    admitted: Option<AdmittedBy>,
     /// The peers that have sent anything since it last said whom it waits for.
     heard: BTreeSet<u64>,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Admitted {
+pub(super) struct AdmittedBy {
     pub leader: u64,
     pub term: u64,
     pub index: u64,
@@ -56,7 +56,7 @@ impl Rejoin {
         admitted
     }
 
-    pub fn handle_admit(&mut self, nonce: u64, admitted: Admitted) {
+    pub fn handle_admit(&mut self, nonce: u64, admitted: AdmittedBy) {
         if self.nonce == nonce && self.admitted_term() <= Some(admitted.term) {
             self.admitted = Some(admitted);
         }

@@ -20,9 +20,9 @@ use crate::stored::decode;
 use crate::stored::peer::{Holdings, Want};
 
 #[derive(Default)]
-pub(super) struct SnapshotReceiver(Option<Phase>);
+pub(super) struct SnapshotReceiver(Option<SnapshotPhase>);
 
-enum Phase {
+enum SnapshotPhase {
     /// The flag says whether all of it arrived.
     Fetching(Task<(Offer, Result<bool>)>),
     /// Waiting for the writes in flight.
@@ -37,12 +37,12 @@ impl SnapshotReceiver {
 
     /// Whether the log is being replaced, so that Raft must not run.
     pub fn is_installing(&self) -> bool {
-        matches!(self.0, Some(Phase::Draining(..) | Phase::Saving(_)))
+        matches!(self.0, Some(SnapshotPhase::Draining(..) | SnapshotPhase::Saving(_)))
     }
 
     /// Replaces the log with an empty one.
     pub fn start_blank(&mut self, node: &RaftNode) {
-        self.0 = Some(Phase::Draining(Offer::default(), node.log().no_packs()));
+        self.0 = Some(SnapshotPhase::Draining(Offer::default(), node.log().no_packs()));
     }
 
     /// `spares` are batches of the snapshot that lie here unapplied.
@@ -70,7 +70,7 @@ impl SnapshotReceiver {
         let unapplied = node.unapplied_entries().take_while(|entry| entry.index <= offer.index);
         let unapplied: Vec<_> = unapplied.cloned().collect();
         let (from, budget_bytes) = ((offer.from, offer.index), node.options().cache_bytes);
-        self.0 = Some(Phase::Fetching(Box::pin(async move {
+        self.0 = Some(SnapshotPhase::Fetching(Box::pin(async move {
             spares.extend(shared_batches(&fetcher, &offer, &unapplied).await);
             spares.sort_by_key(|batch| (batch.header.stream, batch.header.first));
             let copy = SnapshotCopy { fetcher, local_log, spares, from, budget_bytes };
@@ -80,9 +80,9 @@ impl SnapshotReceiver {
 
     /// A snapshot that is all here. Unless it is then installed, it is given up.
     pub fn take_fetched(&mut self) -> Option<(Offer, Packs)> {
-        match self.0.take_if(|phase| matches!(phase, Phase::Draining(..)))? {
-            Phase::Draining(offer, packs) => Some((offer, packs)),
-            Phase::Fetching(_) | Phase::Saving(_) => None,
+        match self.0.take_if(|phase| matches!(phase, SnapshotPhase::Draining(..)))? {
+            SnapshotPhase::Draining(offer, packs) => Some((offer, packs)),
+            SnapshotPhase::Fetching(_) | SnapshotPhase::Saving(_) => None,
         }
     }
 
@@ -103,7 +103,7 @@ impl SnapshotReceiver {
         node.restart_at(offer.index_term, hard_state, machine);
         node.raw_mut().raft.leader_id = offer.term.map_or(raft::INVALID_ID, |_| offer.from);
         let checkpoint = node.log().checkpoint(offer.state.clone());
-        self.0 = Some(Phase::Saving(Box::pin(async { checkpoint.await.map(|()| offer) })));
+        self.0 = Some(SnapshotPhase::Saving(Box::pin(async { checkpoint.await.map(|()| offer) })));
         Ok(())
     }
 
@@ -115,26 +115,28 @@ impl SnapshotReceiver {
         repairs: &mut Repairs,
     ) -> Poll<Result<Option<Offer>>> {
         match &mut self.0 {
-            Some(Phase::Fetching(task)) => task.as_mut().poll(context).map(|(offer, is_whole)| {
-                if let Some(error) = is_whole.as_ref().err().filter(|error| error.is_full()) {
-                    tracing::error!("{error}; this node needs as much room as its leader uses");
-                    // Nothing else can make room, and a majority has gone on without those files.
-                    repairs.remove_aside(node);
-                    drop(node.log().take_fetched());
-                }
-                self.0 = None;
-                if repairs.tolerate(is_whole, node)? == Some(true) {
-                    self.0 = Some(Phase::Draining(offer, node.log().take_fetched()));
-                }
-                Ok(None)
-            }),
+            Some(SnapshotPhase::Fetching(task)) => {
+                task.as_mut().poll(context).map(|(offer, is_whole)| {
+                    if let Some(error) = is_whole.as_ref().err().filter(|error| error.is_full()) {
+                        tracing::error!("{error}; this node needs as much room as its leader uses");
+                        // Nothing else can make room, and a majority has gone on without those files.
+                        repairs.remove_aside(node);
+                        drop(node.log().take_fetched());
+                    }
+                    self.0 = None;
+                    if repairs.tolerate(is_whole, node)? == Some(true) {
+                        self.0 = Some(SnapshotPhase::Draining(offer, node.log().take_fetched()));
+                    }
+                    Ok(None)
+                })
+            }
             // Memory already holds the snapshot, so there is no way back from a failure here.
-            Some(Phase::Saving(task)) => task.as_mut().poll(context).map_ok(|offer| {
+            Some(SnapshotPhase::Saving(task)) => task.as_mut().poll(context).map_ok(|offer| {
                 tracing::info!(log = node.path(), index = offer.index, "installed a snapshot");
                 self.0 = None;
                 Some(offer)
             }),
-            Some(Phase::Draining(..)) | None => Poll::Pending,
+            Some(SnapshotPhase::Draining(..)) | None => Poll::Pending,
         }
     }
 }

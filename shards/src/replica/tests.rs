@@ -125,12 +125,12 @@ fn a_follower_that_lost_its_log_is_admitted_once_an_entry_has_committed_without_
 #[test]
 fn a_rejoiner_takes_no_admission_that_was_meant_for_an_earlier_start() {
     let (mut node, mut out) = (follower(&SimDisk::new(0)), Vec::new());
-    let (mut rejoin, admitted) = (Rejoin::new(&node), Admitted { leader: 2, term: 0, index: 0 });
+    let (mut rejoin, admitted) = (Rejoin::new(&node), AdmittedBy { leader: 2, term: 0, index: 0 });
     assert!(!rejoin.is_admitted_by(2, 0, &mut out));
     let PeerMessage::Rejoin { nonce } = out[0].1.message else { panic!("it asks for admission") };
     rejoin.handle_admit(nonce + 1, admitted);
     assert!(!rejoin.finish(&mut node));
-    rejoin.handle_admit(nonce, Admitted { index: 1, ..admitted });
+    rejoin.handle_admit(nonce, AdmittedBy { index: 1, ..admitted });
     assert!(rejoin.is_admitted_by(2, 0, &mut out) && !rejoin.finish(&mut node));
     rejoin.handle_admit(nonce, admitted);
     assert!(rejoin.finish(&mut node));

@@ -12,7 +12,7 @@ use crate::model::bootstrap::{Identity, Phase, next};
 use crate::replica::Replica;
 use crate::runtime::Settings;
 use crate::stored::hello::{Hello, Lineage};
-use crate::stored::superblock::Fate;
+use crate::stored::superblock::NodeFate;
 use crate::{FORMAT, new_cluster};
 
 const PAUSE: Duration = Duration::from_millis(50);
@@ -89,7 +89,7 @@ fn forced(old: Superblock, identity: Identity) -> Superblock {
     let lineage = Lineage { members: None, former_clusters };
     let phase = Phase::Bootstrapped(Identity { cluster_id: random(), ..identity });
     let alone = Superblock::new(old.node_id, vec![old.node_id], phase);
-    Superblock { lineage, is_forced: true, fate: Some(Fate::Forcing), ..alone }
+    Superblock { lineage, is_forced: true, fate: Some(NodeFate::Forcing), ..alone }
 }
 
 async fn force(core: &Core, Identity { shards, .. }: Identity) -> Result<(), NodeError> {
@@ -132,7 +132,7 @@ pub(super) async fn run(core: &Core) -> Result<Identity, NodeError> {
         if let Phase::Bootstrapped(identity) = phase {
             raising::run(core).await?;
             shared.data_dir.sweep();
-            if shared.superblock().fate == Some(Fate::Forcing) {
+            if shared.superblock().fate == Some(NodeFate::Forcing) {
                 force(core, identity).await?;
             }
             tracing::info!(

@@ -10,11 +10,11 @@ use glommio::channels::shared_channel::{SharedReceiver, SharedSender};
 use glommio::net::AcceptedTcpStream;
 use glommio::{Latency, Shares, TaskQueueHandle};
 
-use super::driver_task::{DriverTask, Host};
+use super::driver_task::{DriverTask, TaskHost};
 use super::inbox::Inbox;
-use super::peers::{Preamble, Subject};
+use super::peers::{LinkKind, Preamble};
 use super::replica_slot::ReplicaSlot;
-use super::{GroupName, Shared};
+use super::{GroupName, NodeShared};
 use crate::messages::driver::Driver;
 use crate::messages::internal::{ControllerMessage, Envelope, LifecycleCommand, ShardMessage};
 use crate::messages::remote::{Reply, RpcClientMessage};
@@ -43,7 +43,7 @@ pub(super) enum Parcel {
     LifecycleCommand(ShardId, LifecycleCommand),
     HangUp(u64),
     /// A peer has called.
-    Peer(Subject, Preamble, AcceptedTcpStream),
+    Peer(LinkKind, Preamble, AcceptedTcpStream),
     /// There may be new members to call, or links that are no longer needed.
     Members,
     Stopping,
@@ -63,7 +63,7 @@ pub struct Core(pub(super) Rc<Inner>);
 
 pub(super) struct Inner {
     pub index: u16,
-    pub shared: Arc<Shared>,
+    pub shared: Arc<NodeShared>,
     outlets: Vec<Rc<Inbox<Parcel>>>,
     pub replica_slots: RefCell<BTreeMap<ShardId, Rc<ReplicaSlot>>>,
     pub router: RefCell<RpcClient>,
@@ -72,7 +72,7 @@ pub(super) struct Inner {
     pub rpc_servers: RefCell<BTreeMap<u16, Rc<RpcServerTask>>>,
     pub controller: DriverTask<ControllerMessage>,
     /// What is open here and has links, each with the peers that it calls.
-    pub dialled: RefCell<BTreeMap<Subject, BTreeSet<u64>>>,
+    pub dialled: RefCell<BTreeMap<LinkKind, BTreeSet<u64>>>,
     /// What the executor's own main task acts on.
     pub control: Inbox<Parcel>,
     listener: RefCell<Box<dyn FnMut(Event)>>,
@@ -86,7 +86,7 @@ pub(super) struct Inner {
 }
 
 impl Core {
-    pub(super) fn new(index: u16, shared: Arc<Shared>, channels: Channels) -> Self {
+    pub(super) fn new(index: u16, shared: Arc<NodeShared>, channels: Channels) -> Self {
         let background = glommio::executor().create_task_queue(
             Shares::Static(100),
             Latency::NotImportant,
@@ -255,17 +255,17 @@ impl Core {
         }
     }
 
-    pub(super) fn executor_of(&self, subject: Subject) -> u16 {
+    pub(super) fn executor_of(&self, subject: LinkKind) -> u16 {
         match subject {
-            Subject::Group(GroupName::Catalog) => self.0.shared.admin,
-            Subject::Group(GroupName::Shard(ShardId(number))) | Subject::Message(number) => {
+            LinkKind::Group(GroupName::Catalog) => self.0.shared.admin,
+            LinkKind::Group(GroupName::Shard(ShardId(number))) | LinkKind::Message(number) => {
                 number % self.shard_executors()
             }
         }
     }
 
     fn post_for(&self, shard: ShardId, parcel: Parcel) {
-        self.post(self.executor_of(Subject::Group(GroupName::Shard(shard))), parcel);
+        self.post(self.executor_of(LinkKind::Group(GroupName::Shard(shard))), parcel);
     }
 
     pub(super) fn route(&self, envelope: Envelope) {
@@ -290,7 +290,7 @@ impl Core {
                 self.post(to.connection.core, Parcel::RpcClient(RpcClientMessage::Reply(to, reply)))
             }
             Envelope::Reply(to, reply) => self.post(
-                self.executor_of(Subject::Message(to.connection.core)),
+                self.executor_of(LinkKind::Message(to.connection.core)),
                 Parcel::RpcServer(to, reply),
             ),
             Envelope::HangUp(peer) => self.broadcast(|| Parcel::HangUp(peer)),
@@ -398,7 +398,7 @@ impl Core {
     }
 }
 
-impl Host for Core {
+impl TaskHost for Core {
     fn start_turn(&self) -> Now {
         self.0.shared.watchdogs[usize::from(self.index())].feed();
         self.now()

@@ -18,7 +18,7 @@ use crate::model::Now;
 const LONGEST_WAIT_MS: u64 = 1000;
 
 /// What a task needs of the executor that runs it.
-pub(super) trait Host {
+pub(super) trait TaskHost {
     /// Shows that the executor is alive, and gives the time.
     fn start_turn(&self) -> Now;
     fn deliver(&self, envelope: Envelope);
@@ -40,7 +40,7 @@ impl<M> DriverTask<M> {
     /// turns, and then wake the inbox.
     pub async fn run(
         &self,
-        host: &impl Host,
+        host: &impl TaskHost,
         shared_driver: &RefCell<impl Driver<Message = M>>,
     ) -> mortarmq_storage::Result<()> {
         let (mut messages, mut arrivals, mut outbox) = (Vec::new(), Vec::new(), Outbox::default());

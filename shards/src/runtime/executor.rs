@@ -8,13 +8,13 @@ use std::time::Duration;
 use mortarmq_storage::disk::{BLOCK_BYTES, DirectDisk};
 
 use super::core::{Parcel, RpcServerTask};
-use super::peers::{Links, Subject};
+use super::peers::{LinkKind, Links};
 use super::{Core, GroupName, NodeError, bootstrap, peers, random, sleep};
 use crate::controller::{Controller, DiskLimits, NodeOptions};
 use crate::messages::internal::{ControllerMessage, Envelope};
 use crate::replica::ReplicaOptions;
 use crate::rpc::RpcServer;
-use crate::stored::superblock::Fate;
+use crate::stored::superblock::NodeFate;
 
 /// How long a stopping leader goes on for the requests in flight, before it hands over.
 const ANSWERING: Duration = Duration::from_millis(50);
@@ -55,7 +55,7 @@ impl Core {
                         peers::answer(&self, group, preamble, stream)
                     }
                     Parcel::Stopping => self.0.stopping.push(()),
-                    Parcel::Members => peers::dial_all(&self, Subject::Message(self.index())),
+                    Parcel::Members => peers::dial_all(&self, LinkKind::Message(self.index())),
                     Parcel::Drained => drained += 1,
                     _ => unreachable!("other parcels go straight to their receivers"),
                 }
@@ -103,12 +103,12 @@ impl Core {
         };
         let mut controller =
             Controller::open(disk, options, shards, policy, limits, node_options).await?;
-        if let Some(Fate::Claimed(by)) = shared.superblock().fate {
+        if let Some(NodeFate::Claimed(by)) = shared.superblock().fate {
             peers::stop_writes(&self, by);
         }
         controller.advertise(identity.cluster_id, shared.settings.kafka_address.clone());
         shared.controller_open.store(true, Ordering::Release);
-        peers::dial_all(&self, Subject::Group(GroupName::Catalog));
+        peers::dial_all(&self, LinkKind::Group(GroupName::Catalog));
         self.0.controller.run(&self, &controller.into()).await?;
         shared.end(Ok(()));
         Ok(())
@@ -134,11 +134,11 @@ impl Core {
 
     /// The links of a subject. For RPC they are the client's; a Raft group uses the same ones
     /// whichever end called.
-    pub(super) fn links(&self, subject: Subject) -> Rc<Links> {
+    pub(super) fn links(&self, subject: LinkKind) -> Rc<Links> {
         match subject {
-            Subject::Group(GroupName::Catalog) => self.0.controller.links.clone(),
-            Subject::Group(GroupName::Shard(shard)) => self.replica_slot(shard).task.links.clone(),
-            Subject::Message(_) => self.0.rpc_client.links.clone(),
+            LinkKind::Group(GroupName::Catalog) => self.0.controller.links.clone(),
+            LinkKind::Group(GroupName::Shard(shard)) => self.replica_slot(shard).task.links.clone(),
+            LinkKind::Message(_) => self.0.rpc_client.links.clone(),
         }
     }
 

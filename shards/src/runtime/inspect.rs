@@ -17,7 +17,7 @@ use crate::state::catalog::Catalog;
 
 /// What a walk comes across.
 #[allow(missing_docs, reason = "the variants' comments describe their fields")]
-pub enum Seen<'a> {
+pub enum Inspected<'a> {
     /// A shard's log, with the size of its retained batches.
     Log { bytes: u64 },
     /// A batch whose checksum holds.
@@ -27,7 +27,7 @@ pub enum Seen<'a> {
 }
 
 /// Receives each thing that a walk finds, and returns whether to go on.
-pub type Visitor<'a> = &'a mut dyn FnMut(Seen<'_>) -> bool;
+pub type Visitor<'a> = &'a mut dyn FnMut(Inspected<'_>) -> bool;
 
 /// Shows `visit` every retained batch, and all damage.
 pub fn walk(path: &Path, visit: Visitor<'_>) -> Result<(), NodeError> {
@@ -51,7 +51,7 @@ pub fn walk(path: &Path, visit: Visitor<'_>) -> Result<(), NodeError> {
         )));
     };
     if !both_copies {
-        visit(Seen::Damage(format!(
+        visit(Inspected::Damage(format!(
             "one copy of the stamp in {} is damaged; the next start mends it",
             path.display()
         )));
@@ -64,7 +64,7 @@ pub fn walk(path: &Path, visit: Visitor<'_>) -> Result<(), NodeError> {
             if let Some(log) =
                 replay(data_dir.group(GroupName::Shard(id)), &mut shard, visit).await?
             {
-                visit(Seen::Log {
+                visit(Inspected::Log {
                     bytes: log.ranges().iter().map(|range| log.stream_bytes(range.stream)).sum(),
                 });
                 shards.push((log, shard));
@@ -120,7 +120,7 @@ async fn replay(
     {
         Err(error @ (Error::Version { .. } | Error::Unknown { .. })) => return Err(error.into()),
         Err(error) => {
-            visit(Seen::Damage(error.to_string()));
+            visit(Inspected::Damage(error.to_string()));
             return Ok(None);
         }
         Ok(opened) => opened,
@@ -139,7 +139,7 @@ async fn replay(
     };
     let files = log.audit().await?.into_iter();
     let files = files.map(|name| format!("{name} is damaged or missing; {cost}"));
-    lost.chain(files).for_each(|what| _ = visit(Seen::Damage(what)));
+    lost.chain(files).for_each(|what| _ = visit(Inspected::Damage(what)));
     Ok(Some(log))
 }
 
@@ -160,7 +160,7 @@ async fn read_stream(
                 if let Some(partition) = number
                     && !batches
                         .iter()
-                        .all(|batch| visit(Seen::Batch { topic, partition, batch })) =>
+                        .all(|batch| visit(Inspected::Batch { topic, partition, batch })) =>
             {
                 return Ok(false);
             }
@@ -168,7 +168,7 @@ async fn read_stream(
             Err(Error::Corrupt(damage)) => {
                 let place =
                     number.map_or("scheduled".to_owned(), |number| format!("partition {number}"));
-                visit(Seen::Damage(format!("{damage} of topic {topic}, {place}")));
+                visit(Inspected::Damage(format!("{damage} of topic {topic}, {place}")));
                 next = damage.items.map_or(u64::MAX, |lost| lost.last + 1);
             }
             Err(error) => return Err(error.into()),

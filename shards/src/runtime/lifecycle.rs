@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::peers::{self, Subject};
+use super::peers::{self, LinkKind};
 use super::replica_slot::ReplicaSlot;
 use super::{Core, NodeError, sleep};
 use crate::messages::internal::{ControllerMessage, Envelope, LifecycleCommand};
@@ -66,7 +66,7 @@ impl Core {
         let driver =
             ReplicatedShard::open(disk.clone(), options, (shard, shards), settings.policy, cpu)
                 .await?;
-        peers::dial_all(self, Subject::Group(group));
+        peers::dial_all(self, LinkKind::Group(group));
         replica_slot.task.run(self, &driver.into()).await?;
         // Wait for its background work, which must not touch the next log in the same directory.
         while Rc::strong_count(&disk) > 1 {

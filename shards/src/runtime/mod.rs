@@ -40,8 +40,8 @@ pub use self::member_list::{JOIN_NOTICE, MemberList};
 use self::peers::{Contact, Contacts};
 pub use self::peers::{Secret, Secrets};
 use self::random::random;
-pub use self::settings::{Cluster, Duplex, Settings, Stream, Tls};
-use self::shared::Shared;
+pub use self::settings::{BoxedStream, Cluster, Duplex, Settings, Tls};
+use self::shared::NodeShared;
 pub use self::superblock::Superblock;
 pub use self::timer::{Sleep, sleep};
 use crate::model::GroupName;
@@ -56,7 +56,7 @@ const WATCH: Duration = Duration::from_secs(2);
 
 /// A running node. Its threads end with the process.
 pub struct Node {
-    shared: Arc<Shared>,
+    shared: Arc<NodeShared>,
     ended: mpsc::Receiver<Result<(), NodeError>>,
 }
 
@@ -77,7 +77,7 @@ impl Node {
         let admin = cpus.iter().position(|cpu| *cpu == settings.admin_core).unwrap_or(cpus.len());
         cpus.extend((admin == cpus.len()).then_some(settings.admin_core));
         let (sender, ended) = mpsc::channel();
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(NodeShared {
             process: random().clamp(1, Contact::NOBODY - 1),
             contacts: Contacts::default(),
             settings,

@@ -79,7 +79,7 @@ pub struct Cluster {
 }
 
 /// A connection, plain or encrypted.
-pub type Stream = Box<dyn Duplex>;
+pub type BoxedStream = Box<dyn Duplex>;
 
 /// Something to read from and write to.
 pub trait Duplex: AsyncRead + AsyncWrite + Unpin {}
@@ -89,7 +89,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Duplex for T {}
 /// Encrypts links.
 pub trait Tls: Send + Sync {
     /// Starts TLS as the client of `address`.
-    fn connect(&self, address: &str, stream: Stream) -> BoxedLocal<io::Result<Stream>>;
+    fn connect(&self, address: &str, stream: BoxedStream) -> BoxedLocal<io::Result<BoxedStream>>;
     /// Starts TLS as the server.
-    fn accept(&self, stream: Stream) -> BoxedLocal<io::Result<Stream>>;
+    fn accept(&self, stream: BoxedStream) -> BoxedLocal<io::Result<BoxedStream>>;
 }

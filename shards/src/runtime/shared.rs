@@ -12,7 +12,7 @@ use super::watchdog::Watchdog;
 use super::{DataDir, NodeError, Settings, Superblock};
 use crate::model::bootstrap::Phase;
 
-pub(super) struct Shared {
+pub(super) struct NodeShared {
     pub settings: Settings,
     pub data_dir: DataDir,
     pub file_system_bytes: u64,
@@ -29,7 +29,7 @@ pub(super) struct Shared {
     pub ended: mpsc::Sender<Result<(), NodeError>>,
 }
 
-impl Shared {
+impl NodeShared {
     pub fn superblock(&self) -> Superblock {
         self.superblock.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }

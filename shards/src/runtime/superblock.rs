@@ -9,7 +9,7 @@ use super::NodeError;
 use super::error::removed;
 use crate::model::Members;
 use crate::model::bootstrap::Phase;
-use crate::stored::superblock::Fate;
+use crate::stored::superblock::NodeFate;
 pub use crate::stored::superblock::Superblock;
 
 pub(super) const COPIES: [&str; 2] = ["node.a", "node.b"];
@@ -48,7 +48,7 @@ impl Superblock {
                 .as_ref()
                 .is_some_and(|members| members.revision > 0 || listed.is_empty());
         let problem = match self.fate {
-            Some(Fate::Superseded(by)) => return Err(superseded(by)),
+            Some(NodeFate::Superseded(by)) => return Err(superseded(by)),
             _ if lineage
                 .members
                 .as_ref()

@@ -3,7 +3,7 @@
 use crate::model::{Reason, RequestError, Tier};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Phase {
+enum LeaderPhase {
     NotLeading,
     /// Its replica leads, and the record that opens its leader epoch is not committed yet.
     Opening,
@@ -13,7 +13,7 @@ enum Phase {
 /// The shard's role in its own Raft group, together with its tier.
 #[derive(Debug)]
 pub struct Leadership {
-    phase: Phase,
+    phase: LeaderPhase,
     tier: Tier,
     stands_in: bool,
     at_watermark: bool,
@@ -22,7 +22,7 @@ pub struct Leadership {
 impl Default for Leadership {
     fn default() -> Self {
         let tier = Tier::ReadOnly(Reason::Starting);
-        Self { phase: Phase::NotLeading, tier, stands_in: false, at_watermark: false }
+        Self { phase: LeaderPhase::NotLeading, tier, stands_in: false, at_watermark: false }
     }
 }
 
@@ -41,30 +41,30 @@ impl Leadership {
     }
 
     pub fn lead(&mut self) {
-        assert_eq!(self.phase, Phase::NotLeading, "a shard steps down before it leads again");
-        self.phase = Phase::Opening;
+        assert_eq!(self.phase, LeaderPhase::NotLeading, "a shard steps down before it leads again");
+        self.phase = LeaderPhase::Opening;
     }
 
     /// A leader epoch has been committed. Says whether that makes the shard start to serve.
     pub fn leader_epoch_committed(&mut self) -> bool {
-        let opens = self.phase == Phase::Opening;
+        let opens = self.phase == LeaderPhase::Opening;
         if opens {
-            self.phase = Phase::Serving;
+            self.phase = LeaderPhase::Serving;
         }
         opens
     }
 
     pub fn step_down(&mut self) {
-        self.phase = Phase::NotLeading;
+        self.phase = LeaderPhase::NotLeading;
     }
 
     /// Whether its replica leads, though it may not serve yet.
     pub fn leads(&self) -> bool {
-        self.phase != Phase::NotLeading
+        self.phase != LeaderPhase::NotLeading
     }
 
     pub fn is_serving(&self) -> bool {
-        self.phase == Phase::Serving
+        self.phase == LeaderPhase::Serving
     }
 
     /// Whether another node delivers its messages.

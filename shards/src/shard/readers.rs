@@ -23,7 +23,7 @@ const FIRST_CONNECTION: ConnectionId = ConnectionId::new(0, 0);
 
 #[derive(Debug, Default)]
 pub struct Readers {
-    runs: BTreeMap<(PartitionId, ConnectionId), Run>,
+    runs: BTreeMap<(PartitionId, ConnectionId), ReadRun>,
     /// The keys of `runs`, the other way round.
     partitions: BTreeSet<(ConnectionId, PartitionId)>,
     sent: FnvHashMap<PartitionId, Ranges>,
@@ -33,7 +33,7 @@ pub struct Readers {
 
 /// What a connection has read of a partition since it last jumped.
 #[derive(Clone, Copy, Debug)]
-struct Run {
+struct ReadRun {
     client: u64,
     /// It began after this sequence, and has been sent everything up to `end`.
     start: u64,
@@ -64,7 +64,7 @@ impl Readers {
                 continue;
             }
             let (start, end) = (from - 1, from - 1);
-            let fresh = Run {
+            let fresh = ReadRun {
                 client,
                 start,
                 end,
@@ -79,8 +79,8 @@ impl Readers {
             });
             let goes_on = start == run.end || (run.start + 1..run.end).contains(&start);
             *run = match goes_on && run.client == client {
-                true => Run { is_fetching: true, ..*run },
-                false => Run { group: run.group, ..fresh },
+                true => ReadRun { is_fetching: true, ..*run },
+                false => ReadRun { group: run.group, ..fresh },
             };
         }
     }
@@ -111,7 +111,7 @@ impl Readers {
         let Some(ack_state) = partition.groups.get(&group) else { return GroupReading::default() };
         let offset = committed_offset.floor(partition.last);
         let is_first = ack_state.committed_offset.is_none();
-        let could_be_its = |run: &&mut Run| {
+        let could_be_its = |run: &&mut ReadRun| {
             let is_free = !run.is_matched && (is_first || run.start == ack_state.floor);
             run.client == committer.client
                 && (run.start..=run.end).contains(&offset)
@@ -139,7 +139,7 @@ impl Readers {
         GroupReading { start, skipped }
     }
 
-    fn runs_in(&self, id: PartitionId) -> impl Iterator<Item = &Run> {
+    fn runs_in(&self, id: PartitionId) -> impl Iterator<Item = &ReadRun> {
         let from_here = self.runs.range((id, FIRST_CONNECTION)..);
         from_here.take_while(move |(key, _)| key.0 == id).map(|(_, run)| run)
     }
@@ -161,7 +161,7 @@ impl Readers {
     /// Where a client began, if each of its connections that could be the group's began at the end.
     /// Many consumers share a `client.id`, and one that reads from the start must keep its hold.
     pub fn start_at_end(&self, cursor: CursorKey, client: u64) -> Option<u64> {
-        let could_be_its = |run: &&Run| {
+        let could_be_its = |run: &&ReadRun| {
             run.client == client && (!run.is_matched || run.group == Some(cursor.group))
         };
         let runs = self.runs_in(cursor.partition).filter(could_be_its);

@@ -13,7 +13,7 @@ const SPAN: u64 = 16_384;
 const AT_LEAST: u64 = 64;
 
 /// A seq, and the sequence at which it is stored.
-pub type Placed = (u64, u64);
+pub type StoredSeq = (u64, u64);
 
 /// What is known of a seq that is not above the highest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,7 +32,7 @@ pub enum Lookup {
 #[derive(Clone, Debug, Default)]
 pub struct DedupWindow {
     /// Its sequence is 0 while the window is empty.
-    pub(crate) newest: Placed,
+    pub(crate) newest: StoredSeq,
     /// The steps to the newest message, which may yet grow.
     pub(crate) open: Run,
     pub(crate) closed: RunStack,
@@ -47,7 +47,7 @@ pub struct DedupWindow {
 /// What a window holds, without the entries that are yet to be discarded.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Contents {
-    pub oldest: Placed,
+    pub oldest: StoredSeq,
     /// From the oldest message on.
     pub runs: Vec<Run>,
     pub dropped: bool,
@@ -56,7 +56,7 @@ pub struct Contents {
 
 /// Goes back through a window, run by run, to its edge.
 struct Walk {
-    at: Placed,
+    at: StoredSeq,
     count: u64,
     lowest: u64,
     /// It has met a message that is outside the window.
@@ -201,7 +201,7 @@ impl DedupWindow {
 
     /// The window with the messages that directly precede it added. `is_rest` says that no more of
     /// it is on disk.
-    pub fn with_older(&self, older: &[Placed], is_rest: bool) -> Self {
+    pub fn with_older(&self, older: &[StoredSeq], is_rest: bool) -> Self {
         let Contents { oldest: mut at, runs, dropped, rest_from } = self.contents();
         let mut longer =
             Self { dropped, rest_from: rest_from.filter(|_| !is_rest), ..Self::default() };

@@ -12,7 +12,7 @@ pub type Receipt = (DedupId, u64);
 
 /// The ids of one partition.
 #[derive(Clone, Debug, Default, PartialEq)]
-struct Window {
+struct IdWindow {
     /// Each id with its arrival time, and its sequence. Clients choose these keys, so the hasher is
     /// seeded.
     known: foldhash::HashMap<DedupId, (u64, u64)>,
@@ -22,7 +22,7 @@ struct Window {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct DedupIds {
-    partitions: BTreeMap<PartitionId, Window>,
+    partitions: BTreeMap<PartitionId, IdWindow>,
     count: u64,
 }
 
@@ -56,7 +56,7 @@ impl DedupIds {
 
     pub fn forget(&mut self, topic: TopicId, before_ms: u64) {
         let topic_range = topic.partition(0)..TopicId(topic.0 + 1).partition(0);
-        let emptied = self.partitions.extract_if(topic_range, |_, Window { known, order }| {
+        let emptied = self.partitions.extract_if(topic_range, |_, IdWindow { known, order }| {
             while let Some((at_ms, id)) = order.pop_front_if(|(at_ms, _)| *at_ms < before_ms) {
                 self.count -= 1;
                 if known.get(&id).is_some_and(|(latest_ms, _)| *latest_ms == at_ms) {

@@ -106,7 +106,7 @@ impl Bucket {
 }
 
 /// How many messages a topic has scheduled on a shard, and their size.
-pub type Totals = (u64, u64);
+pub type ScheduledTotals = (u64, u64);
 
 /// A group was purged while its topic had scheduled messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -120,7 +120,7 @@ pub struct Purge {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Schedule {
     buckets: BTreeMap<BucketId, Bucket>,
-    totals: BTreeMap<TopicId, Totals>,
+    totals: BTreeMap<TopicId, ScheduledTotals>,
     /// A topic's purges are forgotten once it has nothing scheduled.
     pub(crate) purges: BTreeMap<TopicId, BTreeMap<GroupId, Purge>>,
 }
@@ -145,7 +145,7 @@ impl Schedule {
         self.buckets.get(&id)
     }
 
-    pub fn totals(&self, topic: TopicId) -> Totals {
+    pub fn totals(&self, topic: TopicId) -> ScheduledTotals {
         self.totals.get(&topic).copied().unwrap_or_default()
     }
 
@@ -199,7 +199,7 @@ impl Schedule {
         self.buckets.extract_if(.., |_, bucket| bucket.topic == topic).map(|(id, _)| id).collect()
     }
 
-    fn retotal(&mut self, topic: TopicId, before: Totals, after: Totals) {
+    fn retotal(&mut self, topic: TopicId, before: ScheduledTotals, after: ScheduledTotals) {
         let totals = self.totals.entry(topic).or_default();
         *totals = (totals.0 + after.0 - before.0, totals.1 + after.1 - before.1);
         if totals.0 == 0 {

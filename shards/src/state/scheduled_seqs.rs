@@ -6,7 +6,7 @@
 use mortarmq_storage::record::Batch;
 
 use super::ShardState;
-use crate::content::envelope::Envelope;
+use crate::content::envelope::Delayed;
 use crate::content::message::Messages;
 use crate::model::{Origin, PartitionId, TopicId};
 
@@ -21,7 +21,7 @@ impl ScheduledSeqs {
     pub fn gather(&mut self, topic: TopicId, batch: &Batch) {
         self.appended_us = batch.header.appended_us;
         for message in Messages::of(batch).filter(|message| message.origin.producer != 0) {
-            if let Some(envelope) = Envelope::of(&message) {
+            if let Some(envelope) = Delayed::of(&message) {
                 self.seqs.push((topic.partition(envelope.partition), message.origin));
             }
         }

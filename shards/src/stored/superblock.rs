@@ -31,12 +31,12 @@ pub struct Superblock {
     /// It was forced, and has not started without the flag since.
     pub is_forced: bool,
     /// What keeps it from working as usual.
-    pub fate: Option<Fate>,
+    pub fate: Option<NodeFate>,
 }
 
 /// What keeps a node from working as usual.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum NodeFate {
     /// Its logs have yet to be converted to those of a one-node cluster.
     Forcing,
     /// It bootstrapped alone, and this other cluster has it as a member.
@@ -45,7 +45,7 @@ pub enum Fate {
     Superseded(u64),
 }
 
-layout! { enum Fate { 0 => Forcing, 1 => Claimed(by: u64), 2 => Superseded(by: u64) } }
+layout! { enum NodeFate { 0 => Forcing, 1 => Claimed(by: u64), 2 => Superseded(by: u64) } }
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -15,16 +15,16 @@ use super::request::Header;
 const REQUESTS_MAX: usize = 1024;
 const BYTES_MAX: usize = 8 << 20;
 
-enum Receipt {
+enum BatchReceipt {
     Awaited(ShardId),
     /// The first offset, and the partition's start.
     Stored(i64, i64),
 }
 
-struct Pending {
+struct PendingProduce {
     header: Header,
     is_answered: bool,
-    topics: ByName<Outcome<Receipt>>,
+    topics: ByName<Outcome<BatchReceipt>>,
     /// The shards that have not answered yet.
     shards: Vec<ShardId>,
     bytes: usize,
@@ -32,7 +32,7 @@ struct Pending {
 
 #[derive(Default)]
 pub struct Receipts {
-    pending: VecDeque<Pending>,
+    pending: VecDeque<PendingProduce>,
     bytes: usize,
 }
 
@@ -59,7 +59,9 @@ impl Receipts {
         port: &Port,
     ) {
         let awaited = |all: Vec<(i32, Outcome<ShardId>)>| {
-            all.into_iter().map(|(number, shard)| (number, shard.map(Receipt::Awaited))).collect()
+            all.into_iter()
+                .map(|(number, shard)| (number, shard.map(BatchReceipt::Awaited)))
+                .collect()
         };
         let mut bytes = topics.iter().map(|(name, all)| 256 + name.len() + 160 * all.len()).sum();
         let topics = topics.into_iter().map(|(name, all)| (name, awaited(all))).collect();
@@ -69,7 +71,7 @@ impl Receipts {
             port.tell_shard(shard, ToShard::Requests(requests));
         }
         self.bytes += bytes;
-        self.pending.push_back(Pending { header, is_answered, topics, shards, bytes });
+        self.pending.push_back(PendingProduce { header, is_answered, topics, shards, bytes });
     }
 
     pub fn receive(&mut self, shard: ShardId, outcomes: Vec<messages::Outcome>) {
@@ -77,12 +79,13 @@ impl Receipts {
         let pending = pending.expect("a shard answers each request once");
         pending.shards.retain(|other| *other != shard);
         let all = pending.topics.iter_mut().flat_map(|(_, partitions)| partitions);
-        let awaited = all
-            .filter(|(_, receipt)| matches!(receipt, Ok(Receipt::Awaited(from)) if *from == shard));
+        let awaited = all.filter(
+            |(_, receipt)| matches!(receipt, Ok(BatchReceipt::Awaited(from)) if *from == shard),
+        );
         for ((_, receipt), outcome) in awaited.zip(outcomes) {
             *receipt = match outcome {
                 messages::Outcome::Appended { first, trimmed } => {
-                    Ok(Receipt::Stored(first as i64 - 1, trimmed as i64))
+                    Ok(BatchReceipt::Stored(first as i64 - 1, trimmed as i64))
                 }
                 messages::Outcome::Refused(error) => Err(Fault::of_partition(error)),
                 other => unreachable!("{other:?} does not answer a batch"),
@@ -97,7 +100,7 @@ impl Receipts {
                 let mut w = pending.header.respond(std::mem::take(out));
                 w.topics(pending.topics, |w, receipt| {
                     let (offset, start) = match receipt {
-                        Ok(Receipt::Stored(offset, start)) => (offset, start),
+                        Ok(BatchReceipt::Stored(offset, start)) => (offset, start),
                         _ => (-1, -1),
                     };
                     let records = receipt.as_ref().err().map_or(&[][..], |fault| &fault.records);

@@ -34,14 +34,14 @@ const UNSENT_MAX_BYTES: usize = 256 << 10;
 /// gone.
 const READ_AHEAD_BYTES: usize = 64 << 10;
 
-enum Done {
+enum Handled {
     Response(Vec<u8>),
     Checked(Header, Checked),
 }
 
 /// The request that is being worked on.
-struct Task {
-    work: Pin<Box<dyn Future<Output = Parsed<Done>>>>,
+struct InProgress {
+    work: Pin<Box<dyn Future<Output = Parsed<Handled>>>>,
     /// Whether it is a Produce, which must finish even if its client has gone.
     writes: bool,
     bytes: usize,
@@ -58,7 +58,7 @@ pub struct KafkaSession {
     output: WriteBuffer,
     account: Account,
     receipts: Receipts,
-    task: Option<Task>,
+    task: Option<InProgress>,
     /// A whole request is in the input, and waits for its turn.
     is_held: bool,
     is_paused: bool,
@@ -194,13 +194,13 @@ impl KafkaSession {
         let work = Box::pin(async move {
             let (header, client_id, mut r) = Header::read(&frame)?;
             if writes {
-                return Ok(Done::Checked(header, Produce::read(&mut r)?.check(&port).await));
+                return Ok(Handled::Checked(header, Produce::read(&mut r)?.check(&port).await));
             }
             let mut w = header.respond(Vec::new());
             apis::serve(header.api, client_id, &port, &mut r, &mut w).await?;
-            Ok(Done::Response(w.finish()))
+            Ok(Handled::Response(w.finish()))
         });
-        self.task = Some(Task { work, writes, bytes });
+        self.task = Some(InProgress { work, writes, bytes });
     }
 
     /// Polls the task until it has to wait, and returns whether it has ended.
@@ -213,11 +213,11 @@ impl KafkaSession {
         self.task = None;
         port.held_bytes.set(0);
         match done {
-            Ok(Done::Response(response)) if self.output.end().is_empty() => {
+            Ok(Handled::Response(response)) if self.output.end().is_empty() => {
                 *self.output.end() = response
             }
-            Ok(Done::Response(response)) => self.output.end().extend(response),
-            Ok(Done::Checked(header, checked)) => self.send(header, checked, port),
+            Ok(Handled::Response(response)) => self.output.end().extend(response),
+            Ok(Handled::Checked(header, checked)) => self.send(header, checked, port),
             Err(Malformed) => self.close("the request is malformed"),
         }
         true

@@ -19,7 +19,7 @@ use super::notices::Notices;
 use super::pull::HeldPull;
 use super::read_pause::ReadPause;
 use super::replies::Replies;
-use super::subscription::{CREDIT_GRANT_BYTES, GrantState, Options, PullState, Subscription};
+use super::subscription::{CREDIT_GRANT_BYTES, GrantState, PullState, Requested, Subscription};
 use crate::auth::Grant;
 use crate::commands::Rejected;
 use crate::listener::session::budget::Account;
@@ -48,7 +48,7 @@ pub struct Consumer {
 
 /// A SUB that the controller has not answered yet.
 struct Joining {
-    options: Options,
+    options: Requested,
     /// Messages from shards for the new member, which can overtake the controller's answer.
     early_messages: Vec<ToConnection>,
 }
@@ -91,7 +91,7 @@ impl Consumer {
         let default_count = context.shared.credit_initial_count;
         let window = window(subscribe.credit_count, subscribe.credit_bytes, default_count);
         let options =
-            Options { window, stream: subscribe.options.stream, extended: login.is_extended() };
+            Requested { window, stream: subscribe.options.stream, extended: login.is_extended() };
         self.joining = Some(Joining { options, early_messages: Vec::new() });
         let is_latest = subscribe.start == protocol::Start::Latest;
         Ok(AdminRequest::Join {

@@ -19,7 +19,7 @@ mod subscription;
 #[cfg(test)]
 mod tests;
 
-use mortarmq_shards::runtime::Stream;
+use mortarmq_shards::runtime::BoxedStream;
 
 pub use self::session::NativeSession;
 use super::session::traits::{Protocol, Transport};
@@ -34,7 +34,7 @@ impl Protocol for Native {
 
     const HAS_HANDSHAKE: bool = false;
 
-    async fn handshake(&self, stream: Stream) -> Option<Transport> {
+    async fn handshake(&self, stream: BoxedStream) -> Option<Transport> {
         Some(Transport { stream, framing: None })
     }
 }

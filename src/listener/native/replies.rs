@@ -23,11 +23,11 @@ pub struct Replies {
     connection: ConnectionId,
     output: WriteBuffer,
     /// The replies that are not in `output` yet, oldest first.
-    order: VecDeque<Slot>,
+    order: VecDeque<ReplySlot>,
     /// Encoded replies that wait behind one from a shard.
     held: VecDeque<u8>,
     /// Indexed by shard.
-    shards: Vec<Option<Box<FromShard>>>,
+    shards: Vec<Option<Box<ShardAnswers>>>,
     /// The sum of every shard's `batch_bytes`.
     batch_bytes: usize,
     /// The shards that refused a publish, and so may hold a retry fence for this connection.
@@ -35,7 +35,7 @@ pub struct Replies {
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Slot {
+enum ReplySlot {
     /// Consecutive requests with the same op and key hash, which one shard will answer.
     Shard { shard: ShardId, op: Op, hash: KeyHash, count: u32 },
     /// A reply that takes this many bytes of `held`.
@@ -43,7 +43,7 @@ enum Slot {
 }
 
 #[derive(Debug, Default)]
-struct FromShard {
+struct ShardAnswers {
     /// The memory that each unanswered batch takes.
     batch_bytes: VecDeque<usize>,
     /// The outcomes that have arrived but are not written yet.
@@ -80,12 +80,12 @@ impl Replies {
     #[inline]
     pub fn expect_placed(&mut self, shard: ShardId, op: Op, hash: KeyHash) {
         match self.order.back_mut() {
-            Some(Slot::Shard { shard: last, op: last_op, hash: last_hash, count })
+            Some(ReplySlot::Shard { shard: last, op: last_op, hash: last_hash, count })
                 if (*last, *last_op, *last_hash) == (shard, op, hash) =>
             {
                 *count += 1
             }
-            _ => self.order.push_back(Slot::Shard { shard, op, hash, count: 1 }),
+            _ => self.order.push_back(ReplySlot::Shard { shard, op, hash, count: 1 }),
         }
     }
 
@@ -111,8 +111,8 @@ impl Replies {
 
         while let Some(slot) = self.order.front_mut() {
             let (shard, op, hash, count) = match slot {
-                Slot::Shard { shard, op, hash, count } => (*shard, *op, *hash, count),
-                Slot::Held(bytes) => {
+                ReplySlot::Shard { shard, op, hash, count } => (*shard, *op, *hash, count),
+                ReplySlot::Held(bytes) => {
                     output.extend(self.held.drain(..*bytes));
                     self.order.pop_front();
                     continue;
@@ -156,7 +156,7 @@ impl Replies {
             }
             *count -= taken as u32;
             from.outcomes.pop_front_if(|outcomes| outcomes.len() == 0);
-            self.order.pop_front_if(|slot| matches!(slot, Slot::Shard { count: 0, .. }));
+            self.order.pop_front_if(|slot| matches!(slot, ReplySlot::Shard { count: 0, .. }));
         }
         debug_assert!(self.held.is_empty() && self.batch_bytes == 0, "every request has a slot");
         self.order.shrink_to(1024);
@@ -185,7 +185,7 @@ impl Replies {
 
     /// The memory that the unanswered requests take, here and in the shards.
     pub fn unanswered_bytes(&self) -> usize {
-        let slots_bytes = self.order.len() * (size_of::<Slot>() + size_of::<Outcome>());
+        let slots_bytes = self.order.len() * (size_of::<ReplySlot>() + size_of::<Outcome>());
         self.batch_bytes + self.held.len() + slots_bytes
     }
 
@@ -197,7 +197,7 @@ impl Replies {
     /// The shards that may hold a retry fence for this connection: those that refused a publish,
     /// and those whose answers have not been seen yet.
     pub fn fencing_shards(&self) -> impl Iterator<Item = ShardId> {
-        let busy = |from: &FromShard| !from.batch_bytes.is_empty() || !from.outcomes.is_empty();
+        let busy = |from: &ShardAnswers| !from.batch_bytes.is_empty() || !from.outcomes.is_empty();
         let awaited = (0..)
             .zip(&self.shards)
             .filter(move |(_, from)| from.as_deref().is_some_and(busy))
@@ -210,12 +210,12 @@ impl Replies {
         let start = output.len();
         encode(output);
         if !self.order.is_empty() {
-            self.order.push_back(Slot::Held(output.len() - start));
+            self.order.push_back(ReplySlot::Held(output.len() - start));
             self.held.extend(output.drain(start..));
         }
     }
 
-    fn shard(&mut self, shard: ShardId) -> &mut FromShard {
+    fn shard(&mut self, shard: ShardId) -> &mut ShardAnswers {
         let at = usize::from(shard.0);
         self.shards.resize_with(self.shards.len().max(at + 1), || None);
         self.shards[at].get_or_insert_default()

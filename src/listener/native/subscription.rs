@@ -34,7 +34,7 @@ const CREDIT_GRANT_MIN_COUNT: u32 = 8;
 
 /// What the client asked for.
 #[derive(Clone, Copy, Debug)]
-pub struct Options {
+pub struct Requested {
     pub window: Window,
     /// Messages are pushed, with no PULL.
     pub stream: bool,
@@ -102,7 +102,7 @@ pub struct PullState {
 }
 
 impl Subscription {
-    pub fn new(connection: ConnectionId, id: u16, joined: Joined, options: Options) -> Self {
+    pub fn new(connection: ConnectionId, id: u16, joined: Joined, options: Requested) -> Self {
         Self {
             connection,
             id,
@@ -438,7 +438,7 @@ mod tests {
     /// A subscription with a window of 100 messages and 1000 bytes, and both shards ready.
     fn ready(stream: bool) -> Subscription {
         let options =
-            Options { window: Window { count: 100, bytes: 1000 }, stream, extended: true };
+            Requested { window: Window { count: 100, bytes: 1000 }, stream, extended: true };
         let mut subscription = Subscription::new(ID, 1, joined(), options);
         [0, 1].into_iter().for_each(|shard| subscription.handle_ready(ShardId(shard)));
         subscription

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use mortarmq::protocol::{Connect, ErrorCode, VERSION};
 
-use crate::auth::{Holder, Reservation, Token};
+use crate::auth::{Reservation, Token, TokenHolder};
 use crate::listener::session::context::Context;
 
 pub struct Login {
-    holder: Holder,
+    holder: TokenHolder,
     extended: bool,
     /// The number of reloads that the token has been checked against.
     reloads: u64,
@@ -45,7 +45,7 @@ impl Login {
         let token = context.shared.authenticate(secret).ok_or(failed)?;
         let crowded =
             "this token is at its max_connections; close some, or raise it in tokens_file";
-        let holder = Holder::new(token).ok_or((ErrorCode::QUOTA_EXCEEDED, crowded))?;
+        let holder = TokenHolder::new(token).ok_or((ErrorCode::QUOTA_EXCEEDED, crowded))?;
         Ok(Self { holder, extended, reloads: context.reloads, reservation: None })
     }
 

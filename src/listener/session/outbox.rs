@@ -28,7 +28,7 @@ pub struct ListingRequest {
 }
 
 #[derive(Default)]
-struct Batch {
+struct ShardBatch {
     ops: Vec<Op>,
     contents: Vec<u8>,
 }
@@ -37,7 +37,7 @@ struct Batch {
 pub struct Outbox {
     messages: Vec<Outgoing>,
     /// Indexed by shard. They belong to the connection that is being read.
-    batches: Vec<Batch>,
+    batches: Vec<ShardBatch>,
     /// The shards whose batches are not empty.
     open: Vec<ShardId>,
     read_bytes: usize,
@@ -82,7 +82,8 @@ impl Outbox {
     /// answered.
     pub fn seal(&mut self, connection: ConnectionId, mut sealed: impl FnMut(ShardId, usize)) {
         for shard in self.open.drain(..) {
-            let Batch { ops, contents } = std::mem::take(&mut self.batches[usize::from(shard.0)]);
+            let ShardBatch { ops, contents } =
+                std::mem::take(&mut self.batches[usize::from(shard.0)]);
             let ops_bytes = ops.len() * (size_of::<Op>() + size_of::<Outcome>());
             sealed(shard, 256 + contents.len() + ops_bytes);
             let requests = Requests { connection, ops, contents };
@@ -110,10 +111,10 @@ impl Outbox {
     }
 
     #[inline(always)]
-    fn batch(&mut self, shard: ShardId) -> &mut Batch {
+    fn batch(&mut self, shard: ShardId) -> &mut ShardBatch {
         let at = usize::from(shard.0);
         if self.batches.get(at).is_none_or(|batch| batch.ops.is_empty()) {
-            self.batches.resize_with(self.batches.len().max(at + 1), Batch::default);
+            self.batches.resize_with(self.batches.len().max(at + 1), ShardBatch::default);
             self.open.push(shard);
             let ops = self.share_bytes() / 128 + 1;
             self.batches[at].ops.reserve(ops);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use mortarmq_shards::messages::ToConnection;
 use mortarmq_shards::model::ConnectionId;
-use mortarmq_shards::runtime::Stream;
+use mortarmq_shards::runtime::BoxedStream;
 
 use super::context::Context;
 
@@ -21,12 +21,12 @@ pub trait Protocol: 'static {
     const HAS_HANDSHAKE: bool;
 
     /// Runs after TLS, and before the session starts. `None` drops the connection.
-    async fn handshake(&self, stream: Stream) -> Option<Transport>;
+    async fn handshake(&self, stream: BoxedStream) -> Option<Transport>;
 }
 
 /// A client's byte stream, after any handshakes.
 pub struct Transport {
-    pub stream: Stream,
+    pub stream: BoxedStream,
     /// Only for a stream with a framing of its own.
     pub framing: Option<Rc<Framing>>,
 }

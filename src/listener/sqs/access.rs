@@ -16,7 +16,7 @@ use subtle::ConstantTimeEq;
 
 use super::fault::{Code, Outcome};
 use super::names::{DEFAULT_REGION, is_plain};
-use crate::auth::{Holder, Token};
+use crate::auth::{Token, TokenHolder};
 use crate::listener::session::port::Port;
 use crate::listener::session::shared::Shared;
 
@@ -31,7 +31,7 @@ pub fn header<'a>(head: &'a Parts, name: &str) -> Option<&'a str> {
 }
 
 /// Who a request says that it is from.
-pub struct Claim<'a> {
+pub struct Credential<'a> {
     pub region: &'a str,
     /// `None` if the node has no `tokens_file`.
     token: Option<Arc<Token>>,
@@ -87,7 +87,7 @@ impl<'a> Signature<'a> {
     }
 }
 
-impl<'a> Claim<'a> {
+impl<'a> Credential<'a> {
     /// Uses only the headers, so that the body of an unknown client is never read.
     pub fn of(head: &'a Parts, shared: &Shared) -> Outcome<Self> {
         let authorization = header(head, "authorization");
@@ -160,7 +160,7 @@ impl<'a> Claim<'a> {
 
 /// A connection counts against the token of its last request.
 #[derive(Default)]
-pub struct Access(RefCell<Option<Holder>>);
+pub struct Access(RefCell<Option<TokenHolder>>);
 
 impl Access {
     pub fn admit(&self, token: Option<&Arc<Token>>, port: &Port) -> Outcome {
@@ -176,7 +176,8 @@ impl Access {
         let crowded =
             "this token is at its max_connections; close some, or raise it in tokens_file";
         *holder = Some(
-            Holder::new(token.clone()).ok_or_else(|| Code::RequestThrottled.because(crowded))?,
+            TokenHolder::new(token.clone())
+                .ok_or_else(|| Code::RequestThrottled.because(crowded))?,
         );
         port.shared.connections.identify(port.id, token.name());
         port.token.replace(token);

@@ -9,7 +9,7 @@ use hyper::http::request::Parts;
 use hyper::{Method, Request, Response, StatusCode};
 use serde_json::json;
 
-use super::access::{Access, Claim, header};
+use super::access::{Access, Credential, header};
 use super::calls::{self, Call};
 use super::fault::{Code, Fault, Outcome, invalid};
 use super::message::uuid;
@@ -33,7 +33,7 @@ pub enum Stage {
 }
 
 /// What a connection's requests share with its session.
-pub struct Client {
+pub struct HttpClient {
     pub port: Port,
     pub access: Access,
     pub stage: Cell<Stage>,
@@ -48,7 +48,7 @@ pub struct Client {
     pub is_closing: Cell<bool>,
 }
 
-impl Client {
+impl HttpClient {
     pub fn new(port: Port) -> Self {
         let (access, has_read, body_bytes, unsent_bytes, has_left, is_closing) = Default::default();
         Self {
@@ -94,7 +94,7 @@ impl Client {
     }
 
     async fn serve(&self, target: &str, head: &Parts, body: Incoming) -> Outcome<String> {
-        let claim = Claim::of(head, &self.port.shared)?;
+        let claim = Credential::of(head, &self.port.shared)?;
         self.stage.set(Stage::Reading);
         let body = self.read(body).await?;
         self.stage.set(Stage::Serving);

@@ -59,9 +59,9 @@ pub fn pairs<V>(map: Option<Pairs<V>>) -> Vec<(String, V)> {
     map.map(|map| map.0).unwrap_or_default()
 }
 
-struct Reader<T>(PhantomData<T>);
+struct JsonVisitor<T>(PhantomData<T>);
 
-impl<'de, T: Deserialize<'de>> Visitor<'de> for Reader<Few<T>> {
+impl<'de, T: Deserialize<'de>> Visitor<'de> for JsonVisitor<Few<T>> {
     type Value = Few<T>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -77,7 +77,7 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for Reader<Few<T>> {
     }
 }
 
-impl<'de, V: Deserialize<'de>> Visitor<'de> for Reader<Pairs<V>> {
+impl<'de, V: Deserialize<'de>> Visitor<'de> for JsonVisitor<Pairs<V>> {
     type Value = Pairs<V>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -93,7 +93,7 @@ impl<'de, V: Deserialize<'de>> Visitor<'de> for Reader<Pairs<V>> {
     }
 }
 
-impl Visitor<'_> for Reader<RawText> {
+impl Visitor<'_> for JsonVisitor<RawText> {
     type Value = RawText;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -107,18 +107,18 @@ impl Visitor<'_> for Reader<RawText> {
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for Few<T> {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        input.deserialize_seq(Reader::<Self>(PhantomData))
+        input.deserialize_seq(JsonVisitor::<Self>(PhantomData))
     }
 }
 
 impl<'de, V: Deserialize<'de>> Deserialize<'de> for Pairs<V> {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        input.deserialize_map(Reader::<Self>(PhantomData))
+        input.deserialize_map(JsonVisitor::<Self>(PhantomData))
     }
 }
 
 impl<'de> Deserialize<'de> for RawText {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        input.deserialize_bytes(Reader::<Self>(PhantomData))
+        input.deserialize_bytes(JsonVisitor::<Self>(PhantomData))
     }
 }

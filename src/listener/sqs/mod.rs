@@ -23,7 +23,7 @@ mod session;
 #[cfg(test)]
 mod tests;
 
-use mortarmq_shards::runtime::Stream;
+use mortarmq_shards::runtime::BoxedStream;
 
 pub use self::mover::move_messages;
 use self::session::SqsSession;
@@ -37,7 +37,7 @@ impl Protocol for Sqs {
     const NAME: &str = "sqs";
     const HAS_HANDSHAKE: bool = false;
 
-    async fn handshake(&self, stream: Stream) -> Option<Transport> {
+    async fn handshake(&self, stream: BoxedStream) -> Option<Transport> {
         Some(Transport { stream, framing: None })
     }
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use mortarmq_shards::messages::ToConnection;
 use mortarmq_shards::model::ConnectionId;
 
-use super::http::{Client, Stage, UNSENT_MAX_BYTES};
+use super::http::{HttpClient, Stage, UNSENT_MAX_BYTES};
 use super::pipe::{Buffers, Pipe};
 use crate::listener::session::budget::Account;
 use crate::listener::session::context::Context;
@@ -35,7 +35,7 @@ pub struct SqsSession {
     id: ConnectionId,
     address: String,
     /// Made at the first event.
-    client: Option<Rc<Client>>,
+    client: Option<Rc<HttpClient>>,
     /// Hyper, until it has done with the connection.
     server: Option<Pin<Box<dyn Future<Output = ()>>>>,
     buffers: Rc<RefCell<Buffers>>,
@@ -53,9 +53,9 @@ pub struct SqsSession {
 }
 
 impl SqsSession {
-    fn client(&mut self, context: &Context) -> Rc<Client> {
+    fn client(&mut self, context: &Context) -> Rc<HttpClient> {
         let client = self.client.get_or_insert_with(|| {
-            let client = Rc::new(Client::new(Port::new(
+            let client = Rc::new(HttpClient::new(Port::new(
                 self.id,
                 std::mem::take(&mut self.address),
                 context,
@@ -88,7 +88,7 @@ impl SqsSession {
         self.client.as_ref().map_or(Stage::Idle, |client| client.stage.get())
     }
 
-    fn run_server(&mut self, client: &Client, context: &mut Context) {
+    fn run_server(&mut self, client: &HttpClient, context: &mut Context) {
         // Hyper yields between the pieces of a body, and one read has only so many.
         while let Some(server) = &mut self.server {
             client.unsent_bytes.set(self.output.unsent().len());

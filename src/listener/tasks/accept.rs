@@ -11,7 +11,7 @@ use futures_lite::{AsyncWriteExt, FutureExt};
 use glommio::net::TcpStream;
 use mortarmq_shards::model::ConnectionId;
 use mortarmq_shards::runtime::sockets::Acceptor;
-use mortarmq_shards::runtime::{Stream, Tls, sleep};
+use mortarmq_shards::runtime::{BoxedStream, Tls, sleep};
 
 use super::connection;
 use super::executor::Executor;
@@ -28,14 +28,14 @@ const HANDSHAKE: Duration = Duration::from_secs(10);
 const REFUSING_MAX: usize = 16;
 
 /// The accept loops of one executor.
-pub struct Admission {
+pub struct AcceptLoops {
     executor: Rc<Executor>,
     shared: Arc<Shared>,
     refusing: Cell<usize>,
     sockets: Rc<Sockets>,
 }
 
-impl Admission {
+impl AcceptLoops {
     pub fn new(executor: Rc<Executor>, shared: Arc<Shared>) -> Rc<Self> {
         let sockets = Sockets::start().expect("descriptors are set aside for each executor");
         Rc::new(Self { executor, shared, refusing: Cell::new(0), sockets })
@@ -103,7 +103,7 @@ impl Admission {
 
     async fn handshake(&self, socket: TcpStream, protocol: &impl Protocol) -> Option<Transport> {
         socket.set_nodelay(true).ok()?;
-        let mut stream: Stream = Box::new(self.sockets.adopt(socket).ok()?);
+        let mut stream: BoxedStream = Box::new(self.sockets.adopt(socket).ok()?);
         let handshakes = async {
             if let Some(tls) = &self.shared.tls {
                 let secured = tls.accept(stream).await;

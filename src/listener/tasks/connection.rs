@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use futures_lite::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, FutureExt};
 use mortarmq_shards::model::ConnectionId;
-use mortarmq_shards::runtime::{Stream, sleep};
+use mortarmq_shards::runtime::{BoxedStream, sleep};
 
 use super::executor::Executor;
 use super::mailbox::Mailbox;
@@ -26,7 +26,7 @@ struct Connection<'a, S> {
     executor: &'a Executor,
     id: ConnectionId,
     mailbox: Rc<Mailbox>,
-    stream: Stream,
+    stream: BoxedStream,
     framing: Option<Rc<Framing>>,
     /// When the next ping is due, if the stream is framed.
     ping_ms: u64,
@@ -77,7 +77,7 @@ pub async fn serve<S: Session>(
 
 /// Closes our side, and discards input until the client closes its own or `limit` passes. Dropping
 /// a socket with unread input would reset the connection, which can destroy the last replies.
-pub async fn linger(mut stream: Stream, limit: Duration) {
+pub async fn linger(mut stream: BoxedStream, limit: Duration) {
     let drain = async {
         stream.close().await?;
         let mut sink = vec![0; 4096];

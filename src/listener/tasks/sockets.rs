@@ -25,12 +25,12 @@ const EVENTS: usize = 128;
 
 pub struct Sockets {
     epoll: RefCell<mio::Poll>,
-    watched: RefCell<Slab<Rc<[Side; 2]>>>,
+    watched: RefCell<Slab<Rc<[Readiness; 2]>>>,
 }
 
 /// What is known of reading from a socket, or of writing to it.
 #[derive(Default)]
-struct Side {
+struct Readiness {
     /// It has been drained, and nothing has happened since.
     is_blocked: Cell<bool>,
     /// It has ended or failed, which epoll will not report again.
@@ -38,7 +38,7 @@ struct Side {
     waker: Cell<Option<Waker>>,
 }
 
-impl Side {
+impl Readiness {
     fn wake(&self, is_closed: bool) {
         self.is_blocked.set(false);
         self.is_closed.update(|before| before || is_closed);
@@ -123,7 +123,7 @@ impl Sockets {
 pub struct Socket {
     /// Closing it also ends the watch.
     stream: TcpStream,
-    sides: Rc<[Side; 2]>,
+    sides: Rc<[Readiness; 2]>,
     sockets: Rc<Sockets>,
     key: usize,
 }

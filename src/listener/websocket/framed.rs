@@ -14,7 +14,7 @@ use bytes::{Buf, Bytes};
 use futures_lite::{AsyncRead, AsyncWrite};
 use futures_util::{FutureExt, SinkExt, StreamExt};
 use mortarmq::protocol::MAX_FRAME_BYTES;
-use mortarmq_shards::runtime::Stream;
+use mortarmq_shards::runtime::BoxedStream;
 
 use super::metered::Metered;
 use crate::listener::session::traits::{Ending, Framing, Transport};
@@ -26,7 +26,7 @@ const BUFFER_BYTES: usize = 4 << 10;
 const WRITE_BYTES: usize = 64 << 10;
 
 /// Wraps a stream whose WebSocket handshake is done.
-pub fn transport(stream: Stream) -> Transport {
+pub fn transport(stream: BoxedStream) -> Transport {
     let (metered, framing) = (Metered::new(stream), Rc::<Framing>::default());
     let framed = Framed {
         socket: open(&metered),

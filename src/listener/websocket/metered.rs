@@ -11,7 +11,7 @@ use async_tungstenite::tungstenite::protocol::frame::FrameHeader;
 use async_tungstenite::tungstenite::protocol::frame::coding::{Control, Data, OpCode};
 use bytes::{Buf, BytesMut};
 use futures_lite::{AsyncRead, AsyncWrite};
-use mortarmq_shards::runtime::Stream;
+use mortarmq_shards::runtime::BoxedStream;
 
 const READ_BYTES: usize = 16 << 10;
 
@@ -21,7 +21,7 @@ const READ_BYTES: usize = 16 << 10;
 pub struct Metered(Rc<RefCell<Inner>>);
 
 struct Inner {
-    stream: Stream,
+    stream: BoxedStream,
     /// Read from the socket, and not yet passed to tungstenite.
     ahead: BytesMut,
     /// The client has sent its Close. Tungstenite would answer that at once, ahead of the replies
@@ -40,7 +40,7 @@ struct Inner {
 }
 
 impl Metered {
-    pub fn new(stream: Stream) -> Self {
+    pub fn new(stream: BoxedStream) -> Self {
         let (ahead, frame, allowance, passed, staged, unwritten) = Default::default();
         let inner =
             Inner { stream, closed: false, ahead, frame, allowance, passed, staged, unwritten };

@@ -8,7 +8,7 @@ use async_tungstenite::tungstenite::Error;
 use async_tungstenite::tungstenite::handshake::server::{ErrorResponse, Request, Response};
 use async_tungstenite::tungstenite::http::StatusCode;
 use futures_lite::AsyncWriteExt;
-use mortarmq_shards::runtime::Stream;
+use mortarmq_shards::runtime::BoxedStream;
 
 use super::native::NativeSession;
 use super::session::timeouts::LINGER;
@@ -35,7 +35,7 @@ impl Protocol for WebSocket {
 
     const HAS_HANDSHAKE: bool = true;
 
-    async fn handshake(&self, mut stream: Stream) -> Option<Transport> {
+    async fn handshake(&self, mut stream: BoxedStream) -> Option<Transport> {
         #[allow(clippy::result_large_err, reason = "tungstenite sets this signature")]
         let check = |request: &Request, response: Response| {
             let given =

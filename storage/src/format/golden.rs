@@ -3,7 +3,7 @@
 use super::Enveloped;
 use super::checkpoint::{Checkpoint, Link, Terms};
 use super::commit::{Commit, Entry, HardState, Place, Position, SegmentHead};
-use super::index::{self, Directory, Extent};
+use super::index::{self, Extent, IndexHead};
 use crate::Range;
 use crate::format::checkpoint::Listing;
 use crate::ids::FileId;
@@ -44,7 +44,7 @@ fn a_segment_is_as_it_was() {
 fn an_index_is_as_it_was() {
     let extent = Extent { first: 300, count: 2, offset: 4177, bytes: 130, appended_us: 1 << 50 };
     let (rows, rest) = index::rows(&[(StreamId(4097), vec![extent])].into());
-    let directory = Directory { salt: 700, file: FileId(3), entries: Some((5, 6)), rows };
+    let directory = IndexHead { salt: 700, file: FileId(3), entries: Some((5, 6)), rows };
     pins(
         &[directory.seal_as(1), rest].concat(),
         "4d4f52544944580a010000001e0000001433f88ebc0503010506018120ac02ad028201808080808080800200

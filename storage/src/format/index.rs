@@ -53,7 +53,7 @@ impl Row {
 }
 
 #[derive(Debug)]
-pub(crate) struct Directory {
+pub(crate) struct IndexHead {
     pub salt: u64,
     pub file: FileId,
     /// The entries that were indexed. If the checkpoint says otherwise, the index is rebuilt.
@@ -63,7 +63,7 @@ pub(crate) struct Directory {
 }
 
 layout! {
-    struct Directory {
+    struct IndexHead {
         salt: u64,
         file: FileId,
         entries: Option<(u64, u64)>,
@@ -73,7 +73,7 @@ layout! {
 layout! { struct Row { range: Range, bytes: u64, newest_us: u64, at: u32, length: u32, crc: u32 } }
 layout! { struct Extent { first: u64, count: u32, offset: u32, bytes: u32, appended_us: u64 } }
 
-impl Enveloped for Directory {
+impl Enveloped for IndexHead {
     const MAGIC: &[u8; 8] = b"MORTIDX\n";
 }
 

@@ -23,7 +23,7 @@ pub fn parse_untrusted(input: &[u8]) {
     let _ = commit::Head::decode(input, place);
     let _ = commit::decode_entry(&bytes, place);
     crate::record::batches(&bytes).for_each(|(_, batch)| _ = batch.is_intact());
-    if let Ok((directory, rest)) = postcard::take_from_bytes::<index::Directory>(input) {
+    if let Ok((directory, rest)) = postcard::take_from_bytes::<index::IndexHead>(input) {
         directory.rows.iter().for_each(|row| _ = row.decode(rest));
     }
 }

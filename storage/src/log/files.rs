@@ -9,7 +9,7 @@ use super::segment::Segment;
 use crate::disk::{Disk, File, padded, read_range, write_all};
 use crate::format::Enveloped;
 use crate::format::commit::Place;
-use crate::format::index::{self, Directory, Extent, Extents, Row};
+use crate::format::index::{self, Extent, Extents, IndexHead, Row};
 use crate::ids::FileId;
 use crate::record::StreamId;
 use crate::{Damage, Error, Result};
@@ -180,7 +180,7 @@ impl Files {
         segment.index_damaged.set(segment.listing.get().end != 0);
         let name = segment.id.index_name();
         let Some(file) = if_present(self.named(&name, false).await)? else { return Ok(None) };
-        let Some((found, rows_at)) = Directory::load(&file, self.disk.path(&name)).await? else {
+        let Some((found, rows_at)) = IndexHead::load(&file, self.disk.path(&name)).await? else {
             return Ok(None);
         };
         segment.index_damaged.set(false);
@@ -216,7 +216,7 @@ impl Files {
     ) -> impl Future<Output = Result<()>> + use<> {
         let (rows, rest) = segment.extents.borrow().as_ref().map(index::rows).unwrap_or_default();
         let entries = segment.listing.get().entries;
-        let mut bytes = Directory { salt: self.salt, file: segment.id, entries, rows }.seal();
+        let mut bytes = IndexHead { salt: self.salt, file: segment.id, entries, rows }.seal();
         bytes.extend_from_slice(&rest);
         let (files, segment, saved) = (self.clone(), segment.clone(), segment.unwritten.get());
         async move {

@@ -30,7 +30,7 @@ pub use self::read::View;
 pub use self::reclaim::Reclaim;
 pub use self::recovery::Recovered;
 pub use self::remains::Remains;
-use self::segment::{ENTRIES, Seen, Segment};
+use self::segment::{ENTRIES, FirstSeen, Segment};
 use self::streams::{Span, Streams};
 pub use self::times::Boundary;
 use self::writer::Writer;
@@ -182,7 +182,7 @@ impl Log {
         let streams = &self.state.borrow().streams;
         let gaps = streams.uncovered().into_iter().filter(|gap| gap.stream != ENTRIES);
         let gone =
-            streams.spans().filter(|(_, span)| matches!(span.file.seen.get(), Seen::Missing));
+            streams.spans().filter(|(_, span)| matches!(span.file.seen.get(), FirstSeen::Missing));
         let gone = gone.map(|(stream, &Span { ref file, first, last, .. })| {
             self.files.damage(file.id, 0, Some(Range { stream, first, last }))
         });

@@ -45,7 +45,7 @@ impl View {
 }
 
 /// The first retained item at or after some sequence, and the span that holds it.
-struct Start {
+struct FirstItem {
     stream: StreamId,
     from: u64,
     span: Span,
@@ -111,17 +111,24 @@ impl Log {
         ranges.into_iter().filter(|range| range.stream != ENTRIES).collect()
     }
 
-    fn locate(&self, stream: StreamId, from: u64) -> Result<Option<Start>> {
+    fn locate(&self, stream: StreamId, from: u64) -> Result<Option<FirstItem>> {
         locate(&self.files, &self.state.borrow().streams, stream, from)
     }
 }
 
-fn locate(files: &Files, streams: &Streams, stream: StreamId, from: u64) -> Result<Option<Start>> {
+fn locate(
+    files: &Files,
+    streams: &Streams,
+    stream: StreamId,
+    from: u64,
+) -> Result<Option<FirstItem>> {
     let Some(held) = streams.0.get(&stream) else { return Ok(None) };
     let from = from.max(held.trimmed + 1);
     match held.span_from(from) {
         _ if from > held.last => Ok(None),
-        Some(span) if span.first <= from => Ok(Some(Start { stream, from, span: span.clone() })),
+        Some(span) if span.first <= from => {
+            Ok(Some(FirstItem { stream, from, span: span.clone() }))
+        }
         next => {
             let last = next.map_or(held.last, |span| span.first - 1);
             let items = Some(Range { stream, first: from, last });
@@ -132,7 +139,7 @@ fn locate(files: &Files, streams: &Streams, stream: StreamId, from: u64) -> Resu
 
 async fn read(
     files: Rc<Files>,
-    start: Result<Option<Start>>,
+    start: Result<Option<FirstItem>>,
     max_bytes: usize,
 ) -> Result<Vec<Batch>> {
     let Some(start) = start? else { return Ok(Vec::new()) };
@@ -149,11 +156,11 @@ async fn read(
 /// Reads and checks extents from `start` on. Damage is an error only if it comes first.
 async fn fetch<T>(
     files: &Files,
-    start: &Start,
+    start: &FirstItem,
     max_bytes: usize,
     check: impl Fn(&Extent, Bytes) -> Option<T>,
 ) -> Result<Vec<T>> {
-    let Start { stream, from, ref span } = *start;
+    let FirstItem { stream, from, ref span } = *start;
     let corrupt = |offset: u32, first: u64, last: u64| {
         let items = Range { stream, first: first.max(span.first), last: last.min(span.last) };
         Error::Corrupt(files.damage(span.file.id, offset.into(), Some(items)))

@@ -12,7 +12,7 @@ use super::replay::Replay;
 use super::segment::Segment;
 use super::sizing::Sizing;
 use super::streams::{Span, Streams};
-use super::writer::{Open, SCRATCH};
+use super::writer::{OpenSegment, SCRATCH};
 use super::{Saved, State};
 use crate::disk::{BLOCK_BYTES, Disk};
 use crate::format::checkpoint::{COPIES, Checkpoint, Link};
@@ -60,7 +60,7 @@ impl Log {
         let files = Rc::new(Files::new(disk, checkpoint.salt, options.open_files));
         if ids.is_empty() && checkpoint.serial == 0 && !options.read_only {
             let bytes = Sizing::new(options.segment_bytes, 0).next_bytes();
-            Open::create(files.clone(), START.file, bytes, None).await?;
+            OpenSegment::create(files.clone(), START.file, bytes, None).await?;
             ids.insert(START.file);
         }
         let (segments, streams) = load_indexes(&files, &checkpoint, &options).await?;

@@ -8,7 +8,7 @@ use crate::{Entry, Run};
 pub(crate) enum Scrap {
     /// An entry, with its offset.
     Entry(u64, Entry),
-    Failed(Failed),
+    Failed(FailedEntry),
     /// Any number of lost entries.
     Gap,
 }
@@ -16,7 +16,7 @@ pub(crate) enum Scrap {
 /// Bytes where an entry starts, but fails its check. They can still identify its intact copy on a
 /// peer.
 #[derive(Debug)]
-pub(crate) struct Failed {
+pub(crate) struct FailedEntry {
     pub place: Place,
     /// How far they reach.
     pub bytes: u64,

@@ -8,7 +8,7 @@ use super::remains::{Remains, Scrap};
 use super::scan::{ScannedCommit, Scanner};
 use super::segment::Segment;
 use super::sizing::Sizing;
-use super::writer::{Hold, Open, Placed, Writer, place};
+use super::writer::{Hold, OpenSegment, Unapplied, Writer, place};
 use crate::disk::BLOCK_BYTES;
 use crate::format::checkpoint::{Checkpoint, Link};
 use crate::format::commit::{Head, Position, SegmentHead};
@@ -51,7 +51,7 @@ pub(crate) struct Replay<'a> {
     last_begun: Option<Position>,
     searched: bool,
     pub hard_state: HardState,
-    unapplied: VecDeque<Placed>,
+    unapplied: VecDeque<Unapplied>,
     pub damage: Vec<Damage>,
     bytes: u64,
     remains: Remains,
@@ -254,7 +254,10 @@ impl<'a> Replay<'a> {
         let segment = self.segments.entry(file).or_insert_with(|| Segment::new(file, file_bytes));
         self.remains.scraps.push(Scrap::Entry(offset, entry.clone()));
         if entry.index > self.applied {
-            place(&mut self.unapplied, Placed { entry, segment: segment.clone(), offset, commit });
+            place(
+                &mut self.unapplied,
+                Unapplied { entry, segment: segment.clone(), offset, commit },
+            );
         } else {
             self.unapplied.clear();
         }
@@ -321,13 +324,13 @@ impl<'a> Replay<'a> {
             self.add_hole(Scrap::Gap);
             self.remains.hard_state_lost = true;
         }
-        let follow = |(index, placed): (u64, &Placed)| placed.entry.index == index;
+        let follow = |(index, placed): (u64, &Unapplied)| placed.entry.index == index;
         let complete = self.hole.is_none() && (self.applied + 1..).zip(&self.unapplied).all(follow);
         let lost = self.damage.iter().find(|damage| damage.items.is_none()).cloned();
         if let Some(lost) = lost.clone().filter(|_| on_damage == OnDamage::Refuse && !complete) {
             return Err(Error::Corrupt(lost));
         }
-        let is_sound = |placed: &Placed| self.damage.is_empty() || placed.entry.is_intact();
+        let is_sound = |placed: &Unapplied| self.damage.is_empty() || placed.entry.is_intact();
         let in_doubt = lost.is_some() || !complete || !self.unapplied.iter().all(is_sound);
         let held = (on_damage.keeps() && in_doubt).then(|| self.hold());
         let active = match (lost.is_some() || held.is_some()) && !read_only {
@@ -369,7 +372,7 @@ impl<'a> Replay<'a> {
     }
 
     /// Moves to an empty segment after all that show any use, so that nothing is written over.
-    async fn start_beyond(&mut self) -> Result<Open> {
+    async fn start_beyond(&mut self) -> Result<OpenSegment> {
         let bytes = Sizing::new(self.options.segment_bytes, 0).next_bytes();
         let used =
             self.at.position.max(self.confirmed).max(self.last_begun.unwrap_or(self.confirmed));
@@ -377,7 +380,7 @@ impl<'a> Replay<'a> {
         let spare = if last > used.file { self.whole_spare(last).await? } else { None };
         let active = match spare {
             Some(spare) => spare,
-            None => Open::create(self.files.clone(), last.next(), bytes, None).await?,
+            None => OpenSegment::create(self.files.clone(), last.next(), bytes, None).await?,
         };
         for &id in &self.later {
             let found = self.reopen(id).await?.map_or(Segment::new(id, 0), |open| open.segment);
@@ -388,15 +391,15 @@ impl<'a> Replay<'a> {
     }
 
     /// An unused segment, unless it was cut short or made for a larger disk.
-    async fn whole_spare(&self, id: FileId) -> Result<Option<Open>> {
+    async fn whole_spare(&self, id: FileId) -> Result<Option<OpenSegment>> {
         let head = load::<SegmentHead>(&*self.files.disk, &id.name()).await?;
         let bytes =
             head.map(|head| head.bytes).filter(|bytes| *bytes <= self.options.segment_bytes);
         Ok(self.reopen(id).await?.filter(|spare| Some(spare.bytes) == bytes))
     }
 
-    async fn reopen(&self, id: FileId) -> Result<Option<Open>> {
-        Ok(self.files.scanner(id).await?.map(|Scanner { file, bytes, .. }| Open {
+    async fn reopen(&self, id: FileId) -> Result<Option<OpenSegment>> {
+        Ok(self.files.scanner(id).await?.map(|Scanner { file, bytes, .. }| OpenSegment {
             segment: Segment::new(id, bytes),
             file,
             bytes: bytes / BLOCK_BYTES * BLOCK_BYTES,

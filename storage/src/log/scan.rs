@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
-use super::remains::{Failed, Scrap};
+use super::remains::{FailedEntry, Scrap};
 use super::segment::extents_of;
 use crate::disk::{BLOCK_BYTES, Blocks, File, padded, read_range};
 use crate::format::checkpoint::Listing;
@@ -130,7 +130,7 @@ impl Scanner {
                 None => {
                     let crc = head.first_chunk().copied().map_or(0, u32::from_le_bytes);
                     let claimed = claimed_entry(&stored).map(|(entry, _)| entry);
-                    Scrap::Failed(Failed { place, bytes, crc, claimed })
+                    Scrap::Failed(FailedEntry { place, bytes, crc, claimed })
                 }
             });
             head = stored.get(bytes as usize..).unwrap_or_default().to_vec();

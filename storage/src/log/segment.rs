@@ -28,12 +28,12 @@ pub(crate) struct Segment {
     pub index_damaged: Cell<bool>,
     /// Whether it holds, or held, batches that could not be indexed.
     pub incomplete: Cell<bool>,
-    pub seen: Cell<Seen>,
+    pub seen: Cell<FirstSeen>,
 }
 
 /// What a file was when the log first looked.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Seen {
+pub(crate) enum FirstSeen {
     NotYet,
     /// It was gone before the log was opened, which is damage like any other.
     Missing,
@@ -56,7 +56,7 @@ impl Segment {
             unwritten: Cell::new(0),
             index_damaged: Cell::new(false),
             incomplete: Cell::new(false),
-            seen: Cell::new(Seen::NotYet),
+            seen: Cell::new(FirstSeen::NotYet),
         })
     }
 

@@ -6,7 +6,7 @@ use std::ops::Bound;
 use std::rc::Rc;
 
 use super::files::Files;
-use super::segment::{Seen, Segment};
+use super::segment::{FirstSeen, Segment};
 use crate::disk::BLOCK_BYTES;
 use crate::format::checkpoint::COPIES;
 use crate::format::commit::Head;
@@ -20,7 +20,7 @@ impl Files {
     pub async fn look_at(&self, files: &[Rc<Segment>]) -> Result<()> {
         let stats = self.disk.stat(files.iter().map(|file| file.id.name()).collect()).await?;
         for (file, stat) in files.iter().zip(stats) {
-            file.seen.set(stat.map_or(Seen::Missing, Seen::As));
+            file.seen.set(stat.map_or(FirstSeen::Missing, FirstSeen::As));
         }
         Ok(())
     }
@@ -35,12 +35,12 @@ impl Log {
         let stats = self.files.disk.stat(names.collect()).await?;
         for (file, stat) in files.iter().zip(&stats) {
             let how = match (file.seen.get(), *stat) {
-                (Seen::Missing, _) => continue,
+                (FirstSeen::Missing, _) => continue,
                 (_, None) => "removed",
-                (Seen::As(was), Some(is)) if was.inode != is.inode => "replaced",
-                (Seen::As(was), Some(is)) if was.bytes > is.bytes => "cut short",
+                (FirstSeen::As(was), Some(is)) if was.inode != is.inode => "replaced",
+                (FirstSeen::As(was), Some(is)) if was.bytes > is.bytes => "cut short",
                 (_, Some(is)) => {
-                    file.seen.set(Seen::As(is));
+                    file.seen.set(FirstSeen::As(is));
                     continue;
                 }
             };

@@ -25,7 +25,7 @@ const PREWRITE_STEP_BYTES: u64 = 256 << 10;
 const SMALL_COMMIT_BYTES: u64 = 16 << 10;
 
 /// A segment that is, or will be, written to.
-pub(crate) struct Open {
+pub(crate) struct OpenSegment {
     pub segment: Rc<Segment>,
     pub file: Rc<dyn File>,
     pub bytes: u64,
@@ -33,7 +33,7 @@ pub(crate) struct Open {
     pub written: u64,
 }
 
-impl Open {
+impl OpenSegment {
     /// Makes a segment, out of a dead one if there is any. It gets its name only once it is whole.
     pub async fn create(
         files: Rc<Files>,
@@ -66,7 +66,7 @@ impl Open {
 pub(crate) const SCRATCH: &str = "segment.new";
 
 /// A durable entry that has not been applied.
-pub(crate) struct Placed {
+pub(crate) struct Unapplied {
     pub entry: Entry,
     pub segment: Rc<Segment>,
     pub offset: u64,
@@ -82,10 +82,10 @@ pub(crate) struct Hold {
     pub confirmed: Position,
 }
 
-struct InFlight {
+struct PendingWrite {
     start: Position,
     write: Option<Pending<()>>,
-    placed: Vec<Placed>,
+    placed: Vec<Unapplied>,
     hard_state: HardState,
     next: Link,
 }
@@ -93,10 +93,10 @@ struct InFlight {
 pub(crate) struct Writer {
     files: Rc<Files>,
     pub sizing: Sizing,
-    pub active: Open,
-    pub spare: Option<Open>,
+    pub active: OpenSegment,
+    pub spare: Option<OpenSegment>,
     /// The spare that is being made, and its size.
-    preparing: Option<(u64, Pending<Open>)>,
+    preparing: Option<(u64, Pending<OpenSegment>)>,
     /// The file system had no room for a spare. It is tried again after [`Writer::retry`].
     starved: bool,
     /// Dead segments, which become spares.
@@ -104,7 +104,7 @@ pub(crate) struct Writer {
     zeroing: Option<(Position, Pending<()>)>,
     mean_commit_bytes: u64,
     queued: VecDeque<Commit>,
-    in_flight: VecDeque<InFlight>,
+    in_flight: VecDeque<PendingWrite>,
     tail: Link,
     /// Where the log is durable up to.
     pub durable: Link,
@@ -112,7 +112,7 @@ pub(crate) struct Writer {
     pub last_commit: Option<Position>,
     pub hold: Option<Hold>,
     pub hard_state: HardState,
-    pub unapplied: VecDeque<Placed>,
+    pub unapplied: VecDeque<Unapplied>,
     /// Segments that were started since the log last took them.
     pub started: Vec<Rc<Segment>>,
     pub written_bytes: u64,
@@ -120,7 +120,7 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    pub fn new(files: Rc<Files>, sizing: Sizing, active: Open, tail: Link) -> Self {
+    pub fn new(files: Rc<Files>, sizing: Sizing, active: OpenSegment, tail: Link) -> Self {
         Self {
             files,
             sizing,
@@ -222,7 +222,7 @@ impl Writer {
         if self.spare.is_none() && self.preparing.is_none() && !self.starved {
             let (id, dead) = (self.active.segment.id.next(), self.recyclable.pop());
             let bytes = self.sizing.next_bytes();
-            let create = Open::create(self.files.clone(), id, bytes, dead);
+            let create = OpenSegment::create(self.files.clone(), id, bytes, dead);
             self.preparing = Some((bytes, Box::pin(create)));
         }
         if let Some(Poll::Ready(prepared)) =
@@ -304,17 +304,23 @@ impl Writer {
         let placed = commit.entries.into_iter().map(|entry| {
             let offset = next;
             next += stored_bytes(&entry) as u64;
-            Placed { entry, segment: self.active.segment.clone(), offset, commit: link }
+            Unapplied { entry, segment: self.active.segment.clone(), offset, commit: link }
         });
         let (placed, hard_state) = (placed.collect(), commit.hard_state);
         let (start, write) = (link.position, Some(write));
-        self.in_flight.push_back(InFlight { start, write, placed, hard_state, next: self.tail });
+        self.in_flight.push_back(PendingWrite {
+            start,
+            write,
+            placed,
+            hard_state,
+            next: self.tail,
+        });
         true
     }
 }
 
 /// Adds an entry, which supersedes those at or above its index.
-pub(crate) fn place(unapplied: &mut VecDeque<Placed>, placed: Placed) {
+pub(crate) fn place(unapplied: &mut VecDeque<Unapplied>, placed: Unapplied) {
     while unapplied.pop_back_if(|last| last.entry.index >= placed.entry.index).is_some() {}
     unapplied.push_back(placed);
 }

@@ -13,7 +13,7 @@ const LOAD: i64 = 1 << 24;
 const CROWDING: i64 = 1 << 44;
 
 /// Nodes are numbered from 0.
-pub struct Problem {
+pub struct FlowProblem {
     /// Each node's zone.
     pub zones: Vec<usize>,
     /// By group and node, what that choice costs, if it is allowed.
@@ -28,7 +28,7 @@ struct Edge {
     toggles: Option<(usize, usize)>,
 }
 
-impl Problem {
+impl FlowProblem {
     /// Chooses `count` nodes for each group, or as many as it allows.
     pub fn solve(&self, count: usize) -> Vec<BTreeSet<usize>> {
         let mut chosen = self.start(count);

@@ -10,7 +10,7 @@ mod tests;
 
 use std::collections::BTreeSet;
 
-use self::flow::{COPIED, Problem};
+use self::flow::{COPIED, FlowProblem};
 pub use self::steps::Conditions;
 use super::{MemberPhase, ReplicaAssignment};
 
@@ -57,7 +57,7 @@ pub fn moves(sites: &[Site], assignments: &[ReplicaAssignment], replicas: usize)
             Some(MemberPhase::Active) => Some(HELD),
             Some(MemberPhase::Leaving) | None => site.is_up.then_some(COPIED),
         };
-    let problem = Problem {
+    let problem = FlowProblem {
         zones: sites.iter().enumerate().map(zone).collect(),
         costs: assignments
             .iter()
@@ -99,7 +99,7 @@ pub fn leaders(holders: &[BTreeSet<u64>], before: &[Option<u64>]) -> Vec<Option<
         };
         nodes.iter().map(cost).collect()
     };
-    let problem = Problem {
+    let problem = FlowProblem {
         zones: (0..nodes.len()).collect(),
         costs: holders.iter().zip(before).map(costs).collect(),
     };

@@ -21,7 +21,7 @@ use mortarmq_storage::{Entry, HardState, Remains};
 use raft::eraftpb::{Message, MessageType};
 
 use self::evidence::{Mark, quorums};
-use self::round::{Outcome, Pool, Round, patch};
+use self::round::{EntryPool, Finding, RepairRound, patch};
 use super::checkpoints::Checkpoints;
 use super::fetcher::Fetcher;
 use super::node::{Packets, RaftNode};
@@ -39,7 +39,7 @@ const FENCE_TICKS: u64 = 1000 / TICK_MS;
 const SALVAGE_TICKS: u64 = 3000 / TICK_MS;
 
 pub(super) struct LogRepair {
-    pool: Pool,
+    pool: EntryPool,
     remains: Rc<RefCell<Remains>>,
     /// The last term that it can still read.
     stored_term: u64,
@@ -54,15 +54,15 @@ pub(super) struct LogRepair {
     /// The leader that it last heard itself.
     leader: Option<u64>,
     admission: Rejoin,
-    stage: Stage,
+    stage: RepairStage,
     complain_at_tick: u64,
 }
 
-enum Stage {
+enum RepairStage {
     /// Waiting until this tick to start the next round.
     Resting(u64),
     /// A round, which also gives what each peer reported in it.
-    Asking(Task<(Outcome, BTreeMap<u64, Holdings>)>),
+    Asking(Task<(Finding, BTreeMap<u64, Holdings>)>),
     /// These will replace the log's tail, once no write is under way.
     Decided(Vec<Entry>, HardState),
     Writing,
@@ -87,7 +87,7 @@ impl LogRepair {
         }
         let entries_term = pool.keys().next_back().map_or(0, |(term, _)| *term);
         Self {
-            pool: Pool::new(pool.into()),
+            pool: EntryPool::new(pool.into()),
             remains: Rc::new(remains.into()),
             stored_term: hard_state.term,
             last_term: (!hard_state_lost).then_some(hard_state.term),
@@ -96,7 +96,7 @@ impl LogRepair {
             leader_tick: 0,
             leader: None,
             admission: Rejoin::new(node),
-            stage: Stage::Resting(0),
+            stage: RepairStage::Resting(0),
             complain_at_tick: SALVAGE_TICKS,
         }
     }
@@ -140,16 +140,17 @@ impl LogRepair {
 
     /// If a hard state is lost, none is written, or the next start could not tell that it is.
     pub fn may_write_hard_state(&self) -> bool {
-        !self.hard_state_lost && matches!(self.stage, Stage::Resting(_) | Stage::Asking(_))
+        !self.hard_state_lost
+            && matches!(self.stage, RepairStage::Resting(_) | RepairStage::Asking(_))
     }
 
     /// Starts a round, if one is due.
     pub fn tick(&mut self, node: &RaftNode, rejoining: bool, fetcher: &Fetcher) {
-        if !matches!(self.stage, Stage::Resting(until) if until <= node.ticks()) {
+        if !matches!(self.stage, RepairStage::Resting(until) if until <= node.ticks()) {
             return;
         }
         let leaderless_ticks = node.ticks() - self.leader_tick;
-        let round = Round {
+        let round = RepairRound {
             fetcher: fetcher.clone(),
             pool: self.pool.clone(),
             remains: self.remains.clone(),
@@ -160,7 +161,7 @@ impl LogRepair {
             fence: self.last_term.filter(|_| leaderless_ticks >= FENCE_TICKS).map(|term| term + 1),
             salvage: node.options().salvage && leaderless_ticks >= SALVAGE_TICKS,
         };
-        self.stage = Stage::Asking(Box::pin(round.run()));
+        self.stage = RepairStage::Asking(Box::pin(round.run()));
     }
 
     /// Decides what to do once a round has ended. If that is to fetch a snapshot, returns it with
@@ -172,25 +173,25 @@ impl LogRepair {
         hard_state: HardState,
         out: &mut Packets,
     ) -> Option<(Offer, Vec<Batch>)> {
-        let Stage::Asking(round) = &mut self.stage else { return None };
+        let RepairStage::Asking(round) = &mut self.stage else { return None };
         let Poll::Ready((outcome, peers)) = round.as_mut().poll(context) else { return None };
-        self.stage = Stage::Resting(node.ticks() + ROUND_TICKS);
+        self.stage = RepairStage::Resting(node.ticks() + ROUND_TICKS);
         let awaited = self.learn(&peers, node, hard_state.rejoining);
         let (log, options) = (node.path(), node.options());
         let (entries, hard_state) = match outcome {
-            Outcome::Snapshot(offer, spares) => return Some((offer, spares)),
-            Outcome::Restored(entries) => {
+            Finding::Snapshot(offer, spares) => return Some((offer, spares)),
+            Finding::Restored(entries) => {
                 tracing::info!(log, "repaired its log from its peers");
                 (entries, hard_state)
             }
             // A blank replica that is told to vote gives up whatever only it and other blanks had.
-            Outcome::Replaced { entries, gave_up: false, .. }
+            Finding::Replaced { entries, gave_up: false, .. }
                 if !(hard_state.rejoining && options.salvage) =>
             {
                 tracing::info!(log, "took the newest log that is intact among its peers");
                 (entries, at_least(self.last_term.unwrap_or(self.highest_term) + 1, hard_state))
             }
-            Outcome::Replaced { mut entries, stranded, .. } => {
+            Finding::Replaced { mut entries, stranded, .. } => {
                 tracing::error!(
                     log,
                     ?awaited,
@@ -204,7 +205,7 @@ impl LogRepair {
                 entries.extend(moved.map(|(index, payload)| Entry { index, term, payload }));
                 (entries, HardState { term, vote: options.node_id, rejoining: false, ..hard_state })
             }
-            Outcome::Stuck(entries) => {
+            Finding::Stuck(entries) => {
                 let Some(term) =
                     self.admission.admitted_term().filter(|term| *term >= self.stored_term)
                 else {
@@ -216,7 +217,7 @@ impl LogRepair {
                 (entries, HardState { rejoining, ..at_least(term, hard_state) })
             }
         };
-        self.stage = Stage::Decided(entries, hard_state);
+        self.stage = RepairStage::Decided(entries, hard_state);
         None
     }
 
@@ -261,20 +262,20 @@ impl LogRepair {
         node: &mut RaftNode,
         checkpoints: &mut Checkpoints,
     ) -> Option<RepairStep> {
-        match std::mem::replace(&mut self.stage, Stage::Writing) {
-            Stage::Decided(entries, hard_state) => {
+        match std::mem::replace(&mut self.stage, RepairStage::Writing) {
+            RepairStage::Decided(entries, hard_state) => {
                 let term = entries.last().map_or(node.applied_term(), |last| last.term);
                 let terms = node.raw().store().run().terms;
                 node.restart(at_least(term, hard_state), terms, entries.clone());
                 let rejoin = hard_state.rejoining.then(|| self.admission.clone());
                 return Some(RepairStep::Append(entries, rejoin));
             }
-            Stage::Writing => {
-                self.stage = Stage::Saving;
+            RepairStage::Writing => {
+                self.stage = RepairStage::Saving;
                 node.log().give_up_remains();
                 checkpoints.request();
             }
-            Stage::Saving if !checkpoints.is_requested() => return Some(RepairStep::Done),
+            RepairStage::Saving if !checkpoints.is_requested() => return Some(RepairStep::Done),
             other => self.stage = other,
         }
         None

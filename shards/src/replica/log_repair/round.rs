@@ -18,12 +18,12 @@ use crate::stored::peer::{Holdings, PinnedHead, Want};
 const FAR_AHEAD: u64 = 64;
 
 /// The entries that are here or were fetched. Some have damaged batches.
-pub type Pool = Rc<RefCell<BTreeMap<Mark, Entry>>>;
+pub type EntryPool = Rc<RefCell<BTreeMap<Mark, Entry>>>;
 
 /// What a round needs.
-pub struct Round {
+pub struct RepairRound {
     pub fetcher: Fetcher,
-    pub pool: Pool,
+    pub pool: EntryPool,
     pub remains: Rc<RefCell<Remains>>,
     pub peers: Vec<u64>,
     pub node_id: u64,
@@ -37,7 +37,7 @@ pub struct Round {
 }
 
 /// The result of a round.
-pub enum Outcome {
+pub enum Finding {
     /// These are exactly the entries that the log had.
     Restored(Vec<Entry>),
     /// These include every entry that it can have helped to commit, apart from those given up.
@@ -64,9 +64,9 @@ struct Assembly {
 /// A peer that had answered fell silent, so nothing can be concluded.
 struct Silence;
 
-impl Round {
+impl RepairRound {
     /// Runs the round, and returns its outcome and each peer's holdings.
-    pub async fn run(self) -> (Outcome, BTreeMap<u64, Holdings>) {
+    pub async fn run(self) -> (Finding, BTreeMap<u64, Holdings>) {
         let want = Want::Holdings { term: self.fence.unwrap_or(0) };
         let asked: Vec<_> =
             self.peers.iter().map(|peer| (*peer, self.fetcher.ask(*peer, want))).collect();
@@ -81,10 +81,10 @@ impl Round {
         let mut evidence =
             Evidence { node_id: self.node_id, local: self.local.clone(), peers, fence: self.fence };
         let outcome = Self { peers: present, ..self }.conclude(&mut evidence).await;
-        (outcome.unwrap_or(Outcome::Stuck(Vec::new())), evidence.peers)
+        (outcome.unwrap_or(Finding::Stuck(Vec::new())), evidence.peers)
     }
 
-    async fn conclude(&self, evidence: &mut Evidence) -> Result<Outcome, Silence> {
+    async fn conclude(&self, evidence: &mut Evidence) -> Result<Finding, Silence> {
         self.identify(evidence).await?;
         let (runs, is_open_ended) = {
             let remains = self.remains.borrow();
@@ -96,12 +96,12 @@ impl Round {
         let own_log = self.assemble(evidence, own_end).await?;
         let applied = |index: u64| evidence.furthest().filter(|(_, applied)| *applied >= index);
         match own_log.missing {
-            None if !is_open_ended => return Ok(Outcome::Restored(own_log.entries)),
+            None if !is_open_ended => return Ok(Finding::Restored(own_log.entries)),
             Some((_, index)) if let Some((peer, _)) = applied(index) => {
                 return self.request_snapshot(evidence, peer).await;
             }
             _ if !evidence.is_enough() && !self.salvage => {
-                return Ok(Outcome::Stuck(own_log.entries));
+                return Ok(Finding::Stuck(own_log.entries));
             }
             _ => {}
         }
@@ -122,7 +122,7 @@ impl Round {
             }
             match evidence.loss(term, index) {
                 Loss::Drop => {}
-                _ if !self.salvage => return Ok(Outcome::Stuck(own_log.entries)),
+                _ if !self.salvage => return Ok(Finding::Stuck(own_log.entries)),
                 _ => {
                     gave_up = true;
                     for mark in log.later {
@@ -138,7 +138,7 @@ impl Round {
         }
         let stranded = stranded.split_off(&(self.base.1 + entries.len() as u64 + 1));
         let gave_up = gave_up || !evidence.is_enough();
-        Ok(Outcome::Replaced { entries, stranded: stranded.into_values().collect(), gave_up })
+        Ok(Finding::Replaced { entries, stranded: stranded.into_values().collect(), gave_up })
     }
 
     /// Compares the peers' entries with those that fail their check here, to find the true copies.
@@ -216,7 +216,7 @@ impl Round {
         Ok(Some(entry))
     }
 
-    async fn request_snapshot(&self, evidence: &Evidence, from: u64) -> Result<Outcome, Silence> {
+    async fn request_snapshot(&self, evidence: &Evidence, from: u64) -> Result<Finding, Silence> {
         let answer = self.fetcher.ask(from, Want::Snapshot).await.ok_or(Silence)?;
         let [head, state] = <[Bytes; 2]>::try_from(answer.blobs).map_err(|_| Silence)?;
         let PinnedHead { index, index_term, ranges } =
@@ -230,7 +230,7 @@ impl Round {
         let pooled = marks.iter().filter_map(|mark| pool.get(mark));
         let spares = pooled.flat_map(|entry| batches(&entry.payload)).map(|(_, batch)| batch);
         let offer = Offer { from, term: None, index, index_term, ranges, state };
-        Ok(Outcome::Snapshot(offer, spares.filter(Batch::is_intact).collect()))
+        Ok(Finding::Snapshot(offer, spares.filter(Batch::is_intact).collect()))
     }
 }
 

@@ -10,9 +10,9 @@ use glommio::net::{AcceptedTcpStream, TcpStream};
 use super::calling::call;
 use super::connection::{Greeted, HANDSHAKE, carry, cluster, complain, handshake, within};
 use super::handshake::{Preamble, parse_preamble};
-use super::{Contact, Subject};
+use super::{Contact, LinkKind};
 use crate::runtime::core::Parcel;
-use crate::runtime::{Core, Stream, sockets};
+use crate::runtime::{BoxedStream, Core, sockets};
 use crate::stored::hello::Hello;
 
 /// How long a peer's address gets to show which process is behind it. The caller's handshake waits.
@@ -72,7 +72,7 @@ async fn greet(core: &Core, preamble: Preamble, socket: TcpStream) -> Option<Gre
     let address = address_of(&socket);
     let greeted = within(HANDSHAKE, async {
         sockets::tune_for_peer(&socket)?;
-        let mut stream: Stream = Box::new(socket);
+        let mut stream: BoxedStream = Box::new(socket);
         if let Some(tls) = &cluster(core).tls {
             stream = tls.accept(stream).await?;
         }
@@ -109,12 +109,12 @@ async fn is_duplicate(core: &Core, theirs: &Hello, caller: &str) -> bool {
 }
 
 /// Answers a call about one of this executor's groups or RPC servers.
-pub fn answer(core: &Core, subject: Subject, preamble: Preamble, socket: AcceptedTcpStream) {
+pub fn answer(core: &Core, subject: LinkKind, preamble: Preamble, socket: AcceptedTcpStream) {
     let (core, socket) = (core.clone(), socket.bind_to_executor());
     let answer = async move {
         if let Some(greeted) = greet(&core, preamble, socket).await {
             let links = match subject {
-                Subject::Message(number) => core.rpc_server(number).links.clone(),
+                LinkKind::Message(number) => core.rpc_server(number).links.clone(),
                 group => core.links(group),
             };
             carry(&core, (subject, &links), greeted).await;

@@ -7,11 +7,11 @@ use futures_lite::AsyncWriteExt;
 
 use super::connection::{Greeted, HANDSHAKE, carry, cluster, complain, handshake, within};
 use super::handshake::{Refused, preamble};
-use super::{Contact, Secret, Subject};
+use super::{Contact, LinkKind, Secret};
 use crate::messages::internal::{ControllerMessage, Envelope};
 use crate::model::bootstrap::Phase;
 use crate::model::{RequestError, Role};
-use crate::runtime::{Core, GroupName, NodeError, Settings, Stream, sleep, sockets};
+use crate::runtime::{BoxedStream, Core, GroupName, NodeError, Settings, sleep, sockets};
 use crate::stored::hello::Hello;
 
 /// The wait between two calls doubles from the first of these to the second.
@@ -24,7 +24,7 @@ const PROBE: Duration = Duration::from_millis(1500);
 pub(super) async fn call(
     core: &Core,
     contact: &Contact,
-    group: Option<Subject>,
+    group: Option<LinkKind>,
 ) -> Result<Greeted, Refused> {
     let mut greeted = Err(Refused::Secret);
     for secret in cluster(core).secrets.accepted() {
@@ -50,7 +50,7 @@ pub(super) async fn call(
 async fn call_with(
     core: &Core,
     contact: &Contact,
-    group: Option<Subject>,
+    group: Option<LinkKind>,
     secret: Secret,
 ) -> Result<Greeted, Refused> {
     let mut socket = contact.connect().await?;
@@ -58,7 +58,7 @@ async fn call_with(
         sockets::tune_for_peer(&socket)?;
         let preamble = preamble(group);
         socket.write_all(&preamble).await?;
-        let mut stream: Stream = Box::new(socket);
+        let mut stream: BoxedStream = Box::new(socket);
         if let Some(tls) = &cluster(core).tls {
             stream = tls.connect(&contact.address(), stream).await?;
         }
@@ -120,8 +120,10 @@ pub async fn keep_in_touch(core: Core) {
     inquire(&core).await;
     while core.0.shared.settings.cluster.is_some() {
         sleep(INQUIRY).await;
-        let (is_adrift, links) =
-            (core.health().role == Role::Candidate, core.links(Subject::Group(GroupName::Catalog)));
+        let (is_adrift, links) = (
+            core.health().role == Role::Candidate,
+            core.links(LinkKind::Group(GroupName::Catalog)),
+        );
         let is_silent = |id: u64| {
             (1..core.0.shared.settings.node_id).contains(&id)
                 && !links.open.borrow().contains_key(&id)
@@ -167,7 +169,7 @@ async fn probe(core: &Core, node_id: u64, address: String) -> Result<(), Request
 
 /// Keeps a driver linked to the nodes that it calls, now and as they come. It also goes over the
 /// executor's other links, in case the members have changed.
-pub fn dial_all(core: &Core, subject: Subject) {
+pub fn dial_all(core: &Core, subject: LinkKind) {
     let Settings { node_id, members, .. } = &core.0.shared.settings;
     let (members, contacts, mut new) = (members.get(), core.0.shared.contacts.all(), Vec::new());
     core.0.dialled.borrow_mut().entry(subject).or_default();
@@ -180,7 +182,7 @@ pub fn dial_all(core: &Core, subject: Subject) {
             .filter(|(peer, _)| !is_needed(**peer))
             .for_each(|(_, link)| link.end());
         let calls = |peer: &u64| {
-            is_needed(*peer) && (peer > node_id || matches!(subject, Subject::Message(_)))
+            is_needed(*peer) && (peer > node_id || matches!(subject, LinkKind::Message(_)))
         };
         let peers = contacts.iter().map(|contact| contact.node_id).filter(calls);
         new.extend(peers.filter(|peer| dialled.insert(*peer)).map(|peer| (peer, subject)));
@@ -190,7 +192,7 @@ pub fn dial_all(core: &Core, subject: Subject) {
     }
 }
 
-async fn dial(core: Core, peer: u64, subject: Subject) {
+async fn dial(core: Core, peer: u64, subject: LinkKind) {
     let (mut pause, Settings { node_id, members, .. }) = (REDIAL, &core.0.shared.settings);
     while let Some(contact) =
         core.0.shared.contacts.get(peer).filter(|_| subject.links(&members.get(), [*node_id, peer]))

@@ -8,16 +8,16 @@ use std::time::{Duration, Instant};
 use futures_lite::FutureExt;
 
 use super::handshake::{Handshake, Preamble, Refused};
-use super::{Links, Secret, Subject, link, meeting};
+use super::{LinkKind, Links, Secret, link, meeting};
 use crate::model::bootstrap::Phase;
-use crate::runtime::{Cluster, Core, Settings, Stream, Superblock, sleep};
+use crate::runtime::{BoxedStream, Cluster, Core, Settings, Superblock, sleep};
 use crate::stored::hello::{Hello, Lineage, Process, Release};
 
 pub(super) const HANDSHAKE: Duration = Duration::from_secs(3);
 
 /// A connection whose handshake is done.
 pub(super) struct Greeted {
-    pub stream: Stream,
+    pub stream: BoxedStream,
     pub theirs: Hello,
     pub secret: Secret,
 }
@@ -74,7 +74,7 @@ pub(super) fn complain(address: &str, refused: &Refused) {
 /// Carries packets for as long as the link lasts, and the peer has a right to it.
 pub(super) async fn carry(
     core: &Core,
-    (group, links): (Subject, &Links),
+    (group, links): (LinkKind, &Links),
     Greeted { stream, theirs, secret }: Greeted,
 ) {
     let peer = theirs.from;
@@ -90,7 +90,7 @@ pub(super) async fn carry(
     };
     match link::run(
         links,
-        (peer, matches!(group, Subject::Message(_))),
+        (peer, matches!(group, LinkKind::Message(_))),
         theirs.release,
         stream,
         is_allowed,

@@ -18,7 +18,7 @@ const LOOKUP: Duration = Duration::from_secs(2);
 /// A peer that stays out of reach for this long gets a warning.
 const OUTAGE: Duration = Duration::from_secs(2);
 
-type Lookup = Result<Vec<SocketAddr>, String>;
+type Resolved = Result<Vec<SocketAddr>, String>;
 
 /// One for each other member.
 #[derive(Default)]
@@ -58,7 +58,7 @@ pub struct Contact {
     /// 0 for an address in `join`, where any member may answer.
     pub node_id: u64,
     /// The last lookup: of which name, when, and what it gave.
-    lookup: futures_util::lock::Mutex<Option<(String, Instant, Lookup)>>,
+    lookup: futures_util::lock::Mutex<Option<(String, Instant, Resolved)>>,
     reach: Mutex<Reach>,
     /// The process that is taken for this peer, or [`Contact::NOBODY`].
     process: AtomicU64,
@@ -146,7 +146,7 @@ impl Contact {
         self.reach.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    async fn resolve(&self) -> Lookup {
+    async fn resolve(&self) -> Resolved {
         let name = self.address();
         if let Ok(address) = name.parse() {
             return Ok(vec![address]);

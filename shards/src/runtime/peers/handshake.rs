@@ -16,11 +16,11 @@ use futures_lite::{AsyncReadExt, AsyncWriteExt};
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-use super::Subject;
+use super::LinkKind;
 use super::secrets::Secret;
 use crate::model::ShardId;
 use crate::model::bootstrap::Phase;
-use crate::runtime::{GroupName, Stream, random};
+use crate::runtime::{BoxedStream, GroupName, random};
 use crate::stored::hello::Hello;
 use crate::stored::{decode, encode};
 
@@ -66,12 +66,12 @@ pub(super) enum Refused {
     Unformed,
 }
 
-pub(super) fn preamble(group: Option<Subject>) -> Preamble {
+pub(super) fn preamble(group: Option<LinkKind>) -> Preamble {
     let group = match group {
         None => INQUIRY,
-        Some(Subject::Group(GroupName::Catalog)) => CATALOG,
-        Some(Subject::Group(GroupName::Shard(shard))) => shard.0,
-        Some(Subject::Message(core)) => RPC + core,
+        Some(LinkKind::Group(GroupName::Catalog)) => CATALOG,
+        Some(LinkKind::Group(GroupName::Shard(shard))) => shard.0,
+        Some(LinkKind::Message(core)) => RPC + core,
     };
     let mut preamble = [0; 12];
     preamble[..8].copy_from_slice(MAGIC);
@@ -79,16 +79,16 @@ pub(super) fn preamble(group: Option<Subject>) -> Preamble {
     preamble
 }
 
-pub(super) fn parse_preamble(preamble: &Preamble) -> Result<Option<Subject>, Refused> {
+pub(super) fn parse_preamble(preamble: &Preamble) -> Result<Option<LinkKind>, Refused> {
     let number = |at: usize| u16::from_le_bytes([preamble[at], preamble[at + 1]]);
     match (preamble.starts_with(MAGIC), number(8), number(10)) {
         (true, format, _) if format > FORMAT => Err(Refused::Newer(format)),
         (true, format, _) if format < FORMAT => Err(Refused::Older(format)),
         (true, _, INQUIRY) => Ok(None),
-        (true, _, CATALOG) => Ok(Some(Subject::Group(GroupName::Catalog))),
-        (true, _, number @ RPC..) => Ok(Some(Subject::Message(number - RPC))),
+        (true, _, CATALOG) => Ok(Some(LinkKind::Group(GroupName::Catalog))),
+        (true, _, number @ RPC..) => Ok(Some(LinkKind::Message(number - RPC))),
         (true, _, shard) if shard < crate::model::MAX_SHARDS => {
-            Ok(Some(Subject::Group(GroupName::Shard(ShardId(shard)))))
+            Ok(Some(LinkKind::Group(GroupName::Shard(ShardId(shard)))))
         }
         _ => Err(Refused::NotAPeer),
     }
@@ -103,7 +103,7 @@ pub(super) struct Handshake<'a> {
 }
 
 impl Handshake<'_> {
-    pub async fn call(&self, stream: &mut Stream, secret: &Secret) -> Result<Hello, Refused> {
+    pub async fn call(&self, stream: &mut BoxedStream, secret: &Secret) -> Result<Hello, Refused> {
         let (own_nonce, mut challenge) = (nonce(), [0; 16]);
         stream.read_exact(&mut challenge).await?;
         self.prove(stream, secret, b"caller", [own_nonce, challenge]).await?;
@@ -118,7 +118,7 @@ impl Handshake<'_> {
     /// about a caller that belongs here.
     pub async fn answer(
         mut self,
-        stream: &mut Stream,
+        stream: &mut BoxedStream,
         secrets: &[Secret],
         is_duplicate: impl AsyncFnOnce(&Hello) -> bool,
     ) -> Result<(Hello, Secret), Refused> {
@@ -163,7 +163,7 @@ impl Handshake<'_> {
 
     async fn prove(
         &self,
-        stream: &mut Stream,
+        stream: &mut BoxedStream,
         secret: &[u8],
         part: &[u8],
         nonces: [[u8; 16]; 2],
@@ -177,7 +177,7 @@ impl Handshake<'_> {
 
     async fn verify(
         &self,
-        stream: &mut Stream,
+        stream: &mut BoxedStream,
         secrets: &[Secret],
         part: &[u8],
         own_nonce: [u8; 16],

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use futures_lite::io::{BufReader, split};
 use futures_lite::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, FutureExt};
 
-use crate::runtime::Stream;
+use crate::runtime::BoxedStream;
 use crate::runtime::inbox::Inbox;
 use crate::stored::hello::Release;
 use crate::stored::peer::{BadFrame, MAX_FRAME_BYTES, Packet};
@@ -38,11 +38,11 @@ pub enum Arrival {
 #[derive(Default)]
 pub struct Links {
     pub arrivals: Inbox<Arrival>,
-    pub open: RefCell<BTreeMap<u64, Rc<Link>>>,
+    pub open: RefCell<BTreeMap<u64, Rc<PeerLink>>>,
 }
 
 #[derive(Default)]
-pub struct Link {
+pub struct PeerLink {
     is_rpc: bool,
     queue: Inbox<Packet>,
     queued_bytes: Cell<usize>,
@@ -51,7 +51,7 @@ pub struct Link {
     replaced: Inbox<()>,
 }
 
-impl Link {
+impl PeerLink {
     /// Queues a packet, if there is room.
     pub fn send(&self, packet: Packet) -> bool {
         if self.is_rpc && (self.overflowed.get() || self.queued_bytes.get() >= RPC_MAX_BYTES) {
@@ -103,7 +103,7 @@ impl Link {
 
 async fn read(
     links: &Links,
-    link: &Link,
+    link: &PeerLink,
     peer: u64,
     stream: impl AsyncRead + Unpin,
     is_allowed: impl Fn() -> bool,
@@ -147,10 +147,10 @@ pub(super) async fn run(
     links: &Links,
     (peer, is_rpc): (u64, bool),
     release: Release,
-    stream: Stream,
+    stream: BoxedStream,
     is_allowed: impl Fn() -> bool,
 ) -> io::Result<()> {
-    let link = Rc::new(Link { is_rpc, ..Link::default() });
+    let link = Rc::new(PeerLink { is_rpc, ..PeerLink::default() });
     if let Some(old) = links.open.borrow_mut().insert(peer, link.clone()) {
         old.end();
     }
@@ -181,7 +181,7 @@ mod tests {
         let crc = crc32fast::hash(&unknown).to_le_bytes();
         let known = Packet::from(PeerMessage::Rejoin { nonce: 1 }).head();
         let frames = [&6_u32.to_le_bytes()[..], &crc, &unknown, &known].concat();
-        let (links, link) = (Links::default(), Link::default());
+        let (links, link) = (Links::default(), PeerLink::default());
         let ended =
             glommio::LocalExecutor::default().run(read(&links, &link, 2, &frames[..], || true));
         assert_eq!(

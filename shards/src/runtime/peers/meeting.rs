@@ -11,7 +11,7 @@ use crate::runtime::error::removed;
 use crate::runtime::superblock::superseded;
 use crate::runtime::{Core, JOIN_NOTICE, NodeError};
 use crate::stored::hello::Hello;
-use crate::stored::superblock::Fate;
+use crate::stored::superblock::NodeFate;
 
 pub(super) fn learn(core: &Core, theirs: &Hello) {
     let (shared, superblock) = (&core.0.shared, core.0.shared.superblock());
@@ -34,14 +34,14 @@ pub(super) fn learn(core: &Core, theirs: &Hello) {
         && superblock.member_count() == 1
         && !superblock.lineage.former_clusters.contains(&by);
     if theirs.lineage.former_clusters.contains(&ours.cluster_id) {
-        shared.end(record(Fate::Superseded(by)).and(Err(superseded(by))));
+        shared.end(record(NodeFate::Superseded(by)).and(Err(superseded(by))));
     } else if is_claimed && !shared.settings.join().is_empty() {
         shared.end(Err(NodeError::Mismatch(format!(
             "data_dir holds another cluster's data than that of {by:016x}, which has this node as a member; \
              give it an empty data_dir"
         ))));
     } else if is_claimed && superblock.fate.is_none() {
-        record(Fate::Claimed(by)).unwrap_or_else(|error| shared.end(Err(error)));
+        record(NodeFate::Claimed(by)).unwrap_or_else(|error| shared.end(Err(error)));
         stop_writes(core, by);
     }
 }

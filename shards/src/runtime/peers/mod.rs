@@ -18,4 +18,4 @@ pub use self::handshake::Preamble;
 pub use self::link::{Arrival, Links};
 pub use self::meeting::stop_writes;
 pub use self::secrets::{Secret, Secrets};
-pub use self::subject::Subject;
+pub use self::subject::LinkKind;

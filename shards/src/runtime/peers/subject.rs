@@ -5,13 +5,13 @@ use std::fmt;
 use crate::model::{GroupName, Members};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Subject {
+pub enum LinkKind {
     Group(GroupName),
     /// The RPC messages of the caller's executor with this number.
     Message(u16),
 }
 
-impl Subject {
+impl LinkKind {
     /// Whether two nodes need such a link.
     pub(super) fn links(self, members: &Members, nodes: [u64; 2]) -> bool {
         match self {
@@ -22,7 +22,7 @@ impl Subject {
     }
 }
 
-impl fmt::Display for Subject {
+impl fmt::Display for LinkKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Group(group) => group.fmt(f),

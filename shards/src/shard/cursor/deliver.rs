@@ -24,7 +24,7 @@ pub struct Round {
 
 /// Why a cursor delivered no more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stop {
+pub enum StopReason {
     /// It has nothing more for now.
     Idle,
     /// It has had its share, or the credit grant is spent.
@@ -45,13 +45,22 @@ impl Round {
 
     /// Takes the credit for a message.
     #[inline]
-    fn spend(&mut self, message: &Message<'_>, suspect: bool, first: bool) -> Result<(), Stop> {
+    fn spend(
+        &mut self,
+        message: &Message<'_>,
+        suspect: bool,
+        first: bool,
+    ) -> Result<(), StopReason> {
         let (credit_grant, content) = (&mut self.credit_grant, &message.content);
         let bytes = content.value.len() as u64;
         if suspect || bytes > credit_grant.value_bytes {
             let covered = !suspect && bytes <= credit_grant.first_bytes;
             if !first || !(covered || credit_grant.idle) {
-                return Err(if suspect { Stop::Alone } else { Stop::Wants(bytes as u32) });
+                return Err(if suspect {
+                    StopReason::Alone
+                } else {
+                    StopReason::Wants(bytes as u32)
+                });
             }
             (self.alone, credit_grant.count) = (!covered, 1);
         }
@@ -72,21 +81,21 @@ impl Cursor {
         last: u64,
         cached: impl Fn(u64) -> Option<Batch>,
         context: &mut CursorContext,
-    ) -> Stop {
+    ) -> StopReason {
         self.leases.select(round.credit_grant.member);
         let until = round.credit_grant.count.saturating_sub(share);
         let stop = loop {
             self.skip_settled();
             if !self.has_work(last) {
-                break Stop::Idle;
+                break StopReason::Idle;
             }
             if round.is_spent() || round.credit_grant.count <= until {
-                break Stop::More;
+                break StopReason::More;
             }
             let sequence = self.redeliveries.next().unwrap_or(self.next);
             let batch = self.held_copy(sequence).or_else(|| cached(sequence));
             let Some(batch) = batch.or_else(|| self.read_ahead.find(sequence).cloned()) else {
-                break Stop::Load(sequence);
+                break StopReason::Load(sequence);
             };
             if batch.body().is_empty() {
                 self.pass_gap(sequence, batch.header.last());
@@ -101,7 +110,7 @@ impl Cursor {
             }
         };
         self.read_ahead.mark_used(context.now.ms());
-        self.has_turn = !matches!(stop, Stop::Idle | Stop::Load(_));
+        self.has_turn = !matches!(stop, StopReason::Idle | StopReason::Load(_));
         stop
     }
 
@@ -137,7 +146,7 @@ impl Cursor {
         until: u32,
         batch: &Batch,
         context: &mut CursorContext,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), StopReason> {
         let (first, position) = self.next_position;
         let known = first == batch.header.first && position.sequence(batch) <= self.next;
         let mut messages =
@@ -186,7 +195,7 @@ impl Cursor {
         until: u32,
         batch: &Batch,
         context: &mut CursorContext,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), StopReason> {
         let messages = seek(batch, Position::default(), first);
         let attempts = self.ack_state.tries(first).attempts;
         let mut run = self.start_run(batch, messages.cursor(), attempts.saturating_add(1), context);

@@ -33,7 +33,7 @@ struct Unheld {
 
 /// Keys go by a seeded 64-bit hash. Two that collide only wait for each other.
 #[derive(Debug, Default)]
-pub struct Keys {
+pub struct BusyKeys {
     hasher: foldhash::quality::RandomState,
     /// The messages that the cursor has passed, until their settling is committed.
     admitted: BTreeMap<u64, Admitted>,
@@ -55,7 +55,7 @@ pub struct Keys {
     unheld: Option<Unheld>,
 }
 
-impl Keys {
+impl BusyKeys {
     fn hash(&self, key: &[u8]) -> u64 {
         if key.is_empty() { KEYLESS } else { self.hasher.hash_one(key) | 1 }
     }

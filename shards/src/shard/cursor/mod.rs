@@ -20,11 +20,11 @@ mod visibility;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use self::context::CursorContext;
-pub use self::deliver::{Round, Stop};
+pub use self::deliver::{Round, StopReason};
 pub use self::holders::Ended;
 use self::holders::Holders;
-use self::keys::Keys;
-use self::ownership::Ownership;
+use self::keys::BusyKeys;
+use self::ownership::Handover;
 pub use self::ownership::Target;
 use self::read_ahead::ReadAhead;
 pub use self::read_ahead::ReadResult;
@@ -59,11 +59,11 @@ pub struct Cursor {
     /// When each unsettled message was first taken from a queue, by the wall clock.
     first_taken_ms: BTreeMap<u64, u64>,
     /// Only a cursor of an ordered group has these.
-    keys: Option<Box<Keys>>,
+    keys: Option<Box<BusyKeys>>,
     /// Acknowledged since the last control record: each range's first, and how many more follow.
     acked: Vec<(u64, u64)>,
     read_ahead: ReadAhead,
-    ownership: Ownership,
+    ownership: Handover,
     /// Whether it is in line for a credit grant.
     has_turn: bool,
     /// Redeliveries since the node started.
@@ -104,11 +104,11 @@ impl Cursor {
         fits
     }
 
-    pub fn ownership(&self) -> &Ownership {
+    pub fn ownership(&self) -> &Handover {
         &self.ownership
     }
 
-    pub fn ownership_mut(&mut self) -> &mut Ownership {
+    pub fn ownership_mut(&mut self) -> &mut Handover {
         &mut self.ownership
     }
 

@@ -9,7 +9,7 @@ use crate::state::{ControlRecord, CursorKey};
 
 #[derive(Debug, Default)]
 pub struct Cursors {
-    cursors: FnvHashMap<CursorKey, (Cursor, Listing)>,
+    cursors: FnvHashMap<CursorKey, (Cursor, ListedOn)>,
     /// Those that have changed since they were last reviewed.
     touched: Vec<CursorKey>,
     /// Those with ACKs that are in no control record yet.
@@ -20,7 +20,7 @@ pub struct Cursors {
 
 /// Which of those lists a cursor is on.
 #[derive(Debug, Default)]
-struct Listing {
+struct ListedOn {
     is_touched: bool,
     has_acks: bool,
     armed_ms: Option<u64>,
@@ -75,7 +75,7 @@ impl Cursors {
 
     pub fn insert(&mut self, cursor: Cursor) {
         assert!(
-            self.cursors.insert(cursor.key(), (cursor, Listing::default())).is_none(),
+            self.cursors.insert(cursor.key(), (cursor, ListedOn::default())).is_none(),
             "a cursor is opened once"
         );
     }

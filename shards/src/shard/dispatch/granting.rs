@@ -5,7 +5,7 @@ use super::held_budget::HeldBudget;
 use super::members::Turns;
 use crate::messages::Next;
 use crate::shard::cache::BatchCache;
-use crate::shard::cursor::{CursorContext, Round, Stop};
+use crate::shard::cursor::{CursorContext, Round, StopReason};
 use crate::state::ShardState;
 
 /// A cursor's turn is at least this many messages, so that its ACKs can be cumulative.
@@ -37,13 +37,13 @@ pub fn spend(
         let stop = cursor.deliver(round, share, partition.last, cached, context);
         held.account(cursor);
         match stop {
-            Stop::Idle | Stop::More => {}
-            Stop::Load(sequence) => {
+            StopReason::Idle | StopReason::More => {}
+            StopReason::Load(sequence) => {
                 cache.request(cursor, sequence);
                 reads += 1;
             }
-            Stop::Wants(bytes) => blocked = Some(Next::Wants(bytes)),
-            Stop::Alone => blocked = Some(Next::Alone),
+            StopReason::Wants(bytes) => blocked = Some(Next::Wants(bytes)),
+            StopReason::Alone => blocked = Some(Next::Alone),
         }
         if cursor.has_turn() {
             // A blocked cursor keeps its turn, or a large message would never get one.
@@ -52,7 +52,7 @@ pub fn spend(
         let is_on_disk =
             |next: &u64| *next <= partition.last && cache.in_tail(key.partition, *next).is_none();
         // Reading on could evict the very message that it waits to deliver, again and again.
-        let is_blocked = matches!(stop, Stop::Wants(_) | Stop::Alone);
+        let is_blocked = matches!(stop, StopReason::Wants(_) | StopReason::Alone);
         if let Some(next) = cursor.prefetch().filter(|next| !is_blocked && is_on_disk(next)) {
             cache.request(cursor, next);
         }

@@ -14,7 +14,7 @@ use crate::state::CursorKey;
 #[derive(Debug, Default)]
 pub struct HeldBudget {
     max_bytes: u64,
-    claims: FnvHashMap<CursorKey, Claim>,
+    claims: FnvHashMap<CursorKey, HeldShare>,
     bytes: u64,
     /// The ordered cursors that have a member.
     cursors: u64,
@@ -26,7 +26,7 @@ pub struct HeldBudget {
 
 /// An ordered cursor's part, as it was last counted.
 #[derive(Clone, Copy, Debug, Default)]
-struct Claim {
+struct HeldShare {
     bytes: u64,
     /// Whether it had a member.
     owned: bool,
@@ -75,12 +75,12 @@ impl HeldBudget {
         cursor.allow(self.common_room_bytes().max(self.assured_bytes().saturating_sub(bytes)));
         let wanted_bytes = cursor.wanted_bytes();
         self.paused.extend(wanted_bytes.map(|wanted| (wanted, cursor.key())));
-        self.claims.insert(cursor.key(), Claim { bytes, owned, wanted_bytes });
+        self.claims.insert(cursor.key(), HeldShare { bytes, owned, wanted_bytes });
     }
 
     /// Stops counting a cursor, and returns what it held.
     pub fn forget(&mut self, key: CursorKey) -> u64 {
-        let Claim { bytes, owned, wanted_bytes } = self.claims.remove(&key).unwrap_or_default();
+        let HeldShare { bytes, owned, wanted_bytes } = self.claims.remove(&key).unwrap_or_default();
         (self.bytes, self.cursors) = (self.bytes - bytes, self.cursors - u64::from(owned));
         wanted_bytes.map(|wanted| self.paused.remove(&(wanted, key)));
         bytes

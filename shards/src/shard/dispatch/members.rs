@@ -14,12 +14,12 @@ use crate::state::CursorKey;
 
 /// A member is listed for as long as it owns a cursor.
 #[derive(Debug, Default)]
-pub struct Members {
-    members: FnvHashMap<MemberId, Member>,
+pub struct Assignees {
+    members: FnvHashMap<MemberId, Assignee>,
 }
 
 #[derive(Debug)]
-pub struct Member {
+pub struct Assignee {
     subscriber: Subscriber,
     partitions: BTreeSet<PartitionId>,
     pub turns: Turns,
@@ -85,8 +85,8 @@ impl Turns {
     }
 }
 
-impl Members {
-    pub fn get_mut(&mut self, member: MemberId) -> Option<&mut Member> {
+impl Assignees {
+    pub fn get_mut(&mut self, member: MemberId) -> Option<&mut Assignee> {
         self.members.get_mut(&member)
     }
 
@@ -103,7 +103,7 @@ impl Members {
         if !cursor.rules().is_shared()
             && let Some(subscriber) = cursor.ownership_mut().assign(partition, context, out)
         {
-            let new = || Member::new(subscriber, group);
+            let new = || Assignee::new(subscriber, group);
             let member = self.members.entry(subscriber.member).or_insert_with(new);
             assert_eq!(member.turns.group, group, "a member belongs to one group");
             member.partitions.insert(partition);
@@ -152,7 +152,7 @@ impl Members {
     }
 }
 
-impl Member {
+impl Assignee {
     fn new(subscriber: Subscriber, group: GroupId) -> Self {
         let (partitions, announced, awaits_ready) = Default::default();
         Self { subscriber, partitions, turns: Turns::new(group), announced, awaits_ready }

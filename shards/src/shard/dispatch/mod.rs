@@ -25,7 +25,7 @@ use mortarmq_storage::record::Batch;
 use self::cursors::Cursors;
 use self::dead_lettering::move_dead_letters;
 use self::held_budget::HeldBudget;
-use self::members::Members;
+use self::members::Assignees;
 use self::pool::Pool;
 use self::roster::Roster;
 use super::cache::{BatchCache, Read, ReadResult};
@@ -41,7 +41,7 @@ pub struct Dispatcher {
     cursors: Cursors,
     roster: Roster,
     /// Those that own cursors.
-    members: Members,
+    members: Assignees,
     /// Every group that has members or pollers has one, which is unused unless the group is shared.
     pools: FnvHashMap<GroupId, Pool>,
     /// The pools in which each connection may be waiting to take.
@@ -59,7 +59,7 @@ impl Dispatcher {
             policy,
             cursors: Cursors::default(),
             roster: Roster::default(),
-            members: Members::default(),
+            members: Assignees::default(),
             pools: FnvHashMap::default(),
             waiting: BTreeSet::new(),
             cache: BatchCache::new(budget_bytes),

@@ -10,7 +10,7 @@ use crate::shard::outgoing::Outgoing;
 const RETRIES_MAX: usize = 1024;
 
 /// A partition, a delivery id and a sequence.
-type Delivery = (PartitionId, u64, u64);
+type TakenMessage = (PartitionId, u64, u64);
 
 #[derive(Debug, Default)]
 pub struct Pollers {
@@ -22,7 +22,7 @@ pub struct Pollers {
     called: BTreeSet<ConnectionId>,
     /// Those that wait for a read.
     loaders: BTreeSet<ConnectionId>,
-    recent: VecDeque<(DedupId, Vec<Delivery>)>,
+    recent: VecDeque<(DedupId, Vec<TakenMessage>)>,
     /// When one last came, in the node's uptime.
     pub seen_ms: Option<u64>,
 }
@@ -74,7 +74,7 @@ impl Pollers {
     }
 
     /// Forgets what the take with this id got, and returns that.
-    pub fn recall(&mut self, id: DedupId) -> Vec<Delivery> {
+    pub fn recall(&mut self, id: DedupId) -> Vec<TakenMessage> {
         let at = self.recent.iter().position(|(known, _)| *known == id);
         at.and_then(|at| self.recent.remove(at))
             .map(|(_, deliveries)| deliveries)

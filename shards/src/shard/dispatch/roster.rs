@@ -12,7 +12,7 @@ use crate::shard::outgoing::Outgoing;
 const UNREAD_GRACE_MS: u64 = 100;
 
 #[derive(Debug)]
-pub struct Listed {
+pub struct RosterEntry {
     pub connection: ConnectionId,
     pub group: GroupId,
     /// If so, it may hold leases, and its connection will say when it is gone.
@@ -22,7 +22,7 @@ pub struct Listed {
     unread_until_ms: u64,
 }
 
-impl Listed {
+impl RosterEntry {
     /// The broker has `stopped` reading its connection, or has resumed.
     pub fn set_unread(&mut self, stopped: bool, now_ms: u64) {
         self.unread_until_ms = if stopped { u64::MAX } else { now_ms + UNREAD_GRACE_MS };
@@ -34,14 +34,14 @@ impl Listed {
 }
 
 #[derive(Debug, Default)]
-pub struct Roster(FnvHashMap<MemberId, Listed>);
+pub struct Roster(FnvHashMap<MemberId, RosterEntry>);
 
 impl Roster {
-    pub fn get(&self, member: MemberId) -> Option<&Listed> {
+    pub fn get(&self, member: MemberId) -> Option<&RosterEntry> {
         self.0.get(&member)
     }
 
-    pub fn get_mut(&mut self, member: MemberId) -> Option<&mut Listed> {
+    pub fn get_mut(&mut self, member: MemberId) -> Option<&mut RosterEntry> {
         self.0.get_mut(&member)
     }
 
@@ -52,7 +52,7 @@ impl Roster {
     /// Returns whether the member is new.
     pub fn add(&mut self, Subscriber { member, connection }: Subscriber, group: GroupId) -> bool {
         let is_new = !self.0.contains_key(&member);
-        self.0.entry(member).or_insert(Listed {
+        self.0.entry(member).or_insert(RosterEntry {
             connection,
             group,
             has_granted: false,
@@ -61,7 +61,7 @@ impl Roster {
         is_new
     }
 
-    pub fn remove(&mut self, member: MemberId) -> Option<Listed> {
+    pub fn remove(&mut self, member: MemberId) -> Option<RosterEntry> {
         self.0.remove(&member)
     }
 

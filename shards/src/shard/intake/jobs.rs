@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::{Destination, Intake, repeat_of};
-use crate::content::envelope::Envelope;
+use crate::content::envelope::Delayed;
 use crate::content::message::Content;
 use crate::content::sqs::Extension;
 use crate::messages::{Extras, Outcome, Publish};
@@ -83,7 +83,7 @@ impl Intake {
         }
         to.quotas.admit(partition.topic(), content.len() + ENVELOPE_BYTES)?;
         appender.take_seq(origin);
-        let envelope = Envelope {
+        let envelope = Delayed {
             partition: partition.number(),
             due_ms: to.now.unix_us.div_ceil(1000) + delay_ms,
             is_idempotent: origin.producer != 0,

@@ -20,7 +20,7 @@ use super::intake::{Intake, Recall, Waiter};
 use super::leadership::Leadership;
 use super::outgoing::Outgoing;
 use super::proposal::Proposal;
-use super::queries::{Queries, QueryContext, Reply};
+use super::queries::{Queries, QueryContext, QueryReply};
 use super::quota::Quotas;
 use super::salvage;
 use super::scheduler::Scheduler;
@@ -255,7 +255,7 @@ impl Shard {
         &mut self,
         reply_to: ReplyTo,
         partition: PartitionId,
-        step: impl FnOnce(&mut Queries, QueryContext<'_>) -> Result<Reply, RequestError>,
+        step: impl FnOnce(&mut Queries, QueryContext<'_>) -> Result<QueryReply, RequestError>,
     ) {
         // A redrive cannot be staged behind a command. That could delete the partition, or create a
         // group that would see the copy before it is addressed to another.
@@ -266,11 +266,11 @@ impl Shard {
         let proposal = error.map_or(Ok(&mut self.proposal), Err);
         let context = QueryContext { state, dispatcher, proposal, now: self.now };
         let result = match step(&mut self.queries, context) {
-            Ok(Reply::Reading) => return,
-            Ok(Reply::OnCommit(answer)) => {
+            Ok(QueryReply::Reading) => return,
+            Ok(QueryReply::OnCommit(answer)) => {
                 return self.await_commit(Waiter::Ask(reply_to, ShardAnswer::Query(answer)));
             }
-            Ok(Reply::Now(answer)) => Ok(answer),
+            Ok(QueryReply::Now(answer)) => Ok(answer),
             Err(error) => Err(error),
         };
         self.out.answer(reply_to, result.map(ShardAnswer::Query));

@@ -14,7 +14,7 @@ use foldhash::fast::FixedState;
 use mortarmq_storage::record::{PayloadWriter, StreamId};
 
 use self::pending_state::PendingState;
-use self::slots::Slots;
+use self::slots::StagedStreams;
 use crate::model::{BucketId, Origin, PartitionId, StreamKind};
 use crate::state::{ControlRecord, Receipt, ShardState, Step};
 use crate::stored::Control;
@@ -23,7 +23,7 @@ use crate::stored::Control;
 pub struct Proposal {
     /// Each with the number of its slot, if it has messages in this entry.
     pending_states: HashMap<StreamId, (PendingState, Option<u32>), FixedState>,
-    slots: Slots,
+    slots: StagedStreams,
     /// The records that must precede the batches, and those that follow them.
     preface: Vec<ControlRecord>,
     records: Vec<ControlRecord>,
@@ -36,7 +36,7 @@ pub struct Appender<'a> {
     stream: StreamId,
     pending_state: &'a mut PendingState,
     slot: &'a mut Option<u32>,
-    slots: &'a mut Slots,
+    slots: &'a mut StagedStreams,
 }
 
 impl Appender<'_> {

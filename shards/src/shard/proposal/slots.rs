@@ -14,14 +14,14 @@ const POOL_BYTES: usize = 4 << 20;
 
 /// One slot for each partition that has messages.
 #[derive(Debug, Default)]
-pub struct Slots {
-    slots: Vec<Slot>,
+pub struct StagedStreams {
+    slots: Vec<StagedStream>,
     pool: Vec<Vec<u8>>,
     bytes: usize,
 }
 
 #[derive(Debug)]
-struct Slot {
+struct StagedStream {
     stream: StreamId,
     first: u64,
     count: u32,
@@ -35,12 +35,12 @@ struct Slot {
     batch_ends: Vec<(usize, u32)>,
 }
 
-impl Slots {
+impl StagedStreams {
     /// Starts a partition's slot at the sequence `first`, and returns its number.
     pub fn open(&mut self, stream: StreamId, first: u64) -> u32 {
         let (body, previous) = (self.pool.pop().unwrap_or_default(), Origin::default());
         let (count, borrowed, open_bytes, batch_ends) = Default::default();
-        self.slots.push(Slot {
+        self.slots.push(StagedStream {
             stream,
             first,
             count,

@@ -39,7 +39,7 @@ pub struct QueryContext<'a> {
 }
 
 /// What a query has come to.
-pub enum Reply {
+pub enum QueryReply {
     Now(QueryAnswer),
     /// The answer is true once the next entry is committed.
     OnCommit(QueryAnswer),
@@ -54,9 +54,9 @@ impl Queries {
         id: PartitionId,
         query: Query,
         context: QueryContext<'_>,
-    ) -> Result<Reply, RequestError> {
+    ) -> Result<QueryReply, RequestError> {
         let partition = context.state.partitions.get(&id).ok_or(RequestError::UnknownTopic)?;
-        Ok(Reply::Now(match query {
+        Ok(QueryReply::Now(match query {
             Query::Read(from) => match partition.readable_from(from) {
                 Some(from) => return Ok(self.read(reply_to, id, from)),
                 None => page(Some(partition), from, Vec::new()),
@@ -102,14 +102,14 @@ impl Queries {
         (partition, from): (PartitionId, u64),
         result: ReadResult,
         context: QueryContext<'_>,
-    ) -> Result<Reply, RequestError> {
+    ) -> Result<QueryReply, RequestError> {
         if self.interrupted.remove(&reply_to) {
             return Err(context.proposal.err().unwrap_or(RequestError::Busy));
         }
         match (result, self.redrives.remove(&reply_to)) {
             (Ok(batches), None) => {
                 let partition = context.state.partitions.get(&partition);
-                Ok(Reply::Now(page(partition, from, batches)))
+                Ok(QueryReply::Now(page(partition, from, batches)))
             }
             (Ok(batches), Some(redrive)) if !batches.is_empty() => {
                 self.redrive(reply_to, redrive, &batches, context)
@@ -129,7 +129,7 @@ impl Queries {
         self.redriver = Redriver::default();
     }
 
-    fn read(&mut self, reply_to: ReplyTo, partition: PartitionId, from: u64) -> Reply {
+    fn read(&mut self, reply_to: ReplyTo, partition: PartitionId, from: u64) -> QueryReply {
         let purpose = Purpose::Query(reply_to, partition);
         self.reads.push_back(Read {
             stream: partition.stream(),
@@ -137,7 +137,7 @@ impl Queries {
             max_bytes: PAGE_BYTES,
             purpose,
         });
-        Reply::Reading
+        QueryReply::Reading
     }
 
     fn redrive(
@@ -146,9 +146,9 @@ impl Queries {
         mut redrive: Redrive,
         batches: &[Batch],
         context: QueryContext<'_>,
-    ) -> Result<Reply, RequestError> {
+    ) -> Result<QueryReply, RequestError> {
         match self.redriver.copy(&mut redrive, batches, context.state, context.proposal?) {
-            None => Ok(Reply::OnCommit(redrive.answer())),
+            None => Ok(QueryReply::OnCommit(redrive.answer())),
             Some((dlq, letter)) => {
                 self.redrives.insert(reply_to, redrive);
                 Ok(self.read(reply_to, dlq, letter))

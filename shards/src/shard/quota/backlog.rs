@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 /// Consecutive messages, which begin after those of the run before.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Run {
+pub struct SizedRun {
     last: u64,
     bytes: u64,
     /// It stands for a whole file's messages, whose sizes may differ a lot.
@@ -19,14 +19,14 @@ pub struct Backlog {
     /// The first run begins after this sequence.
     start: u64,
     floor: u64,
-    runs: VecDeque<Run>,
+    runs: VecDeque<SizedRun>,
     run_bytes: u64,
 }
 
 impl Backlog {
     /// The messages after `floor`, given the last sequence and the size of each file's part.
     pub fn of_files(floor: u64, files: Vec<(u64, u64)>) -> Self {
-        let run = |(last, bytes)| Run { last, bytes, coarse: true };
+        let run = |(last, bytes)| SizedRun { last, bytes, coarse: true };
         let runs: VecDeque<_> = files.into_iter().map(run).collect();
         Self { start: floor, floor, run_bytes: runs.iter().map(|run| run.bytes).sum(), runs }
     }
@@ -55,7 +55,7 @@ impl Backlog {
             Some(back) if !back.coarse && !begun && back.bytes + bytes <= grain_bytes => {
                 (back.last, back.bytes) = (last, back.bytes + bytes);
             }
-            _ => self.runs.push_back(Run { last, bytes, coarse: false }),
+            _ => self.runs.push_back(SizedRun { last, bytes, coarse: false }),
         }
         self.run_bytes += bytes;
     }
@@ -78,7 +78,7 @@ impl Backlog {
 
     /// Replaces the coarse run that ends at `last` with a finer account of the same messages.
     pub fn refine(&mut self, last: u64, mut finer: Self) {
-        let is_same = |front: &mut Run| front.coarse && front.last == last;
+        let is_same = |front: &mut SizedRun| front.coarse && front.last == last;
         if finer.floor > self.floor {
             return;
         }

@@ -19,7 +19,7 @@ use self::search::Search;
 use self::wheel::Wheel;
 use super::cache::{Purpose, Read, ReadResult};
 use super::proposal::Proposal;
-use crate::content::envelope::Envelope;
+use crate::content::envelope::Delayed;
 use crate::content::message::Messages;
 use crate::messages::{QueryAnswer, ReplyTo};
 use crate::model::{BucketId, Now, Origin, RequestError, TopicId};
@@ -81,7 +81,7 @@ impl Scheduler {
         topic: TopicId,
         origin: Origin,
         delay_ms: u64,
-        envelope: &Envelope<'_>,
+        envelope: &Delayed<'_>,
         proposal: &mut Proposal,
     ) {
         self.put(topic, Slot::first(delay_ms, envelope.due_ms), origin, envelope, proposal);
@@ -93,7 +93,7 @@ impl Scheduler {
         topic: TopicId,
         slot: Slot,
         origin: Origin,
-        envelope: &Envelope<'_>,
+        envelope: &Delayed<'_>,
         proposal: &mut Proposal,
     ) {
         let (id, bucket) =
@@ -180,7 +180,7 @@ impl Scheduler {
         let mut through = bucket.drained;
         for message in batches.iter().flat_map(Messages::of) {
             through = through.max(message.sequence);
-            let Some(envelope) = Envelope::of(&message).filter(|_| bucket.has(message.sequence))
+            let Some(envelope) = Delayed::of(&message).filter(|_| bucket.has(message.sequence))
             else {
                 continue;
             };

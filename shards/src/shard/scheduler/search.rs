@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BinaryHeap};
 
 use super::wheel::Wheel;
-use crate::content::envelope::Envelope;
+use crate::content::envelope::Delayed;
 use crate::messages::{Query, QueryAnswer, Rank, Scheduled};
 use crate::model::{BucketId, ShardId, TopicId};
 use crate::state::Slot;
@@ -16,7 +16,7 @@ const VALUE_BYTES: usize = 2 << 10;
 
 /// The part of a bucket that a search has yet to look at.
 #[derive(Clone, Copy, Debug)]
-pub struct Rest {
+pub struct Unsearched {
     pub slot: Slot,
     pub next: u64,
     pub last: u64,
@@ -40,7 +40,7 @@ pub struct Search {
     pub topic: TopicId,
     pub key: Option<Vec<u8>>,
     /// By the start of their slots.
-    pub rests: BTreeMap<(u64, BucketId), Rest>,
+    pub rests: BTreeMap<(u64, BucketId), Unsearched>,
     pub is_reading: bool,
     goal: Goal,
     shard: ShardId,
@@ -65,7 +65,10 @@ impl Search {
         };
         let rests =
             wheel.into_iter().flat_map(|wheel| &wheel.buckets).map(|(&slot, (id, bucket))| {
-                ((slot.start_ms(), *id), Rest { slot, next: bucket.drained + 1, last: bucket.last })
+                (
+                    (slot.start_ms(), *id),
+                    Unsearched { slot, next: bucket.drained + 1, last: bucket.last },
+                )
             });
         Self { topic, key, rests: rests.collect(), is_reading: false, goal, shard, ahead_ms }
     }
@@ -89,7 +92,7 @@ impl Search {
         &mut self,
         (id, slot): (BucketId, Slot),
         sequence: u64,
-        envelope: &Envelope<'_>,
+        envelope: &Delayed<'_>,
     ) -> bool {
         let rest = self.rests.get(&(slot.start_ms(), id));
         let content = envelope.open();

@@ -2,7 +2,7 @@
 
 use super::search::Search;
 use super::{READ_BYTES, Scheduler};
-use crate::content::envelope::Envelope;
+use crate::content::envelope::Delayed;
 use crate::content::message::Messages;
 use crate::messages::{Query, QueryAnswer, ReplyTo};
 use crate::model::{BucketId, RequestError, ShardId, TopicId};
@@ -123,7 +123,7 @@ impl Scheduler {
         };
         for message in batches.iter().flat_map(Messages::of) {
             next = next.max(message.sequence + 1);
-            let Some(envelope) = Envelope::of(&message) else { continue };
+            let Some(envelope) = Delayed::of(&message) else { continue };
             if search.key.is_some() {
                 self.fingerprints.learn(id, bucket, message.sequence, envelope.open().key);
             }

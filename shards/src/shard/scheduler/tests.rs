@@ -34,7 +34,7 @@ impl Rig {
         for &(key, delay_ms) in messages {
             let (mut content, due_ms) = (Vec::new(), at(delay_ms).unix_ms());
             Content { key: &[key], ..Content::default() }.encode(&mut content);
-            let envelope = Envelope {
+            let envelope = Delayed {
                 partition: 0,
                 due_ms,
                 is_idempotent: false,

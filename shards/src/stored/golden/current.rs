@@ -1,7 +1,7 @@
 //! The bytes of format 3. Most records have those that they had in format 2.
 
 use super::{BOOTSTRAPPED, CURSOR, READING, TOPIC, catalog, pins, state};
-use crate::content::envelope::Envelope;
+use crate::content::envelope::Delayed;
 use crate::content::message::Content;
 use crate::content::sparse::{SparseWriter, Survivor};
 use crate::content::sqs::Extension;
@@ -18,7 +18,7 @@ use crate::stored::backup::{ClusterSnapshot, LogSnapshot, Manifest, Part, Stretc
 use crate::stored::encode;
 use crate::stored::hello::Lineage;
 use crate::stored::peer::{PeerMessage, Progress, Room};
-use crate::stored::superblock::{Fate, Superblock};
+use crate::stored::superblock::{NodeFate, Superblock};
 use mortarmq_storage::Range;
 use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId, batches};
 
@@ -54,7 +54,7 @@ fn the_bytes_of_jobs_and_clocks_are_pinned() {
         |out| {
             for seq in [400, 401, 405] {
                 Origin { producer: 7, seq }.encode(Origin::default(), out);
-                Envelope {
+                Delayed {
                     partition: 0,
                     due_ms: 300,
                     is_idempotent: true,
@@ -106,7 +106,7 @@ fn the_bytes_of_queues_are_pinned() {
         Extension { sent_ns: Some(300), dedup_id: Some("d".into()), trace: None, attributes };
     pins(&extension.encode(), "0002 01ac02 010164 00 01 016e 0174 010176");
     let mut envelope = Vec::new();
-    Envelope { partition: 0, due_ms: 1, is_idempotent: false, serial: 300, content: b"" }
+    Delayed { partition: 0, due_ms: 1, is_idempotent: false, serial: 300, content: b"" }
         .encode(&mut envelope);
     pins(&envelope, "02 0d 0000 0100000000000000 00 2c01");
 
@@ -183,7 +183,7 @@ fn the_bytes_of_members_and_backups_are_pinned() {
     pins(&encode(&progress), "01 00 ac02 01 04");
 
     let lineage = Lineage { members: Some(Members::default()), former_clusters: vec![7] };
-    let (is_forced, fate) = (true, Some(Fate::Superseded(5)));
+    let (is_forced, fate) = (true, Some(NodeFate::Superseded(5)));
     let superblock =
         Superblock { lineage, is_forced, fate, ..Superblock::new(2, vec![2], BOOTSTRAPPED) };
     assert!(superblock.encode().ends_with(",\"later\":\"0100000000000000000000010701010205\"}\n"));

@@ -45,7 +45,7 @@ pub fn entries<T>(
 #[serde(rename_all = "PascalCase")]
 pub struct Results<T> {
     successful: Vec<Success<T>>,
-    failed: Vec<Failure>,
+    failed: Vec<FailedEntry>,
 }
 
 #[derive(Serialize)]
@@ -58,7 +58,7 @@ struct Success<T> {
 
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
-struct Failure {
+struct FailedEntry {
     id: String,
     sender_fault: bool,
     code: String,
@@ -78,7 +78,7 @@ pub fn results<T>(ids: Vec<String>, outcomes: Vec<Outcome<T>>) -> Outcome<Result
         match outcome {
             Ok(result) => results.successful.push(Success { id, result }),
             Err(fault) if fails_whole => return Err(fault),
-            Err(fault) => results.failed.push(Failure {
+            Err(fault) => results.failed.push(FailedEntry {
                 id,
                 sender_fault: fault.code.blames_sender(),
                 code: fault.code.query_name(),

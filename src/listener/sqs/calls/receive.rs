@@ -63,7 +63,7 @@ struct Shown {
 }
 
 /// What the request wants to see of each message.
-struct View<'a> {
+struct Wanted<'a> {
     queue: &'a Queue,
     region: &'a str,
     /// The queues that failed these messages, as far as the token may see them.
@@ -73,7 +73,7 @@ struct View<'a> {
     attribute_patterns: Vec<String>,
 }
 
-impl View<'_> {
+impl Wanted<'_> {
     fn wants(&self, name: &str) -> bool {
         self.attribute_patterns.iter().any(|pattern| match pattern.strip_suffix(".*") {
             Some(prefix) => name.starts_with(prefix),
@@ -228,7 +228,7 @@ pub async fn receive(call: &Call<'_>, request: Receive) -> Outcome<Received> {
             sources.insert(source);
         }
     }
-    let view = View {
+    let view = Wanted {
         sources,
         queue: &queue,
         region: call.region,

@@ -6,7 +6,7 @@ use fnv::FnvHashMap;
 
 /// A key stands in as 96 bits of a hash of all its bytes. The hash is secret, so nobody can make
 /// two collide.
-pub struct Keys {
+pub struct KeyIndex {
     hashers: [RandomState; 2],
     /// Counted from `start`.
     lasts: FnvHashMap<(u32, u32, u32), u32>,
@@ -14,7 +14,7 @@ pub struct Keys {
     most: usize,
 }
 
-impl Keys {
+impl KeyIndex {
     /// For the messages from `start` to `end`.
     pub fn new(start: u64, end: u64, budget_bytes: u64) -> Self {
         // A table has a power of two of slots, and fills seven eighths of them.

@@ -26,7 +26,7 @@ pub enum Found {
 }
 
 #[derive(Default)]
-enum Stage {
+enum PassStage {
     #[default]
     Idle,
     /// A task is running.
@@ -39,7 +39,7 @@ enum Stage {
 #[derive(Default)]
 pub struct Compactor {
     pub(super) allowance: Allowance,
-    stage: Stage,
+    stage: PassStage,
     due: VecDeque<(PartitionId, u64)>,
     /// The leader epoch in which that work began. It means nothing in another.
     leader_epoch: Option<u64>,
@@ -116,7 +116,7 @@ impl Compactor {
     }
 
     fn is_busy(&self) -> bool {
-        !matches!(self.stage, Stage::Idle) || !self.due.is_empty()
+        !matches!(self.stage, PassStage::Idle) || !self.due.is_empty()
     }
 
     /// The work of finding what is due, unless there is other work.
@@ -135,7 +135,8 @@ impl Compactor {
         if reviews.is_empty() {
             return None;
         }
-        (self.stage, self.leader_epoch, self.has_found) = (Stage::Waiting, shard.serving(), false);
+        (self.stage, self.leader_epoch, self.has_found) =
+            (PassStage::Waiting, shard.serving(), false);
         Some(Box::pin(async move {
             let mut due = Vec::new();
             for (id, review) in reviews {
@@ -147,12 +148,12 @@ impl Compactor {
 
     /// Takes a task's result, or nothing if that has failed.
     pub fn found(&mut self, found: Option<Found>) {
-        (self.stage, self.has_found) = (Stage::Idle, true);
+        (self.stage, self.has_found) = (PassStage::Idle, true);
         match found {
             Some(Found::Due(due)) => self.due = due.into(),
             Some(Found::Read(pass)) => {
                 self.allowance.read(pass.last_read_bytes);
-                self.stage = Stage::Reading(pass);
+                self.stage = PassStage::Reading(pass);
             }
             None => {}
         }
@@ -166,58 +167,62 @@ impl Compactor {
         budget_bytes: u64,
         now: Now,
     ) -> Option<Task<Result<Found>>> {
-        while self.is_busy() && !matches!(self.stage, Stage::Waiting) {
+        while self.is_busy() && !matches!(self.stage, PassStage::Waiting) {
             let state = shard.state();
             let is_allowed = |id, end| limit(id, state).is_some_and(|limit| end <= limit);
             self.stage = match std::mem::take(&mut self.stage) {
                 _ if shard.serving().is_none() || shard.serving() != self.leader_epoch => {
                     self.due.clear();
-                    Stage::Idle
+                    PassStage::Idle
                 }
-                Stage::Idle | Stage::Waiting => match self.due.pop_front() {
+                PassStage::Idle | PassStage::Waiting => match self.due.pop_front() {
                     Some((id, end)) if is_allowed(id, end) => {
-                        Stage::Reading(Box::new(Pass::new(id, end, state, budget_bytes)))
+                        PassStage::Reading(Box::new(Pass::new(id, end, state, budget_bytes)))
                     }
-                    _ => Stage::Idle,
+                    _ => PassStage::Idle,
                 },
-                Stage::Committing(pass) if state.partitions.contains_key(&pass.step.partition) => {
+                PassStage::Committing(pass)
+                    if state.partitions.contains_key(&pass.step.partition) =>
+                {
                     match state.layers.of(pass.step.partition) {
                         stack if stack.new == Some((pass.step.layer, pass.step.end)) => {
-                            Stage::Reading(pass)
+                            PassStage::Reading(pass)
                         }
-                        stack if stack.old == Some(pass.step.layer) => Stage::Idle,
-                        _ => return self.pause(Stage::Committing(pass)),
+                        stack if stack.old == Some(pass.step.layer) => PassStage::Idle,
+                        _ => return self.pause(PassStage::Committing(pass)),
                     }
                 }
-                Stage::Reading(mut pass) if is_allowed(pass.step.partition, pass.step.end) => {
+                PassStage::Reading(mut pass) if is_allowed(pass.step.partition, pass.step.end) => {
                     match pass.take_step() {
-                        Some((step, batches)) => Stage::Proposing(pass, step, batches),
+                        Some((step, batches)) => PassStage::Proposing(pass, step, batches),
                         None => {
                             let Some(bytes) = self.allowance.next_read() else {
-                                return self.pause(Stage::Reading(pass));
+                                return self.pause(PassStage::Reading(pass));
                             };
                             let read =
                                 pass.advance(state, log, bytes.min(budget_bytes as usize / 8), now);
-                            self.stage = Stage::Waiting;
+                            self.stage = PassStage::Waiting;
                             return Some(Box::pin(async { read.await.map(Found::Read) }));
                         }
                     }
                 }
-                waiting @ Stage::Proposing(..) if !shard.may_decide() => {
+                waiting @ PassStage::Proposing(..) if !shard.may_decide() => {
                     return self.pause(waiting);
                 }
-                Stage::Proposing(pass, step, batches) if is_allowed(step.partition, step.end) => {
+                PassStage::Proposing(pass, step, batches)
+                    if is_allowed(step.partition, step.end) =>
+                {
                     self.allowance.copied(batches.len());
                     shard.compact(step, batches);
-                    Stage::Committing(pass)
+                    PassStage::Committing(pass)
                 }
-                _ => Stage::Idle,
+                _ => PassStage::Idle,
             };
         }
         None
     }
 
-    fn pause<T>(&mut self, stage: Stage) -> Option<T> {
+    fn pause<T>(&mut self, stage: PassStage) -> Option<T> {
         self.stage = stage;
         None
     }

@@ -9,7 +9,7 @@ use futures_lite::future::yield_now;
 use mortarmq_storage::record::Batch;
 use mortarmq_storage::{Error, Log, Range, Result};
 
-use super::keys::Keys;
+use super::keys::KeyIndex;
 use crate::content::kafka::{as_native, key_and_value, record_batch};
 use crate::content::message::Messages;
 use crate::content::sparse::{Sparse, SparseWriter, Survivor};
@@ -25,7 +25,7 @@ const STEP_RANGES: usize = 4096;
 pub struct Pass {
     /// The one that is being made.
     pub step: Step,
-    keys: Keys,
+    keys: KeyIndex,
     /// The next message to learn the key of, and the next to copy or leave out.
     learning: u64,
     copying: u64,
@@ -39,7 +39,7 @@ pub struct Pass {
 }
 
 /// What the state says of the messages of one read.
-struct Stretch {
+struct ReadFacts {
     /// Those that count, leaving out any that were given up.
     range: Range,
     /// The redriven copies, which supersede nothing and do not stay.
@@ -60,7 +60,7 @@ impl Pass {
             stack.new.unwrap_or((blank, end.clamp(stack.last(), learning + u64::from(u32::MAX))));
         Self {
             step: Step { partition, layer, end, removed: Vec::new() },
-            keys: Keys::new(learning, end, budget_bytes),
+            keys: KeyIndex::new(learning, end, budget_bytes),
             learning,
             copying: layer.last.max(trimmed) + 1,
             is_resumed: stack.new.is_some(),
@@ -101,7 +101,7 @@ impl Pass {
             (if is_learning { self.learning } else { self.copying }).max(partition.trimmed + 1);
         let (first, last) = partition.abandoned.gaps(from, end).next().unwrap_or((end + 1, end));
         let stream = Pieces::of(id, state, log).stream_at(first);
-        let mut stretch = Stretch {
+        let mut stretch = ReadFacts {
             range: Range { stream, first, last },
             copies: partition.copies(first, last),
             ack_floor: partition.ack_floor,
@@ -128,7 +128,7 @@ impl Pass {
         }
     }
 
-    async fn learn(&mut self, batches: Vec<Batch>, stretch: &Stretch) {
+    async fn learn(&mut self, batches: Vec<Batch>, stretch: &ReadFacts) {
         self.learning = stretch.range.last + 1;
         stretch
             .each(batches, |Survivor { message, .. }, _| {
@@ -143,7 +143,7 @@ impl Pass {
             .await;
     }
 
-    async fn copy(&mut self, batches: Vec<Batch>, stretch: &Stretch) {
+    async fn copy(&mut self, batches: Vec<Batch>, stretch: &ReadFacts) {
         let Self { step, keys, writer, .. } = self;
         let writer =
             writer.get_or_insert_with(|| SparseWriter::new(step.layer.id.stream(), self.copying));
@@ -184,7 +184,7 @@ impl Pass {
     }
 }
 
-impl Stretch {
+impl ReadFacts {
     fn is_copy(&self, sequence: u64) -> bool {
         self.copies.binary_search(&sequence).is_ok()
     }
