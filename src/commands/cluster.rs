@@ -2,7 +2,7 @@
 
 use mortarmq::protocol::ErrorCode;
 use mortarmq::protocol::KeyHash;
-use mortarmq_shards::messages::{AdminAnswer, AdminRequest, ClusterStatus, Listed, MemberStatus};
+use mortarmq_shards::messages::{AdminAnswer, AdminRequest, ClusterStatus, MemberStatus, Topic};
 use mortarmq_shards::model::{Lead, MemberPhase, Order, RequestError, ScaleChange};
 use mortarmq_shards::runtime::JOIN_NOTICE;
 use serde_json::{Value, json};
@@ -50,8 +50,7 @@ fn settings(ClusterStatus { scale, members, .. }: &ClusterStatus) -> Value {
 /// The shard of each partition, and where each shard's leader takes clients if the cluster is
 /// spread.
 pub async fn routes(port: &Port, topic: String) -> Outcome {
-    let directory = port.directory(Some([&*topic].into())).await?;
-    let Listed { route, keys, .. } = directory.topics.first().ok_or(RequestError::UnknownTopic)?;
+    let Topic { route, keys, .. } = port.topic(&topic).await?;
     let known = port.shared.addresses.get();
     let address = |lead: &Option<Lead>| {
         let address = &known.nodes.get(&lead.as_ref()?.node_id)?.client;
@@ -63,7 +62,7 @@ pub async fn routes(port: &Port, topic: String) -> Outcome {
         "topic_id": route.wire_id,
         "shards": shards,
         "key_hash": settled.map(|number| KeyHash::ALL[number]),
-        "leaders": directory.map.shards.iter().map(address).collect::<Vec<_>>(),
+        "leaders": port.map.borrow().shards.iter().map(address).collect::<Vec<_>>(),
     }))
 }
 

@@ -1,12 +1,13 @@
 //! `explain`: where a message stands with each group, and what holds a group back.
 
-use mortarmq_shards::messages::{Query, QueryAnswer, Stage, Standing};
+use mortarmq_shards::messages::{Catalog, GroupKey, Query, QueryAnswer, Stage, Standing, Topic};
 use mortarmq_shards::model::report::{GroupReport, Holding, MemberReport, ProgressReport};
+use mortarmq_shards::model::{Ownership, Principal, QueueName};
 use mortarmq_shards::model::{Reason, RequestError, Tier};
 use serde_json::{Value, json};
 
 use super::listing::View;
-use super::query::{mismatch, outline, query};
+use super::query::{mismatch, query};
 use super::rejected::Outcome;
 use super::replies;
 use crate::auth::Grant;
@@ -15,11 +16,15 @@ use crate::observe::stats;
 
 pub async fn message(port: &Port, topic: &str, partition: u16, sequence: u64) -> Outcome {
     let shows_failures = port.token().allows(Grant::Consume, topic);
-    let outline = outline(port, topic).await?;
-    let answer = query(port, &outline.route, partition, Query::Explain(sequence)).await?;
+    let (route, catalog) = (port.topic(topic).await?.route, port.catalog().await);
+    let pair = [catalog.source_of(route.topic), catalog.topics.get(&route.topic.dlq())];
+    let answer = query(port, &route, partition, Query::Explain(sequence)).await?;
     let QueryAnswer::Standings(standings) = answer else { return Err(mismatch()) };
     let row = |(id, standing): &(_, Standing)| {
-        let (.., name) = outline.groups.iter().find(|(known, ..)| known == id)?;
+        let (topic, name) = pair.into_iter().flatten().find_map(|topic| {
+            Some((topic, topic.groups.iter().find(|(_, group)| group.id == *id)?.0))
+        })?;
+        is_visible(&catalog, &port.token().principal, topic, name).then_some(())?;
         let mut row = stage(standing.stage);
         (row["group"], row["attempts"]) = (json!(name), json!(standing.attempts));
         if shows_failures && let Some(detail) = &standing.detail {
@@ -33,6 +38,27 @@ pub async fn message(port: &Port, topic: &str, partition: u16, sequence: u64) ->
         reply["withheld"] = json!(true);
     }
     replies::reply(&reply)
+}
+
+/// A dead-letter subscription is named after the queue that it leads to, so it is visible only to
+/// those who may see that queue.
+fn is_visible(catalog: &Catalog, principal: &Principal, topic: &Topic, name: &str) -> bool {
+    let (topic, group) = match QueueName::of_dlq_subscription(name) {
+        Some(queue) => (catalog.named(&queue.topic).ok(), queue.group),
+        None => (Some(topic), name.to_owned()),
+    };
+    let topic = topic.filter(|topic| principal.allows(Grant::See, &topic.route.name));
+    let (key, topics) = match topic.filter(|topic| topic.groups.contains_key(&group)) {
+        None => return principal.is_anonymous(),
+        Some(topic) if topic.kafka_group(&group).is_some() => {
+            let all = catalog.kafka_groups().filter(|(name, ..)| **name == group);
+            (GroupKey::kafka(&group), all.map(|(_, topic, _)| topic.route.name.clone()).collect())
+        }
+        Some(topic) => {
+            (GroupKey::native(topic.route.topic, &group), vec![topic.route.name.clone()])
+        }
+    };
+    principal.allows_group(&Ownership { group, owner: catalog.owners.get(&key).cloned(), topics })
 }
 
 fn stage(stage: Stage) -> Value {

@@ -1,7 +1,7 @@
 //! Finds out what a topic's stored keys mean for a setting, so that a command can refuse or warn.
 
 use mortarmq::protocol::{ErrorCode, KeyHash};
-use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Listed, Query};
+use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Query, Topic};
 use mortarmq_shards::model::{Hashes, KeyEvent, Keys, RequestError, Route};
 use serde_json::{Value, json};
 
@@ -12,15 +12,14 @@ use crate::listener::{Port, stored_keys};
 
 /// A topic, before a command changes it.
 pub struct Inspected {
-    pub topic: Listed,
+    pub topic: Topic,
     /// It is empty, or has a single partition.
     is_harmless: bool,
 }
 
 /// The keys of an unread topic are read first.
 pub async fn inspect(port: &Port, name: &str) -> Outcome<Inspected> {
-    let found = port.directory(Some([name].into())).await?.topics.pop();
-    let mut topic = found.ok_or(RequestError::UnknownTopic)?;
+    let mut topic = port.topic(name).await?;
     if topic.route.shards.len() == 1 || topic.route.topic.is_dlq() {
         return Ok(Inspected { topic, is_harmless: true });
     }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::grammar::{self, Peek, Point};
 use super::message_json::Rendered;
-use super::query::{mismatch, outline, query};
+use super::query::{mismatch, query};
 use super::rejected::Outcome;
 use super::replies;
 use crate::auth::Grant;
@@ -27,7 +27,7 @@ pub async fn page(port: &Port, topic: &str, peek: &Peek) -> Outcome {
     if peek.key.is_some() || peek.key_base64.is_some() || !peek.headers.keys().all(is_label) {
         token.check(Grant::Consume, topic)?;
     }
-    let route = outline(port, topic).await?.route;
+    let route = port.topic(topic).await?.route;
     let ask = async |question| query(port, &route, peek.partition, question).await;
     let from = match peek.from.unwrap_or(Point::Earliest) {
         Point::Earliest => 0,

@@ -1,7 +1,7 @@
 //! How a command asks the controller, and a topic's partitions.
 
 use mortarmq::protocol::ErrorCode;
-use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Outline, Query, QueryAnswer};
+use mortarmq_shards::messages::{AdminRequest, Query, QueryAnswer};
 use mortarmq_shards::model::{RequestError, Route};
 
 use super::rejected::{Outcome, Rejected};
@@ -22,11 +22,6 @@ pub(super) use ask;
 pub fn mismatch() -> Rejected {
     let message = "an answer does not fit its question; report this as a bug";
     Rejected::invalid(ErrorCode::INTERNAL, message)
-}
-
-/// A topic's route and groups.
-pub async fn outline(port: &Port, topic: &str) -> Outcome<Outline> {
-    ask!(port, AdminRequest::Outline(topic.to_owned()), AdminAnswer::Outline(outline) => Ok(outline))
 }
 
 /// Sends each query to its partition. The answers come in the same order.

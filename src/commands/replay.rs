@@ -1,12 +1,12 @@
 //! `groups seek` and `dlq redrive`: the commands that deliver messages again.
 
 use mortarmq::protocol::ErrorCode;
-use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Outline, Query, QueryAnswer};
+use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Query, QueryAnswer, Topic};
 use mortarmq_shards::model::{RequestError, Route, RulesChange, Seek};
 use serde_json::json;
 
 use super::grammar::{Point, Redrive, SeekGroup};
-use super::query::{ask, mismatch, outline, query, query_each};
+use super::query::{ask, mismatch, query, query_each};
 use super::rejected::{Outcome, Rejected};
 use super::replies;
 use crate::listener::{Port, stored_keys};
@@ -19,7 +19,7 @@ pub async fn seek(port: &Port, seek: SeekGroup) -> Outcome {
     // A dry run asks only the shards, which know no owners.
     port.ask(AdminRequest::ConfigureGroup(topic.clone(), group.clone(), RulesChange::default()))
         .await?;
-    let Outline { route, groups } = outline(port, &topic).await?;
+    let Topic { route, groups, .. } = port.topic(&topic).await?;
     let numbers: Vec<_> = match partition {
         Some(only) if usize::from(only) < route.shards.len() => vec![only],
         Some(_) => return Err(RequestError::UnknownPartition.into()),
@@ -28,8 +28,7 @@ pub async fn seek(port: &Port, seek: SeekGroup) -> Outcome {
     let sequences = locate(port, &route, &numbers, to).await?;
     let nexts = numbers.into_iter().zip(sequences);
     let (again, skipped) = if dry_run {
-        let known = groups.iter().find(|(_, of, name)| *of == route.topic && *name == group);
-        let &(id, ..) = known.ok_or(RequestError::UnknownGroup)?;
+        let id = groups.get(&group).ok_or(RequestError::UnknownGroup)?.id;
         let queries = nexts.map(|(number, next)| (number, Query::SeekEffect(id, next)));
         let mut sum = (0, 0);
         for answer in query_each(port, &route, queries).await? {
@@ -82,7 +81,7 @@ async fn locate(port: &Port, route: &Route, numbers: &[u16], point: Point) -> Ou
 }
 
 pub async fn redrive(port: &Port, redrive: Redrive) -> Outcome {
-    let dlq = outline(port, &format!("{}.dlq", redrive.topic)).await?.route;
+    let dlq = port.topic(&format!("{}.dlq", redrive.topic)).await?.route;
     let asked = redrive.sequences.len() as u64;
     match query(port, &dlq, redrive.partition, Query::Redrive(redrive.sequences)).await? {
         QueryAnswer::Redriven(redriven, already) => replies::reply(&json!({

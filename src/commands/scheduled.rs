@@ -5,7 +5,7 @@ use mortarmq_shards::messages::{Query, QueryAnswer, Scheduled};
 use serde_json::{Value, json};
 
 use super::message_json::field;
-use super::query::{mismatch, outline, query_each};
+use super::query::{mismatch, query_each};
 use super::rejected::{Outcome, Rejected};
 use super::{grammar, replies};
 use crate::listener::Port;
@@ -14,7 +14,7 @@ const LIMIT_MAX: usize = 1000;
 
 /// Puts the same query to each shard of a topic.
 async fn ask_each_shard(port: &Port, topic: &str, query: Query) -> Outcome<Vec<QueryAnswer>> {
-    let route = outline(port, topic).await?.route;
+    let route = port.topic(topic).await?.route;
     let firsts = route.distinct_shards().into_iter().filter_map(|id| route.numbers_on(id).next());
     query_each(port, &route, firsts.map(|number| (number, query.clone()))).await
 }

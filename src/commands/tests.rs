@@ -109,10 +109,6 @@ fn a_bad_request_gets_its_code() {
         (r#"{"command":"groups delete","topic":"a","group":"$g"}"#, 0x000B),
         (&long, 0x000D),
     ] {
-        assert_eq!(
-            code_of(run(request, |_| AdminAnswer::Directory(Default::default()))),
-            code,
-            "{request}"
-        );
+        assert_eq!(code_of(run(request, |request| panic!("{request:?}"))), code, "{request}");
     }
 }

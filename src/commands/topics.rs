@@ -3,6 +3,8 @@
 use mortarmq::protocol::{NameError, validate_topic};
 use mortarmq_shards::messages::{AdminAnswer, AdminRequest};
 
+use mortarmq_shards::model::RequestError;
+
 use super::grammar::ConfigureTopic;
 use super::query::ask;
 use super::rejected::Outcome;
@@ -11,15 +13,17 @@ use crate::listener::Port;
 use crate::observe::stats;
 
 pub async fn create(port: &Port, name: String, partitions: u16) -> Outcome {
-    let request = match validate_topic(name.as_bytes()) {
+    match validate_topic(name.as_bytes()) {
         // Only the catalog knows whether a Kafka client has made a dead-letter topic its own.
-        Ok(_) | Err(NameError::Twin) => AdminRequest::Declare { name, partitions },
-        Err(misnamed) => {
-            port.directory(Some([&*name].into())).await?.topics.first().ok_or(misnamed)?;
-            AdminRequest::Lookup { name, partitions }
+        Ok(_) | Err(NameError::Twin) => {
+            let request = AdminRequest::Declare { name, partitions };
+            ask!(port, request, AdminAnswer::Topic { route, existed } => replies::created(&route, existed))
         }
-    };
-    ask!(port, request, AdminAnswer::Topic { route, existed } => replies::created(&route, existed))
+        Err(misnamed) => match port.existing(&name, partitions).await {
+            Err(RequestError::UnknownTopic) => Err(misnamed.into()),
+            found => replies::created(&found?, true),
+        },
+    }
 }
 
 pub async fn configure(port: &Port, settings: ConfigureTopic) -> Outcome {

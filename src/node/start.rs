@@ -76,7 +76,6 @@ pub fn start(
         policy: config.policy,
         buffer_bytes: config.policy.connection_bytes() as usize,
         connections: ConnectionTable::new(cores.len(), config.max_connections.min(room)),
-        catalog_changes: Arc::default(),
     });
     let reloader = Reloader { config: config.clone(), listeners: shared.clone(), peer_secrets };
     let endpoints = Arc::new(Endpoints {

@@ -4,6 +4,7 @@
 
 mod access;
 mod backups;
+mod catalog;
 mod cli;
 mod client;
 mod clocks;

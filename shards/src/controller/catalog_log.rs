@@ -1,7 +1,6 @@
 //! The catalog, together with the Raft group that replicates it.
 
 use std::rc::Rc;
-use std::sync::Arc;
 use std::task::Context;
 
 use bytes::Bytes;
@@ -12,7 +11,7 @@ use mortarmq_storage::{Entry, Log, Range, Result};
 use super::catalog_feed::{CatalogFeed, NodeFacts};
 use super::leases::Leases;
 use crate::messages::CatalogSnapshot;
-use crate::model::{Configuration, Keys, Now, TopicId};
+use crate::model::{Configuration, Now};
 use crate::replica::{Machine, Replica, ReplicaOptions};
 use crate::state::catalog::{Catalog, Edit};
 use crate::stored::peer::{Following, Packet, PeerMessage};
@@ -25,8 +24,6 @@ pub struct CatalogLog {
     catalog: Catalog,
     feed: CatalogFeed,
     leases: Leases,
-    /// No entry after this one has changed anything that a request reads.
-    changed_at: u64,
     /// The term in which it believes that it leads.
     term: Option<u64>,
     /// The index of the last edit that it proposed in that term.
@@ -49,7 +46,6 @@ impl CatalogLog {
         replica.set_announcing(true);
         Ok(Self {
             node_id,
-            changed_at: replica.applied(),
             replica,
             catalog,
             feed: CatalogFeed::default(),
@@ -67,15 +63,6 @@ impl CatalogLog {
         &self.catalog
     }
 
-    /// The keys that have changed since the last call, if any have.
-    pub fn take_changed_keys(&mut self) -> Option<Arc<[(TopicId, u16, Keys)]>> {
-        let Catalog { changed_keys, topics, .. } = &mut self.catalog;
-        (!changed_keys.is_empty()).then(|| {
-            let changed = changed_keys.drain(..).filter_map(|id| topics.get(&id));
-            changed.map(|topic| (topic.route.topic, topic.route.wire_id, topic.keys)).collect()
-        })
-    }
-
     pub fn replica(&self) -> &Replica {
         &self.replica
     }
@@ -88,9 +75,7 @@ impl CatalogLog {
     pub fn poll(&mut self, context: &mut Context<'_>, now: Now) -> Result<()> {
         self.rest_until_ms.take_if(|until_ms| *until_ms <= now.ms());
         self.replica.poll(context, now, &mut self.catalog)?;
-        if std::mem::take(&mut self.catalog.has_changed) {
-            self.changed_at = self.replica.applied();
-        }
+        self.catalog.changed_at = self.catalog.changed_at.min(self.replica.applied());
         self.leases.set_term(self.replica.leading(), now.ms());
         Ok(())
     }
@@ -124,7 +109,7 @@ impl CatalogLog {
 
     /// The index of the last change that a request can see.
     pub fn changed_at(&self) -> u64 {
-        self.changed_at
+        self.catalog.changed_at.min(self.replica.applied())
     }
 
     /// Whether no node can serve a request from a snapshot older than this entry any more.
@@ -157,7 +142,7 @@ impl CatalogLog {
     fn on_following(&mut self, from: u64, following: Following, now: Now) {
         let voters: Vec<_> = self.replica.peers().filter(|id| self.replica.is_voter(*id)).collect();
         let sent_ms = now.ms();
-        match self.leases.hear(from, following, self.changed_at, &voters, sent_ms) {
+        match self.leases.hear(from, following, self.changed_at(), &voters, sent_ms) {
             Some((term, lease)) if from == self.node_id => self.feed.on_lease(term, sent_ms, lease),
             Some((term, lease)) => {
                 self.replica.outbox.push((from, PeerMessage::Lease { term, sent_ms, lease }.into()))
@@ -224,18 +209,19 @@ impl CatalogLog {
         self.proposed = self.replica.propose(payload.finish());
         self.proposed
     }
-
-    /// The topics that were deleted since the last call.
-    pub fn take_deleted(&mut self) -> Vec<TopicId> {
-        std::mem::take(&mut self.catalog.deleted)
-    }
 }
 
 impl Machine for Catalog {
     fn apply(&mut self, entry: &Entry, log: &Log, _: bool) -> Result<()> {
         for record in decode_entry(entry, log) {
             match record? {
-                Decoded::Control(edit) => self.edit(edit),
+                Decoded::Control(edit) => {
+                    if !matches!(edit, Edit::Applied(_) | Edit::Members(_) | Edit::Configuration(_))
+                    {
+                        self.changed_at = entry.index;
+                    }
+                    self.edit(edit);
+                }
                 Decoded::Batch(_) => return Err(unknown_record(entry, log)),
             }
         }
@@ -247,14 +233,8 @@ impl Machine for Catalog {
     }
 
     fn restore(&mut self, state: &[u8]) -> Option<()> {
-        let before = std::mem::replace(self, Self::decode(state)?);
-        let outdated = before.topics.iter().filter(|(id, old)| {
-            let new = self.topics.get(id);
-            new.is_none_or(|new| (&new.route, new.stands_alone) != (&old.route, old.stands_alone))
-        });
-        self.deleted = before.deleted.into_iter().chain(outdated.map(|(id, _)| *id)).collect();
-        self.changed_keys = self.topics.keys().copied().collect();
-        self.has_changed = true;
+        // Any of its entries may have been the last change. `poll` finds the last one's index.
+        *self = Self { changed_at: u64::MAX, ..Self::decode(state)? };
         Some(())
     }
 

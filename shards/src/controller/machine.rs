@@ -18,8 +18,7 @@ use super::nodes::NodeOptions;
 use super::outgoing::Outgoing;
 use super::shard_views::ShardViews;
 use crate::messages::driver::{Driver, Outbox};
-use crate::messages::internal::{Broadcast, ControllerMessage, Envelope};
-use crate::messages::remote::RpcClientMessage;
+use crate::messages::internal::{ControllerMessage, Envelope};
 use crate::messages::{AdminAnswer, AdminRequest, ToController};
 use crate::model::clock::Clock;
 use crate::model::{GroupName, Lead, Now, Policy, RequestError, Role, TICK_MS};
@@ -129,31 +128,13 @@ impl Controller {
 
     fn on_client(&mut self, message: ToController) {
         self.follow_leadership();
-        let (catalog, facts) = (self.log.catalog(), self.agent.facts());
         let (asker, answer) = match message {
             ToController::Ask(asker, AdminRequest::Localize(filter, heard)) => {
                 return self.agent.localize(asker, (filter, heard), self.now.ms());
             }
-            ToController::Ask(asker, AdminRequest::Directory(names)) if facts.is_recovered => {
-                let directory = facts.adverts.directory(names, catalog, self.agent.map());
-                (asker, Ok(AdminAnswer::Directory(directory)))
-            }
-            ToController::Ask(asker, AdminRequest::Directory(_)) => {
-                (asker, Err(RequestError::MetadataReadOnly))
-            }
             message if self.leader.is_some() => {
                 self.as_leader(|leader, host| leader.on_client(message, host));
                 return;
-            }
-            ToController::Ask(asker, AdminRequest::Resolve(id))
-                if facts.has_started
-                    && let Ok(topic) = catalog.numbered(id) =>
-            {
-                (asker, Ok(AdminAnswer::Route(topic.route.clone())))
-            }
-            ToController::Ask(asker, AdminRequest::Resolve(_)) if !asker.is_remote() => {
-                let message = RpcClientMessage::Controller(asker, message);
-                return self.out.push(Envelope::RpcClient(asker.core, message));
             }
             ToController::Ask(asker, AdminRequest::ClusterStatus) => {
                 let shards = ShardViews::new(self.agent.replicas().shard_count());
@@ -216,14 +197,7 @@ impl Controller {
         if let Some(snapshot) = self.log.poll_snapshot(self.agent.facts()) {
             self.out.push(Envelope::Catalog(Arc::new(snapshot)));
         }
-        for topic in self.log.take_deleted() {
-            self.out.push(Envelope::Cores(Broadcast::TopicDeleted(topic)));
-        }
-        if let Some(changed) = self.log.take_changed_keys() {
-            self.out.push(Envelope::Cores(Broadcast::Keys(changed)));
-        }
         if std::mem::replace(&mut self.reviewed, self.log.replica().applied()) != self.reviewed {
-            self.out.push(Envelope::Cores(Broadcast::CatalogChanged));
             self.as_leader(|leader, host| leader.on_catalog_changed(host.log.catalog()));
         }
     }

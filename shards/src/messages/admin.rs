@@ -1,17 +1,15 @@
 //! The requests that the controller answers. Names in them are already validated.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{BackupRequest, ClusterStatus, OwnerRequest, Query, QueryAnswer, Queue, QueueRequest};
+use super::{BackupRequest, ClusterStatus, OwnerRequest, Query, QueryAnswer, QueueRequest};
 use crate::model::report::{Filter, Report};
 use crate::model::{
-    DefaultAge, GroupId, GroupRules, KeyEvent, Keys, LimitsChange, Map, MemberId, Order,
-    PartitionId, Principal, Properties, QueueName, Route, RulesChange, ScaleChange, Seek, ShardId,
-    Start, TopicId, TopicLimits, Window,
+    DefaultAge, GroupId, GroupRules, KeyEvent, Keys, LimitsChange, MemberId, Order, PartitionId,
+    Principal, Route, RulesChange, ScaleChange, Seek, Start, TopicId, TopicLimits, Window,
 };
 
 /// A request about topics, groups or the node.
@@ -24,17 +22,8 @@ pub enum AdminRequest {
         /// Its partitions, or 0 for the default or whatever it has.
         partitions: u16,
     },
-    /// Find a topic or a dead-letter topic by name. Answered with [`AdminAnswer::Topic`].
-    Lookup {
-        /// Its name.
-        name: String,
-        /// The partitions that it must have, or 0.
-        partitions: u16,
-    },
-    /// Find a topic or a dead-letter topic by the id that clients use. A follower answers too, if
-    /// it knows the topic, so that its shards refuse the publishes and fence their retries.
-    /// Answered with [`AdminAnswer::Route`].
-    Resolve(u16),
+    /// Wait until a topic's shards have applied their commands. Answered with [`AdminAnswer::Done`].
+    AwaitShards(TopicId),
     /// Delete a topic with its groups, and its dead-letter topic unless that stands alone. Answered
     /// with [`AdminAnswer::Topic`].
     DeleteTopic(String),
@@ -75,9 +64,6 @@ pub enum AdminRequest {
     ConfigureGroup(String, String, RulesChange),
     /// Move a topic's group. Answered with [`AdminAnswer::Moved`].
     Seek(String, String, Seek),
-    /// Find a topic or a dead-letter topic, with the groups of both. Answered with
-    /// [`AdminAnswer::Outline`].
-    Outline(String),
     /// Put queries to the partitions' shards. Answered with [`AdminAnswer::QueryAnswers`].
     Query(Vec<(PartitionId, Query)>),
     /// Hand leadership to this node, or to any. Answered with [`AdminAnswer::Leader`].
@@ -90,7 +76,7 @@ pub enum AdminRequest {
     Probed(u64, Order),
     /// Change how the cluster is laid out. Answered likewise.
     Configure(ScaleChange),
-    /// Ask about queues, or change one.
+    /// Change a queue.
     Queue(QueueRequest),
     /// Go on with a backup.
     Backup(BackupRequest),
@@ -99,8 +85,6 @@ pub enum AdminRequest {
     /// Adapt the catalog leader's report, if it gave one, to this node of a spread cluster.
     /// Answered likewise.
     Localize(Filter, Option<Arc<Report>>),
-    /// List the nodes and these topics, or all. Any node answers, with [`AdminAnswer::Directory`].
-    Directory(Option<Vec<String>>),
     /// Create a topic with its settings, unless it exists. Answered with [`AdminAnswer::Topic`].
     CreateDefined(Definition, u16),
     /// Record what an event changes about a topic's keys. Answered with [`AdminAnswer::Keys`].
@@ -144,8 +128,6 @@ pub enum AdminAnswer {
     },
     /// This node leads now.
     Leader(u64),
-    /// A topic that exists now. Word of its deletion can only come after this.
-    Route(Route),
     /// The connection has a new member.
     Joined(Joined),
     /// What is known of the topic's keys now.
@@ -164,20 +146,12 @@ pub enum AdminAnswer {
     Moved(u64, u64),
     /// How many messages count as dropped, and how many scheduled ones are gone besides.
     Purged(u64, u64),
-    /// The topic that the request named.
-    Outline(Outline),
     /// One for each query, in order.
     QueryAnswers(Vec<QueryAnswer>),
     /// The figures asked for.
     Report(Arc<Report>),
     /// The members.
     Cluster(ClusterStatus),
-    /// The nodes and the topics.
-    Directory(Directory),
-    /// The queue that the request named.
-    Queue(Box<Queue>),
-    /// Queues by topic and group, each with the one that gets its dead letters.
-    Queues(Vec<(QueueName, Option<QueueName>)>),
     /// The id of a pinned snapshot, and its encoded length.
     PinnedSnapshot(u64, usize),
     /// Some of a backup, in pieces.
@@ -205,47 +179,6 @@ impl Definition {
             LimitsChange { default_age: Some(DefaultAge::Limit), ..LimitsChange::default() };
         Self { name, limits, properties: Vec::new() }
     }
-}
-
-/// What one node knows of the cluster. On a follower it can be a little behind.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Directory {
-    /// The cluster's id.
-    pub cluster_id: u64,
-    /// The nodes that are in touch and take Kafka's clients, each with its address.
-    pub nodes: Vec<(u64, String)>,
-    /// Those of the topics asked for that exist.
-    pub topics: Vec<Listed>,
-    /// Who leads what, if the cluster is spread.
-    pub map: Arc<Map>,
-    /// The timeline of each shard that has left its first.
-    pub timelines: BTreeMap<ShardId, u32>,
-}
-
-/// A topic in a [`Directory`].
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Listed {
-    /// How to reach it.
-    pub route: Route,
-    /// Its limits.
-    pub limits: TopicLimits,
-    /// Its other settings.
-    pub properties: Properties,
-    /// What decides where its keys go.
-    pub keys: Keys,
-    /// False for a dead-letter topic that comes and goes with its source.
-    pub stands_alone: bool,
-    /// Whether any of its groups takes each key's messages in order.
-    pub has_ordered_group: bool,
-}
-
-/// A topic or a dead-letter topic, and the groups of the pair.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Outline {
-    /// How to reach it.
-    pub route: Route,
-    /// Each group's topic and name.
-    pub groups: Vec<(GroupId, TopicId, String)>,
 }
 
 /// A new member.

@@ -12,7 +12,7 @@ use super::{CatalogSnapshot, Event, Query, QueryAnswer, ReplyTo, ToController, T
 use crate::groups::messages::GroupNews;
 use crate::model::report::{Counters, PartitionReport, ProgressReport, ShardReport};
 use crate::model::{
-    ConnectionId, ElectionPolicy, GroupId, GroupStatus, Health, Keys, Map, MemberId, Members,
+    ConnectionId, ElectionPolicy, GroupId, GroupStatus, Health, Map, MemberId, Members,
     PartitionId, RequestError, Role, ShardId, Tier, TopicId,
 };
 use crate::state::{Command, Group, Tally, Topic};
@@ -68,9 +68,6 @@ pub enum LifecycleCommand {
 #[allow(missing_docs, reason = "see `Event`")]
 pub enum Broadcast {
     Health(Health),
-    TopicDeleted(TopicId),
-    CatalogChanged,
-    Keys(Arc<[(TopicId, u16, Keys)]>),
     Map(Arc<Map>),
 }
 
@@ -78,9 +75,6 @@ impl From<Broadcast> for Event {
     fn from(broadcast: Broadcast) -> Self {
         match broadcast {
             Broadcast::Health(health) => Self::Health(health),
-            Broadcast::TopicDeleted(topic) => Self::TopicDeleted(topic),
-            Broadcast::CatalogChanged => Self::CatalogChanged,
-            Broadcast::Keys(changed) => Self::Keys(changed),
             Broadcast::Map(map) => Self::Map(map),
         }
     }

@@ -23,7 +23,7 @@ mod requests;
 mod snapshot;
 mod wire;
 
-pub use admin::{AdminAnswer, AdminRequest, Definition, Directory, Joined, Listed, Outline};
+pub use admin::{AdminAnswer, AdminRequest, Definition, Joined};
 pub use ask::{ReplyTo, ShardAnswer, ShardRequest};
 pub use cluster::{BackupRequest, ClusterStatus, MemberStatus, Wait};
 pub use delivery::{CreditGrant, Next, Notice, NoticeKind, Run};
@@ -31,7 +31,7 @@ pub use fence::Fence;
 pub use fetch::{Fetch, Slice, Slices};
 pub use owners::OwnerRequest;
 pub use query::{Committer, Page, Query, QueryAnswer, Rank, Scheduled, Stage, Standing};
-pub use queues::{Census, MADE_FOR_QUEUE, Queue, QueueChange, QueueRequest, Take, Taken};
+pub use queues::{Census, MADE_FOR_QUEUE, QueueChange, QueueRequest, Take, Taken};
 pub use remote::Disconnect;
 pub use requests::{AckKind, Disposition, Extras, Op, Outcome, Publish, Requests};
 
@@ -43,8 +43,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    ConnectionId, GroupId, Health, Keys, Map, MemberId, Origin, PartitionId, RequestError, ShardId,
-    TopicId, Window,
+    ConnectionId, GroupId, Health, Map, MemberId, Origin, PartitionId, RequestError, ShardId,
+    Window,
 };
 
 /// From a connection to a shard.
@@ -219,12 +219,6 @@ pub enum Event {
     Catalog(Arc<CatalogSnapshot>),
     /// The node's health changed.
     Health(Health),
-    /// Routes to this topic and its dead-letter topic are no longer valid.
-    TopicDeleted(TopicId),
-    /// What was known of any queue may be out of date.
-    CatalogChanged,
-    /// What is known of these topics' keys from now on. Each comes with the id that clients use.
-    Keys(Arc<[(TopicId, u16, Keys)]>),
     /// The leaders, whenever they change.
     Map(Arc<Map>),
 }

@@ -45,7 +45,6 @@ impl AdminRequest {
                 | Self::DeleteGroup { .. }
                 | Self::ConfigureGroup(..)
                 | Self::Seek(..)
-                | Self::Outline(_)
                 | Self::Enrol(..)
                 | Self::Owner(_)
         );

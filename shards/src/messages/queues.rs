@@ -3,20 +3,14 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Next, Run};
-use crate::model::{
-    ConnectionId, DedupId, GroupId, GroupRules, Properties, QueueName, Route, RulesChange, TopicId,
-};
+use crate::model::{ConnectionId, DedupId, GroupId, Properties, QueueName, RulesChange, TopicId};
 
 /// The property of a topic that was made for a queue, and may be deleted with it.
 pub const MADE_FOR_QUEUE: &str = "made.for.queue";
 
-/// A request about queues. Those that change one are answered with [`super::AdminAnswer::Done`].
+/// A change to a queue. Most are answered with [`super::AdminAnswer::Done`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum QueueRequest {
-    /// Answered with [`super::AdminAnswer::Queue`].
-    Find(QueueName),
-    /// All queues, or those that have this property. Answered with [`super::AdminAnswer::Queues`].
-    List(Option<String>),
     /// Creates a queue on an existing topic, unless the topic has that group. Answered with
     /// [`super::AdminAnswer::Group`].
     Create(QueueName, Box<QueueChange>),
@@ -44,21 +38,6 @@ pub struct QueueChange {
     pub properties: Vec<(String, Option<String>)>,
     /// The properties to set only if it lacks them.
     pub first_properties: Properties,
-}
-
-/// A queue.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Queue {
-    /// Its own topic and group, and then each of its dead-letter subscriptions.
-    pub sources: Vec<(Route, GroupId)>,
-    /// With none left unset that the node has a default for.
-    pub rules: GroupRules,
-    /// The queue that gets its dead letters.
-    pub target: Option<QueueName>,
-    /// Its other settings.
-    pub properties: Properties,
-    /// The principal that it belongs to.
-    pub owner: Option<String>,
 }
 
 /// Asks a shard for a queue's next messages. Their leases are [`crate::model::MemberId::NOBODY`]'s.

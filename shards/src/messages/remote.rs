@@ -121,13 +121,9 @@ impl Envelope {
         Self::RpcClient(from.core, RpcClientMessage::Shard(from, shard, message))
     }
 
-    /// Likewise, to the controller. What a publish needs is asked of the node's own, so that writes
-    /// go on while the catalog has no leader.
+    /// Likewise, to the controller. Only a report on this node is asked of its own.
     pub fn for_controller(from: ConnectionId, message: ToController) -> Self {
-        use AdminRequest::{Directory, Localize, Resolve};
-        let is_local =
-            matches!(message, ToController::Ask(_, Resolve(_) | Directory(_) | Localize(..)));
-        match is_local {
+        match matches!(message, ToController::Ask(_, AdminRequest::Localize(..))) {
             false => Self::RpcClient(from.core, RpcClientMessage::Controller(from, message)),
             true => Self::Controller(ControllerMessage::Client(message)),
         }

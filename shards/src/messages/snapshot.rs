@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use crate::model::TopicId;
+use crate::model::{RequestError, TopicId};
 use crate::state::Command;
 use crate::state::catalog::Catalog;
 
@@ -45,6 +45,11 @@ impl CatalogSnapshot {
         self.creating = created.collect();
         (self.catalog, self.index) = (Arc::new(catalog.clone()), index);
         catalog.queues = queues;
+    }
+
+    /// The error for what it lacks: `unknown`, or one that clients retry if it may merely be behind.
+    pub fn miss(&self, unknown: RequestError, now_ms: u64) -> RequestError {
+        if now_ms < self.confirmed_until_ms { unknown } else { RequestError::MetadataReadOnly }
     }
 
     /// Whether a shard may still call this topic, or one of its groups, unknown.

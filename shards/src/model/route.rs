@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{ShardId, TopicId};
+use super::{RequestError, ShardId, TopicId};
 
 /// How to reach a topic's partitions. It holds until the topic is deleted.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,6 +18,16 @@ pub struct Route {
 }
 
 impl Route {
+    /// Checks the count that a client expects, which is 0 for any.
+    pub fn check_partitions(&self, expected: u16) -> Result<(), RequestError> {
+        match self.shards.len() as u16 {
+            actual if expected != 0 && expected != actual => {
+                Err(RequestError::PartitionsMismatch(actual))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// The shards that have some of its partitions, in order.
     pub fn distinct_shards(&self) -> Vec<ShardId> {
         let shards: std::collections::BTreeSet<_> = self.shards.iter().copied().collect();

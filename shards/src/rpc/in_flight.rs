@@ -9,11 +9,11 @@ use fnv::FnvHashMap;
 
 use super::send_buffer::SendBuffer;
 use crate::messages::fence_table::FenceTable;
-use crate::messages::internal::{Broadcast, ControllerMessage, Envelope, FromShard, ShardMessage};
+use crate::messages::internal::{ControllerMessage, Envelope, FromShard, ShardMessage};
 use crate::messages::remote::{Reply, RpcRequest};
 use crate::messages::{
-    AdminRequest, Next, Op, Outcome, Publish, QueueRequest, ReplyTo, Requests, ToConnection,
-    ToController, ToShard,
+    AdminRequest, Next, Op, Outcome, Publish, ReplyTo, Requests, ToConnection, ToController,
+    ToShard,
 };
 use crate::model::{
     ConnectionId, GroupId, GroupName, MemberId, Origin, PartitionId, RequestError, ShardId,
@@ -38,9 +38,7 @@ enum Pending {
     GrantCredit(MemberId),
     Fetch(Parts),
     Take(GroupId),
-    Admin {
-        changes_queue: bool,
-    },
+    Admin,
     /// A hand-over of the catalog, which ends its own session.
     Transfer(Option<u64>),
     /// The controller's, with its refusal.
@@ -133,10 +131,7 @@ impl InFlight {
     ) -> Option<Pending> {
         match message {
             ToController::Ask(_, AdminRequest::Transfer(to)) => Some(Pending::Transfer(*to)),
-            ToController::Ask(_, AdminRequest::Queue(request)) => Some(Pending::Admin {
-                changes_queue: !matches!(request, QueueRequest::Find(_) | QueueRequest::List(_)),
-            }),
-            ToController::Ask(..) => Some(Pending::Admin { changes_queue: false }),
+            ToController::Ask(..) => Some(Pending::Admin),
             ToController::Closed(_) => {
                 self.forget(from);
                 None
@@ -198,10 +193,6 @@ impl InFlight {
             {
                 self.pollers.entry(connection).or_default().insert(group);
             }
-            // This node's own catalog may hear of the change only after the client's next request.
-            (Some(Pending::Admin { changes_queue: true }), _) => {
-                send_buffer.push(Envelope::Cores(Broadcast::CatalogChanged))
-            }
             _ => {}
         }
         match reply {
@@ -249,12 +240,10 @@ impl InFlight {
                 ToConnection::Fetched(partitions.iter().map(|(id, _)| (*id, Err(error))).collect())
             }
             Some(Pending::Take(_)) => ToConnection::Taken(Err(error)),
-            Some(Pending::Admin { .. } | Pending::Transfer(_)) => {
-                ToConnection::Answer(Err(match error {
-                    RequestError::ReadOnly => RequestError::MetadataReadOnly,
-                    other => other,
-                }))
-            }
+            Some(Pending::Admin | Pending::Transfer(_)) => ToConnection::Answer(Err(match error {
+                RequestError::ReadOnly => RequestError::MetadataReadOnly,
+                other => other,
+            })),
             Some(Pending::Order(_)) => {
                 if let Some(Pending::Order(refusal)) = self.pending.remove(&to) {
                     self.complete(to, Reply::CatalogLeader(*refusal), send_buffer);

@@ -177,7 +177,6 @@ impl Session {
     }
 
     fn pass_on(&mut self, from: ConnectionId, request: RpcRequest, send_buffer: &mut SendBuffer) {
-        use AdminRequest::{ClusterStatus, Lookup};
         match (self.link, request) {
             (Some(link), request) => {
                 let correlation_id = self.in_flight.track(from, &request);
@@ -186,9 +185,7 @@ impl Session {
             // The node's own controller can say what it last knew.
             (
                 None,
-                RpcRequest::Controller(
-                    message @ ToController::Ask(_, Lookup { .. } | ClusterStatus),
-                ),
+                RpcRequest::Controller(message @ ToController::Ask(_, AdminRequest::ClusterStatus)),
             ) => {
                 send_buffer.push(Envelope::Controller(ControllerMessage::Client(message)));
             }

@@ -9,7 +9,7 @@ use crate::groups::CoordinatorSlots;
 use crate::model::names::{DLQ_SUFFIX, is_reserved};
 use crate::model::{
     Configuration, GroupId, GroupRules, Keys, Limit, MAX_PARTITIONS, Members, Properties,
-    RequestError, Route, ShardId, Start, TopicId, TopicLimits,
+    QueueName, RequestError, Route, ShardId, Start, TopicId, TopicLimits,
 };
 use crate::state::Command;
 
@@ -185,13 +185,11 @@ pub struct Catalog {
     pub members: Option<Members>,
     /// Likewise, the configuration of the catalog's own Raft group.
     pub configuration: Option<Configuration>,
-    /// The topics that were deleted, or whose routes became invalid, since the controller last
-    /// looked.
-    pub deleted: Vec<TopicId>,
-    /// The topics whose keys have changed since then.
-    pub changed_keys: Vec<TopicId>,
-    /// Whether anything that a request reads has changed since then.
-    pub has_changed: bool,
+    /// Each dead-letter subscription's name and topic, so that finding a queue scans no topics. It is
+    /// not stored.
+    pub dlq_subscribers: SharedSet<(String, TopicId)>,
+    /// No entry after this one has changed anything that a request reads. It is not stored either.
+    pub changed_at: u64,
 }
 
 impl Catalog {
@@ -293,18 +291,12 @@ impl Catalog {
 
     /// Applies an edit.
     pub fn edit(&mut self, edit: Edit) {
-        self.has_changed |=
-            !matches!(edit, Edit::Applied(_) | Edit::Members(_) | Edit::Configuration(_));
         match edit {
             Edit::Create { route, epoch } if route.topic.is_dlq() => self.extend_dlq(route, epoch),
             Edit::Create { route, epoch } => self.create(route, epoch),
-            Edit::Keys(id, keys) => {
-                self.update(id, |topic| topic.keys = keys);
-                self.changed_keys.push(id);
-            }
+            Edit::Keys(id, keys) => self.update(id, |topic| topic.keys = keys),
             Edit::StandAlone(id, stands_alone) => {
-                self.update(id, |dlq| dlq.stands_alone = stands_alone);
-                self.deleted.push(id);
+                self.update(id, |dlq| dlq.stands_alone = stands_alone)
             }
             Edit::Command(id, Command::DeleteTopic(_)) => self.delete(id),
             Edit::Command(topic, command) => self.command(topic, command),
@@ -332,6 +324,22 @@ impl Catalog {
                     self.enqueue(ShardId(shard), Command::Noop);
                 }
             }
+        }
+    }
+
+    /// Builds what is not stored, after decoding.
+    pub(crate) fn indexed(mut self) -> Self {
+        for (id, topic) in &self.topics.clone() {
+            for name in topic.groups.keys() {
+                self.index_group(*id, name);
+            }
+        }
+        self
+    }
+
+    fn index_group(&mut self, topic: TopicId, name: &str) {
+        if QueueName::of_dlq_subscription(name).is_some() {
+            self.dlq_subscribers.insert_mut((name.to_owned(), topic));
         }
     }
 
@@ -388,6 +396,7 @@ impl Catalog {
         self.topics.remove_mut(&id);
         for name in groups.keys() {
             self.owners.remove_mut(&GroupKey::native(id, name));
+            self.dlq_subscribers.remove_mut(&(name.clone(), id));
         }
         self.names.remove_mut(&route.name);
         self.wire_ids.remove_mut(&route.wire_id);
@@ -398,7 +407,6 @@ impl Catalog {
     /// Deletes a topic, and also its dead-letter topic unless that stands alone.
     fn delete(&mut self, id: TopicId) {
         let Some(route) = self.unlist(id) else { return };
-        self.deleted.push(id);
         // Only a salvage can have given the dead-letter topic a second source.
         let is_spared = self.topics.get(&id.dlq()).is_some_and(|dlq| dlq.stands_alone)
             || self.source_of(id.dlq()).is_some();
@@ -423,10 +431,12 @@ impl Catalog {
                     .groups
                     .insert(name.clone(), Group { id: group, rules: GroupRules::default() });
                 self.last_group = group;
+                self.index_group(id, name);
             }
             Command::DeleteGroup(id) => {
                 for (name, _) in topic.groups.extract_if(.., |_, group| group.id == id) {
                     self.owners.remove_mut(&GroupKey::native(route.topic, &name));
+                    self.dlq_subscribers.remove_mut(&(name, route.topic));
                 }
                 topic.group_properties.remove(&id);
             }

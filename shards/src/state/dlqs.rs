@@ -43,7 +43,6 @@ impl Catalog {
                 self.enqueue(shard, command.clone());
             }
         }
-        self.deleted.push(id);
     }
 }
 

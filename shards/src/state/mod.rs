@@ -5,6 +5,7 @@
 
 mod ack_state;
 pub mod catalog;
+mod catalog_queues;
 mod dedup;
 mod dlq_subscriptions;
 mod dlqs;

@@ -53,7 +53,7 @@ layout! {
         configuration: Option<Configuration>,
         exclusive: SharedSet<TopicId>,
         slots: CoordinatorSlots,
-    } skip { changed_keys, deleted, has_changed }
+    } skip { changed_at, dlq_subscribers }
 }
 layout! {
     struct Topic {
@@ -94,6 +94,6 @@ impl Catalog {
     }
 
     pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
-        decode_state(bytes, old::catalog)
+        decode_state(bytes, old::catalog).map(Self::indexed)
     }
 }

@@ -1,12 +1,10 @@
 //! Runs one request through a session, for the tests and the fuzzer.
 
-use mortarmq_shards::messages::{
-    AdminAnswer, AdminRequest, Directory, Listed, ToConnection, ToController,
-};
+use mortarmq_shards::messages::{ToConnection, ToController};
 use mortarmq_shards::model::{ConnectionId, RequestError};
 
 use super::session::KafkaSession;
-use crate::listener::native::fixtures::{context, route};
+use crate::listener::native::fixtures::context;
 use crate::listener::session::outbox::Outgoing;
 use crate::listener::session::traits::Session;
 
@@ -24,25 +22,10 @@ pub fn exchange(key: i16, version: i16, body: &[u8]) -> (Vec<u8>, bool) {
     );
     loop {
         session.advance(context);
-        let asked = context.outbox.drain().find_map(|message| match message {
-            Outgoing::Controller(ToController::Ask(_, request)) => Some(request),
-            _ => None,
-        });
-        let answer = match asked {
-            Some(AdminRequest::Directory(_)) => {
-                let topics = vec![Listed {
-                    keys: Default::default(),
-                    stands_alone: true,
-                    has_ordered_group: false,
-                    route: route(),
-                    limits: Default::default(),
-                    properties: Default::default(),
-                }];
-                Ok(AdminAnswer::Directory(Directory { topics, ..Directory::default() }))
-            }
-            Some(_) => Err(RequestError::MetadataReadOnly),
-            None => return (session.unsent().to_vec(), session.is_over(0)),
-        };
-        session.handle_message(ToConnection::Answer(answer), context);
+        let is_ask = |message: &_| matches!(message, Outgoing::Controller(ToController::Ask(..)));
+        if context.outbox.drain().filter(is_ask).count() == 0 {
+            return (session.unsent().to_vec(), session.is_over(0));
+        }
+        session.handle_message(ToConnection::Answer(Err(RequestError::MetadataReadOnly)), context);
     }
 }

@@ -1,11 +1,11 @@
 //! How a Kafka request's handler finds partitions, reads them and waits for them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use mortarmq_shards::messages::{
-    AdminRequest, Directory, Fetch, Listed, Query, Slice, ToConnection, ToShard,
+    AdminRequest, CatalogSnapshot, Fetch, Query, Slice, ToConnection, ToShard, Topic,
 };
 use mortarmq_shards::model::names::OFFSETS_TOPIC;
 use mortarmq_shards::model::{PartitionId, RequestError, ShardId};
@@ -20,24 +20,22 @@ pub use crate::listener::session::port::Port;
 /// A partition, and the shard that has it.
 pub type Location = (ShardId, PartitionId);
 
-/// The topics that a request names, as far as they exist.
-pub struct Found<'a> {
-    topics: Result<BTreeMap<&'a str, Rc<Listed>>, RequestError>,
+/// The catalog, as one request's token may use it.
+pub struct Found {
+    catalog: Rc<CatalogSnapshot>,
     token: Arc<Token>,
+    now_ms: u64,
 }
 
-impl Found<'_> {
-    pub fn topic(&self, name: &str, grant: Grant) -> Outcome<&Listed> {
+impl Found {
+    pub fn topic(&self, name: &str, grant: Grant) -> Outcome<&Topic> {
         self.token.check(grant, name)?;
         if name == OFFSETS_TOPIC {
             let writes = matches!(grant, Grant::Publish | Grant::Admin);
             return Err(if writes { internal::unchangeable() } else { internal::unreadable() });
         }
-        let topics = self.topics.as_ref().map_err(|error| Fault::of_partition(*error))?;
-        topics
-            .get(name)
-            .map(Rc::as_ref)
-            .ok_or_else(|| Fault::of_partition(RequestError::UnknownTopic))
+        let missed = |unknown| Fault::of_partition(self.catalog.miss(unknown, self.now_ms));
+        self.catalog.named(name).map_err(missed)
     }
 
     pub fn locate(&self, name: &str, number: i32, grant: Grant) -> Outcome<Location> {
@@ -76,28 +74,9 @@ impl Port {
         .map(drop)
     }
 
-    /// Looks up topics by name. It does not wait if all are cached.
-    pub async fn find<'a, T>(&self, topics: &[(&'a str, T)]) -> Found<'a> {
-        let (mut known, mut missing) = (BTreeMap::new(), BTreeSet::new());
-        for (name, _) in topics {
-            match self.topics.get(name, self.now_ms.get()) {
-                Some(topic) => _ = known.insert(*name, topic),
-                None => _ = missing.insert(*name),
-            }
-        }
-        let listed = if missing.is_empty() {
-            Ok(Directory::default())
-        } else {
-            self.directory(Some(missing.clone())).await
-        };
-        let topics = listed.map(|directory| {
-            for topic in directory.topics.into_iter().map(Rc::new) {
-                self.topics.insert(topic.clone(), self.now_ms.get());
-                known.extend(missing.get(&*topic.route.name).map(|name| (*name, topic.clone())));
-            }
-            known
-        });
-        Found { topics, token: self.token() }
+    pub async fn find(&self) -> Found {
+        let catalog = self.catalog().await;
+        Found { catalog, token: self.token(), now_ms: self.now_ms.get() }
     }
 
     /// Finds each partition that a request names.
@@ -106,7 +85,7 @@ impl Port {
         topics: ByTopic<'a, T>,
         grant: Grant,
     ) -> ByTopic<'a, Outcome<(Location, T)>> {
-        let found = self.find(&topics).await;
+        let found = self.find().await;
         let locate = |name, (number, fields)| {
             (number, found.locate(name, number, grant).map(|location| (location, fields)))
         };

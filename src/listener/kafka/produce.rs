@@ -52,9 +52,8 @@ impl<'a> Produce<'a> {
 
     /// As [`Produce::check`], unless that would have to wait.
     pub fn check_at_once(self, port: &Port) -> Option<Checked> {
-        let is_quick = self.topics.iter().all(|(name, partitions)| {
-            port.topics.get(name, port.now_ms.get()).is_some()
-                && partitions.iter().all(|(_, bytes)| !RecordBatch::is_compressed(bytes))
+        let is_quick = self.topics.iter().all(|(_, partitions)| {
+            partitions.iter().all(|(_, bytes)| !RecordBatch::is_compressed(bytes))
         });
         let checked = is_quick.then(|| self.check_batches(port, false).now_or_never())??;
         (checked.needs_controller == Some(false)).then_some(checked)
@@ -65,7 +64,7 @@ impl<'a> Produce<'a> {
     }
 
     async fn check_batches(self, port: &Port, may_ask: bool) -> Checked {
-        let found = port.find(&self.topics).await;
+        let found = port.find().await;
         let mut checked = Checked {
             is_answered: self.acks != 0,
             leaves_gap: false,
@@ -102,7 +101,7 @@ impl Checked {
         &mut self,
         (name, number): (&str, i32),
         bytes: &[u8],
-        found: &Found<'_>,
+        found: &Found,
         port: &Port,
     ) -> Outcome<ShardId> {
         let (shard, partition) = found.locate(name, number, Grant::Publish)?;
@@ -128,13 +127,18 @@ impl Checked {
             }
         }
         let keys = || batch.records(&plain).filter_map(|record| record.key);
-        let keyed = (&topic.route, is_compacted || topic.has_ordered_group);
+        let mut checked = keys::check(topic, partition.number(), &sample, keys);
         let misplaced = loop {
-            match port.keys.check(keyed, partition.number(), &sample, keys) {
+            match checked {
                 Ok(misplaced) => break misplaced,
                 Err(event) => {
                     self.allow_asking()?;
-                    keys::decide(port, &topic.route, event).await.map_err(Fault::of_partition)?;
+                    keys::decide_for_snapshot(port, &topic.route, event)
+                        .await
+                        .map_err(Fault::of_partition)?;
+                    let found = port.find().await;
+                    let topic = found.topic(name, Grant::Publish)?;
+                    checked = keys::check(topic, partition.number(), &sample, keys);
                 }
             }
         };

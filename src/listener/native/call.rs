@@ -9,7 +9,7 @@ use mortarmq::protocol::{
     validate_topic,
 };
 use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Joined, ToConnection};
-use mortarmq_shards::model::RequestError;
+use mortarmq_shards::model::{RequestError, Route};
 
 use crate::auth::Grant;
 use crate::commands::Rejected;
@@ -28,7 +28,7 @@ pub enum Finished {
     Declared(Result<Declared, Rejected>),
     Joined(Result<Joined, RequestError>),
     Command(Result<Vec<u8>, Rejected>),
-    /// The route or the key hash is cached now, or this is why not. The request that needed it is
+    /// The catalog is usable or has the key hash now, or this is why not. The request that needed it is
     /// parsed again.
     Resolved(Option<RequestError>),
     /// The answer to the search for an earlier try of a publish in another partition. The publish
@@ -68,6 +68,14 @@ pub async fn join(port: &Port, request: AdminRequest) -> Result<Joined, RequestE
     }
 }
 
+/// The topic's route, and whether it was there before.
+async fn change_topic(port: &Port, request: AdminRequest) -> Result<(Route, bool), RequestError> {
+    match port.ask(request).await? {
+        AdminAnswer::Topic { route, existed } => Ok((route, existed)),
+        other => unreachable!("{other:?} does not answer a DECLARE"),
+    }
+}
+
 pub async fn declare(
     port: &Port,
     topic: &[u8],
@@ -80,19 +88,18 @@ pub async fn declare(
         if options.lookup { validate_lookup(topic) } else { validate_topic(topic) }.err();
     token.check(if options.delete { Grant::Admin } else { Grant::See }, &name)?;
     let denied_create = !options.lookup && !token.allows(Grant::Admin, &name);
-    let request = if options.delete {
-        AdminRequest::DeleteTopic(name)
+    let found = if options.delete {
+        change_topic(port, AdminRequest::DeleteTopic(name)).await
     } else if options.lookup || denied_create || misnamed.is_some_and(|why| why != NameError::Twin)
     {
-        AdminRequest::Lookup { name, partitions }
+        port.existing(&name, partitions).await.map(|route| (route, true))
     } else {
-        AdminRequest::Declare { name, partitions }
+        change_topic(port, AdminRequest::Declare { name, partitions }).await
     };
-    match port.ask(request).await {
-        Ok(AdminAnswer::Topic { route, existed }) => {
+    match found {
+        Ok((route, existed)) => {
             Ok(Declared { topic_id: route.wire_id, partitions: route.shards.len() as u16, existed })
         }
-        Ok(other) => unreachable!("{other:?} does not answer a DECLARE"),
         Err(RequestError::UnknownTopic) if let Some(why) = misnamed => Err(why.into()),
         Err(RequestError::UnknownTopic) if denied_create => {
             let message = "the topic does not exist, and this token lacks the admin grant to \

@@ -4,16 +4,9 @@
 use mortarmq::protocol::{ErrorCode, Publish};
 use mortarmq_shards::content::letter::original;
 use mortarmq_shards::content::message::Content;
-use mortarmq_shards::messages::AdminRequest;
-use mortarmq_shards::model::{DedupId, Origin, Route};
+use mortarmq_shards::model::{DedupId, Origin};
 
 use crate::commands::Rejected;
-
-/// Asks whether the topic accepts publishes. The request creates nothing, and is refused for a
-/// dead-letter topic that does not stand alone.
-pub fn ask_if_open(route: &Route) -> AdminRequest {
-    AdminRequest::Declare { name: route.name.to_string(), partitions: 0 }
-}
 
 pub fn check(publish: &Publish<'_>) -> Result<(), Rejected> {
     let content = Content::new(publish.key, publish.options.headers.as_bytes(), publish.value);

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use mortarmq::protocol::{ANY_PARTITION, Frame, Publish, PublishOptions, Reply, Response};
 use mortarmq_shards::messages::{
-    AdminAnswer, AdminRequest, Joined, Notice, NoticeKind, Outcome, ToConnection, ToController,
+    AdminAnswer, AdminRequest, Catalog, CatalogSnapshot, Joined, Notice, NoticeKind, Outcome,
+    ToConnection, ToController, Topic,
 };
 use mortarmq_shards::model::{
-    ConnectionId, GroupId, Health, MemberId, Role, Route, ShardId, Tier, TopicId,
+    ConnectionId, GroupId, Health, Keys, MemberId, Role, Route, ShardId, Tier, TopicId,
 };
 
 use crate::auth::Token;
@@ -40,13 +41,14 @@ pub fn shared() -> Shared {
         policy: Default::default(),
         buffer_bytes: 64 << 20,
         connections: ConnectionTable::new(1, 1),
-        catalog_changes: Default::default(),
     }
 }
 
-/// The context of a leader at time 0, with no route cached.
+/// The context of a leader at time 0, whose catalog has [`route`].
 pub fn context() -> Context {
-    Context::new(Arc::new(shared()), LEADER, 1, [0; 32])
+    let context = Context::new(Arc::new(shared()), LEADER, 1, [0; 32]);
+    context.catalog.install(snapshot(catalog(), 1), 0);
+    context
 }
 
 /// Runs a handler to its end, with `controller` answering its requests.
@@ -76,6 +78,23 @@ pub fn run_handler<T>(
         };
         port.receive(ToConnection::Answer(Ok(answer)));
     }
+}
+
+pub fn catalog() -> Catalog {
+    let (mut catalog, route) = (Catalog::default(), route());
+    catalog.names.insert_mut(route.name.clone(), route.topic);
+    catalog.wire_ids.insert_mut(route.wire_id, route.topic);
+    catalog.topics.insert_mut(route.topic, Topic { keys: Keys::default(), ..Topic::new(route, 1) });
+    catalog
+}
+
+/// A snapshot that holds for ever.
+pub fn snapshot(mut catalog: Catalog, index: u64) -> CatalogSnapshot {
+    let mut snapshot = CatalogSnapshot::default();
+    snapshot.set_catalog(&mut catalog, index);
+    (snapshot.confirmed_until_ms, snapshot.usable_until_ms) = (u64::MAX, u64::MAX);
+    snapshot.is_recovered = true;
+    snapshot
 }
 
 pub fn route() -> Route {

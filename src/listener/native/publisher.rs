@@ -10,15 +10,16 @@ use super::replies::Replies;
 use crate::auth::{Grant, Token};
 use crate::commands::Rejected;
 use crate::listener::session::context::Context;
-use crate::listener::session::keys::{Placed, Retries};
+use crate::listener::session::destinations::{Destination, Missing};
+use crate::listener::session::keys::{Placed, Retries, partition_of};
 
 /// The cap on the fence's memory, in the units of [`Fence::weight`].
 const FENCE_MAX: usize = 65_536;
 
-/// What a publish needs from the controller before it can go on.
+/// Why a publish cannot go on as it is.
 pub enum Lacks {
-    Route,
-    Decision(KeyEvent),
+    Destination(Missing),
+    Decision(Box<(Route, KeyEvent)>),
     /// The answer to this request, which goes to [`Publisher::searched`].
     Search(Box<AdminRequest>),
 }
@@ -31,8 +32,6 @@ pub struct Publisher {
     /// them, so it is here that their producers' later seqs are kept from overtaking them.
     fence: Fence<u16>,
     retries: Retries,
-    /// The last dead-letter topic that was found to accept publishes.
-    open_dlq: TopicId,
 }
 
 impl Publisher {
@@ -45,7 +44,10 @@ impl Publisher {
         replies: &mut Replies,
         context: &mut Context,
     ) -> Result<(), Lacks> {
-        let route = context.routes.get(publish.topic_id).ok_or(Lacks::Route)?;
+        let Destination { route, keys, stands_alone } = context
+            .destinations
+            .get(publish.topic_id, context.now_ms)
+            .map_err(Lacks::Destination)?;
         let origin = Origin { producer: publish.producer_id, seq: publish.producer_seq };
         // The usual publish passes every check, which these comparisons are enough to show.
         let is_usual = route.topic == self.permitted
@@ -58,8 +60,8 @@ impl Publisher {
         let checked = if is_usual { Ok(()) } else { self.check(publish, route, token) };
         let is_dead_letter = !is_usual && checked.is_ok() && route.topic.is_dlq();
         if is_dead_letter {
-            if route.topic != self.open_dlq {
-                return Err(Lacks::Search(dlq::ask_if_open(route).into()));
+            if !*stands_alone {
+                return Err(Lacks::Destination(Missing::Topic(RequestError::DeadLetterTopic)));
             }
             id = id.or_else(|| dlq::id_of(origin));
         }
@@ -67,10 +69,10 @@ impl Publisher {
             // A publish that is refused here must not decide the topic's key hash.
             _ if checked.is_err() => Placed::default(),
             ANY_PARTITION if !publish.key.is_empty() => {
-                match context.keys.place(route, publish.key).map_err(Lacks::Decision)? {
+                let undecided = |event| Lacks::Decision((route.clone(), event).into());
+                match partition_of(route, keys, publish.key).map_err(undecided)? {
                     placed if placed.is_new_hash => {
-                        let (topic, extras) =
-                            ((&*context.keys, route), Extras { id, ..Extras::default() });
+                        let (topic, extras) = ((&*route, keys), Extras { id, ..Extras::default() });
                         self.retries
                             .place(
                                 topic,
@@ -110,10 +112,7 @@ impl Publisher {
 
     /// Takes the answer to a [`Lacks::Search`], or `None` if that was refused.
     pub fn searched(&mut self, answer: Option<AdminAnswer>) {
-        match answer {
-            Some(AdminAnswer::Topic { route, .. }) => self.open_dlq = route.topic,
-            answer => self.retries.searched(answer),
-        }
+        self.retries.searched(answer)
     }
 
     /// Refuses the producer's later seqs until this refused publish has been sent again.

@@ -7,7 +7,7 @@ use mortarmq::protocol::{
     Connect, Declare, ErrorCode, Fault, Frame, MAX_FRAME_BYTES, MAX_FRAME_BYTES_BEFORE_CONNECT, Op,
     Publish, Reply, Request,
 };
-use mortarmq_shards::messages::{AdminRequest, ToConnection, ToShard};
+use mortarmq_shards::messages::{ToConnection, ToShard};
 use mortarmq_shards::model::{ConnectionId, RequestError};
 
 use super::call::{self, Call, Finished};
@@ -18,7 +18,8 @@ use super::replies::{Replies, encode_error, encode_rejection};
 use crate::commands;
 use crate::listener::session::budget::Account;
 use crate::listener::session::context::Context;
-use crate::listener::session::keys::{decide, for_writer};
+use crate::listener::session::destinations::Missing;
+use crate::listener::session::keys::{decide_for_snapshot, for_writer};
 use crate::listener::session::login::{Login, Withdrawn};
 use crate::listener::session::port::Port;
 use crate::listener::session::read_buffer::ReadBuffer;
@@ -44,7 +45,7 @@ pub struct NativeSession {
     publisher: Publisher,
     consumer: Consumer,
     wait: Option<Wait>,
-    /// Why the controller gave no route for the topic of the next request, or no key hash.
+    /// Why what the next publish waited for has failed.
     unresolved: Option<RequestError>,
     closing: Option<Closing>,
 }
@@ -252,6 +253,7 @@ impl NativeSession {
     fn parse(&mut self, bytes: &[u8], context: &mut Context) -> usize {
         let mut rest = bytes;
         context.outbox.expect_input(bytes.len());
+        context.destinations.follow(&context.catalog);
         while self.wait.is_none() && self.closing.is_none() {
             let cap =
                 if self.login.is_some() { MAX_FRAME_BYTES } else { MAX_FRAME_BYTES_BEFORE_CONNECT };
@@ -285,9 +287,9 @@ impl NativeSession {
                 self.wait = Some(Wait::Rate);
                 return Ok(false);
             }
-            let published = match self.unresolved {
+            let published = match self.unresolved.take() {
                 None => self.publisher.publish(&publish, login.token(), &mut self.replies, context),
-                Some(_) => Err(Lacks::Route),
+                Some(error) => Err(Lacks::Destination(Missing::Topic(error))),
             };
             let used =
                 published.err().is_none_or(|lacks| self.publish_lacking(&publish, lacks, context));
@@ -323,11 +325,11 @@ impl NativeSession {
                 });
             }
             (Request::Subscribe(subscribe), Some(login)) => {
-                let route = context.routes.get(subscribe.topic_id);
-                let Some(route) = route.filter(|_| self.unresolved.is_none()) else {
-                    return Ok(self.resolve(op, subscribe.topic_id, context).is_some());
+                let route = match context.destinations.get(subscribe.topic_id, context.now_ms) {
+                    Ok(destination) => destination.route.clone(),
+                    Err(missing) => return Ok(self.refuse_or_wait(op, missing, context)),
                 };
-                match self.consumer.begin_join(&subscribe, route, login, &self.address, context) {
+                match self.consumer.begin_join(&subscribe, &route, login, &self.address, context) {
                     Ok(join) => self
                         .call(context, async |port| Finished::Joined(call::join(port, join).await)),
                     Err(rejected) => self.replies.reject(op, rejected),
@@ -374,7 +376,7 @@ impl NativeSession {
         self.close(last_frame, 0, false, context);
     }
 
-    /// Handles a PUB that needs the controller, and returns whether the frame was used.
+    /// Handles a PUB that cannot go on as it is, and returns whether the frame was used.
     #[cold]
     fn publish_lacking(
         &mut self,
@@ -382,40 +384,40 @@ impl NativeSession {
         lacks: Lacks,
         context: &mut Context,
     ) -> bool {
-        match (lacks, context.routes.get(publish.topic_id).cloned()) {
-            (Lacks::Decision(event), Some(route)) => self.call(context, async move |port| {
-                Finished::Resolved(decide(port, &route, event).await.err())
+        match lacks {
+            Lacks::Decision(undecided) => self.call(context, async move |port| {
+                let (route, event) = *undecided;
+                Finished::Resolved(decide_for_snapshot(port, &route, event).await.err())
             }),
-            (Lacks::Search(request), _) => self.call(context, async |port| {
+            Lacks::Search(request) => self.call(context, async |port| {
                 Finished::Searched(port.ask(*request).await.map_err(for_writer))
             }),
-            _ => {
-                let error = self.resolve(Op::Publish, publish.topic_id, context);
-                if error.is_some_and(RequestError::is_fencing) {
+            Lacks::Destination(Missing::Topic(error)) => {
+                let error = for_writer(error);
+                self.replies.reject(Op::Publish, error.into());
+                if error.is_fencing() {
                     self.publisher.fence(publish);
                 }
-                return error.is_some();
+                return true;
+            }
+            Lacks::Destination(missing) => {
+                return self.refuse_or_wait(Op::Publish, missing, context);
             }
         }
         false
     }
 
-    /// The first time that a request needs a route, asks the controller for it and returns `None`.
-    /// If the request comes back because that failed, refuses it and returns why.
+    /// Handles a request whose topic was not found, and returns whether its frame was used.
     #[cold]
-    fn resolve(&mut self, op: Op, topic_id: u16, context: &mut Context) -> Option<RequestError> {
-        let error = self.unresolved.take();
-        match error {
-            Some(RequestError::ReadOnly) if op == Op::Subscribe => {
-                self.replies.reject(op, RequestError::MetadataReadOnly.into());
-            }
-            Some(error) => self.replies.reject(op, error.into()),
-            None => self.call(context, async move |port| {
-                let answer = port.ask(AdminRequest::Resolve(topic_id)).await;
-                Finished::Resolved(answer.err().map(for_writer))
+    fn refuse_or_wait(&mut self, op: Op, missing: Missing, context: &Context) -> bool {
+        match missing {
+            Missing::Topic(error) => self.replies.reject(op, error.into()),
+            Missing::Catalog => self.call(context, async |port| {
+                port.catalog().await;
+                Finished::Resolved(None)
             }),
         }
-        error
+        missing != Missing::Catalog
     }
 
     /// Begins a call. It is first polled in [`Session::advance`].

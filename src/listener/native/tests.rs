@@ -5,11 +5,13 @@ use mortarmq::protocol::{
     DeliveryRef, Heartbeat, MemberState, NoticeKind, Pull, Request, Start, Subscribe,
     SubscribeOptions, Subscribed, VERSION,
 };
-use mortarmq_shards::messages::{AdminAnswer, Next, ToConnection, ToController, ToShard};
-use mortarmq_shards::model::{Health, RequestError, Role, ShardId};
+use mortarmq_shards::messages::{
+    AdminAnswer, Catalog, CatalogSnapshot, Next, ToConnection, ToController, ToShard,
+};
+use mortarmq_shards::model::ShardId;
 
 use super::fixtures::{
-    ID, LEADER, MEMBER, context, describe, joined, publish, revoke, route, stored,
+    ID, MEMBER, catalog, context, describe, joined, publish, revoke, route, snapshot, stored,
 };
 use super::session::NativeSession;
 use crate::listener::session::context::Context;
@@ -52,7 +54,6 @@ impl Rig {
     /// A session whose SUB waits for the controller.
     fn joining(stream: bool) -> Self {
         let mut rig = Self::connected();
-        rig.context.routes.insert(route());
         rig.send(&[Request::Subscribe(Subscribe {
             group: b"g",
             topic_id: 1,
@@ -133,14 +134,15 @@ fn a_client_that_never_connects_is_closed_after_ten_seconds() {
 }
 
 #[test]
-fn the_first_publish_waits_for_its_route_and_later_requests_wait_behind_it() {
+fn a_publish_waits_while_the_catalog_may_be_behind_and_later_requests_wait_behind_it() {
     let mut rig = Rig::connected();
+    rig.context.catalog.install(CatalogSnapshot::default(), 0);
     rig.send(&[Request::Publish(publish(2)), Request::Ping]);
-    assert_eq!(rig.outgoing(), ["ask"]);
+    assert_eq!(rig.outgoing(), NOTHING);
     assert_eq!(rig.session.read_limit(&mut rig.context), 0);
 
-    rig.context.routes.insert(route());
-    rig.deliver(ToConnection::Answer(Ok(AdminAnswer::Route(route()))));
+    rig.context.catalog.install(snapshot(catalog(), 1), 0);
+    rig.session.advance(&mut rig.context);
     assert_eq!(rig.outgoing(), ["batch 0"]);
     assert_eq!(rig.frames(), NOTHING);
 
@@ -151,17 +153,19 @@ fn the_first_publish_waits_for_its_route_and_later_requests_wait_behind_it() {
 #[test]
 fn a_publish_refused_for_want_of_a_route_cannot_be_overtaken() {
     let mut rig = Rig::connected();
-    rig.send(&[Request::Publish(publish(1)), Request::Publish(publish(2))]);
-    rig.context.routes.insert(route());
-    rig.deliver(ToConnection::Answer(Err(RequestError::ReadOnly)));
+    let mut unconfirmed = snapshot(Catalog::default(), 0);
+    unconfirmed.confirmed_until_ms = 0;
+    for (seq, snapshot) in [(1, unconfirmed), (2, snapshot(catalog(), 1))] {
+        rig.context.catalog.install(snapshot, 0);
+        rig.send(&[Request::Publish(publish(seq))]);
+    }
     assert_eq!(rig.frames(), ["READ_ONLY_DEGRADED", "BACKPRESSURE"]);
-    assert_eq!(rig.outgoing(), ["ask"]);
+    assert_eq!(rig.outgoing(), NOTHING);
 }
 
 #[test]
 fn a_declare_goes_to_the_controller_only_after_earlier_publishes_are_answered() {
     let mut rig = Rig::connected();
-    rig.context.routes.insert(route());
     let delete = Declare { topic: b"t", partitions: 0, options: DeclareOptions::NONE.delete(true) };
     rig.send(&[Request::Publish(publish(1)), Request::Declare(delete)]);
     assert_eq!(rig.outgoing(), ["batch 1"]);
@@ -240,7 +244,6 @@ fn a_lost_connection_spends_attempts_and_leaves_its_groups() {
 #[test]
 fn a_stopping_node_answers_what_it_has_read_first() {
     let mut rig = Rig::connected();
-    rig.context.routes.insert(route());
     rig.send(&[Request::Publish(publish(2))]);
     rig.session.handle_stop(&mut rig.context);
     assert!(!rig.session.is_over(0));

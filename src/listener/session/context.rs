@@ -4,18 +4,15 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use mortarmq_shards::messages::{AdminAnswer, Event, ToConnection};
+use mortarmq_shards::messages::{Event, ToConnection};
 use mortarmq_shards::model::{ConnectionId, Health, Map};
 
 use super::budget::Budget;
 use super::catalog::LocalCatalog;
-use super::keys::KeyCache;
+use super::destinations::{Destinations, RoundRobin};
 use super::outbox::Outbox;
-use super::queue_cache::QueueCache;
 use super::random::Random;
-use super::routes::{RoundRobin, Routes};
 use super::shared::Shared;
-use super::topic_cache::TopicCache;
 
 /// The fields are public so that they can be borrowed separately.
 pub struct Context {
@@ -31,10 +28,9 @@ pub struct Context {
     /// Who leads each shard.
     pub map: Arc<Map>,
     pub catalog: Rc<LocalCatalog>,
-    pub routes: Routes,
-    pub topics: Rc<TopicCache>,
-    pub queues: Rc<QueueCache>,
-    pub keys: Rc<KeyCache>,
+    pub destinations: Destinations,
+    /// Each task that samples a topic's stored keys holds a clone of the inner `Rc`.
+    pub key_samplers: Rc<Rc<()>>,
     pub round_robin: RoundRobin,
     pub budget: Budget,
     pub outbox: Outbox,
@@ -50,10 +46,8 @@ impl Context {
             health,
             map: Arc::default(),
             catalog: Rc::default(),
-            routes: Routes::default(),
-            topics: Rc::default(),
-            queues: Rc::new(QueueCache::new(shared.catalog_changes.clone())),
-            keys: Rc::default(),
+            destinations: Destinations::default(),
+            key_samplers: Rc::default(),
             round_robin: RoundRobin::default(),
             budget: Budget::new(shared.buffer_bytes / usize::from(executors)),
             outbox: Outbox::default(),
@@ -70,28 +64,11 @@ impl Context {
         deliver: impl FnOnce(ConnectionId, ToConnection),
     ) -> bool {
         match event {
-            Event::Message(id, message) => {
-                // Cache a route now, not when the session takes the message: by then the topic's
-                // deletion may have been handled, and the stale route would stay for good.
-                if let ToConnection::Answer(Ok(AdminAnswer::Route(route))) = &message {
-                    self.routes.insert(route.clone());
-                }
-                deliver(id, message);
-            }
+            Event::Message(id, message) => deliver(id, message),
             Event::Catalog(snapshot) => {
                 return self.catalog.install(Arc::unwrap_or_clone(snapshot), now_ms());
             }
-            Event::TopicDeleted(topic) => {
-                self.routes.remove(topic);
-                self.topics.remove(topic);
-            }
-            Event::Keys(changed) => {
-                for &(topic, wire_id, keys) in changed.iter() {
-                    self.keys.insert(topic, wire_id, keys);
-                }
-            }
             Event::Map(map) => self.map = map,
-            Event::CatalogChanged => self.queues.clear(),
             Event::Health(health) => self.health = health,
         }
         false

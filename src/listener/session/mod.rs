@@ -15,12 +15,10 @@ pub mod write_buffer;
 pub mod budget;
 pub mod catalog;
 pub mod context;
+pub mod destinations;
 pub mod keys;
 pub mod outbox;
-pub mod queue_cache;
 pub mod random;
-pub mod routes;
-pub mod topic_cache;
 
 // Parts that all executors share.
 pub mod shared;

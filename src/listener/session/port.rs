@@ -14,35 +14,31 @@ use std::task::{self, Poll, Wake, Waker};
 
 use futures_util::FutureExt;
 use mortarmq_shards::messages::{
-    AdminAnswer, AdminRequest, CatalogSnapshot, Directory, QueryAnswer, ReplyTo, ShardAnswer,
-    ShardRequest, ToConnection, ToController, ToShard,
+    AdminAnswer, AdminRequest, CatalogSnapshot, QueryAnswer, ReplyTo, ShardAnswer, ShardRequest,
+    ToConnection, ToController, ToShard, Topic,
 };
 use mortarmq_shards::model::report::{Filter, Report};
-use mortarmq_shards::model::{ConnectionId, Health, RequestError, ShardId};
+use mortarmq_shards::model::{ConnectionId, Health, Map, RequestError, Route, ShardId, TopicId};
 
 use super::budget::{Account, Budget};
 use super::catalog::LocalCatalog;
 use super::context::Context;
-use super::keys::KeyCache;
 use super::outbox::{ListingRequest, Outbox, Outgoing};
-use super::queue_cache::QueueCache;
 use super::random::Random;
 use super::shared::Shared;
-use super::topic_cache::TopicCache;
 use crate::auth::Token;
 
 pub struct Port {
     pub id: ConnectionId,
     pub address: String,
     pub shared: Arc<Shared>,
-    pub topics: Rc<TopicCache>,
-    pub queues: Rc<QueueCache>,
-    pub keys: Rc<KeyCache>,
+    pub key_samplers: Rc<Rc<()>>,
     pub token: RefCell<Arc<Token>>,
     pub now_ms: Cell<u64>,
     pub unix_ns: Cell<u64>,
     pub random: Rc<Random>,
     pub health: Cell<Health>,
+    pub map: RefCell<Arc<Map>>,
     /// The memory that the handler holds.
     pub held_bytes: Cell<usize>,
     /// Picks the partition to begin with. It starts at random.
@@ -57,6 +53,7 @@ pub struct Port {
     /// The memory that the handler waits for, and whether the budget has already denied it.
     wanted_bytes: Cell<usize>,
     is_denied: Cell<bool>,
+    awaits_catalog: Cell<bool>,
     woken: Arc<Woken>,
     outgoing: RefCell<Vec<Outgoing>>,
     /// The shards that have to hear of the connection's end.
@@ -91,14 +88,13 @@ impl Port {
             id,
             address,
             shared: context.shared.clone(),
-            topics: context.topics.clone(),
-            queues: context.queues.clone(),
-            keys: context.keys.clone(),
+            key_samplers: context.key_samplers.clone(),
             token: RefCell::default(),
             now_ms: context.now_ms.into(),
             unix_ns: context.unix_ns.into(),
             random: context.random.clone(),
             health: context.health.into(),
+            map: context.map.clone().into(),
             held_bytes: Cell::default(),
             turn: context.random.cheap().usize(..1 << 30).into(),
             reader: Cell::new(None),
@@ -107,6 +103,7 @@ impl Port {
             due_ms: u64::MAX.into(),
             wanted_bytes: Cell::default(),
             is_denied: Cell::default(),
+            awaits_catalog: Cell::default(),
             woken: Arc::default(),
             outgoing: RefCell::default(),
             told: RefCell::default(),
@@ -116,11 +113,14 @@ impl Port {
         }
     }
 
-    /// Takes the time and the node's health.
+    /// Takes the time, the node's health and the leaders.
     pub fn follow(&self, context: &Context) {
         self.now_ms.set(context.now_ms);
         self.unix_ns.set(context.unix_ns);
         self.health.set(context.health);
+        if !Arc::ptr_eq(&self.map.borrow(), &context.map) {
+            self.map.replace(context.map.clone());
+        }
     }
 
     pub fn receive(&self, message: ToConnection) {
@@ -164,7 +164,8 @@ impl Port {
 
     /// When the handler has to be run again.
     pub fn due_ms(&self, now_ms: u64) -> u64 {
-        if self.has_yielded() { now_ms } else { self.due_ms.get() }
+        let has_catalog = self.awaits_catalog.get() && self.catalog.is_usable(now_ms);
+        if self.has_yielded() || has_catalog { now_ms } else { self.due_ms.get() }
     }
 
     pub fn flush(&self, outbox: &mut Outbox) {
@@ -191,7 +192,10 @@ impl Port {
 
     /// The catalog, with every change that was answered before now.
     pub async fn catalog(&self) -> Rc<CatalogSnapshot> {
-        until(|| self.catalog.is_usable(self.now_ms.get()).then(|| self.catalog.get())).await
+        self.awaits_catalog.set(true);
+        let catalog = until(|| self.catalog_at_once()).await;
+        self.awaits_catalog.set(false);
+        catalog
     }
 
     pub fn token(&self) -> Arc<Token> {
@@ -248,14 +252,31 @@ impl Port {
         }
     }
 
-    pub async fn directory(
-        &self,
-        names: Option<BTreeSet<&str>>,
-    ) -> Result<Directory, RequestError> {
-        let names = names.map(|names| names.into_iter().map(str::to_owned).collect());
-        match self.ask(AdminRequest::Directory(names)).await? {
-            AdminAnswer::Directory(directory) => Ok(directory),
-            other => unreachable!("{other:?} is no directory"),
+    /// As [`Port::catalog`], or `None` if that would have to wait.
+    pub fn catalog_at_once(&self) -> Option<Rc<CatalogSnapshot>> {
+        self.catalog.is_usable(self.now_ms.get()).then(|| self.catalog.get())
+    }
+
+    /// A topic or a dead-letter topic, once its shards have it too.
+    pub async fn topic(&self, name: &str) -> Result<Topic, RequestError> {
+        let catalog = self.catalog().await;
+        let topic =
+            catalog.named(name).map_err(|unknown| catalog.miss(unknown, self.now_ms.get()))?;
+        self.await_shards(&catalog, topic.route.topic).await;
+        Ok(topic.clone())
+    }
+
+    /// The route of a topic that must have so many partitions, or any number if that is 0.
+    pub async fn existing(&self, name: &str, partitions: u16) -> Result<Route, RequestError> {
+        let route = self.topic(name).await?.route;
+        route.check_partitions(partitions).map(|()| route)
+    }
+
+    /// A topic or a group is in the catalog a moment before its shards have it, and they would call it
+    /// unknown. If the catalog's leader cannot tell, the request goes on, as reads must.
+    pub async fn await_shards(&self, catalog: &CatalogSnapshot, topic: TopicId) {
+        if catalog.is_being_created(topic) && self.now_ms.get() < catalog.confirmed_until_ms {
+            _ = self.ask(AdminRequest::AwaitShards(topic)).await;
         }
     }
 

@@ -1,7 +1,6 @@
 //! The settings and the connection table that the listeners of all executors share.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 
 use mortarmq_shards::model::{Health, Policy};
 use tokio::sync::watch;
@@ -24,8 +23,6 @@ pub struct Shared {
     /// The memory for the input and output of all connections. The executors get equal shares.
     pub buffer_bytes: usize,
     pub connections: ConnectionTable,
-    /// Rises when any executor hears that the catalog has changed.
-    pub catalog_changes: Arc<AtomicU64>,
 }
 
 impl Shared {

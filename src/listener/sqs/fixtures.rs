@@ -1,18 +1,26 @@
 //! Runs bytes through a session, for the tests and the fuzzer.
 
-use mortarmq_shards::messages::{
-    AdminAnswer, AdminRequest, Directory, Next, Outcome, Queue, QueueRequest, Taken, ToConnection,
-    ToController, ToShard,
-};
-use mortarmq_shards::model::{GroupId, RequestError};
+use mortarmq_shards::messages::{Group, Next, Outcome, Taken, ToConnection, ToController, ToShard};
+use mortarmq_shards::model::{GroupId, GroupKind, GroupRules, RequestError};
 
 use super::session::SqsSession;
-use crate::listener::native::fixtures::{ID, context, route, stored};
+use crate::listener::native::fixtures::{self, ID, catalog, route, snapshot, stored};
 use crate::listener::session::context::Context;
 use crate::listener::session::outbox::Outgoing;
 use crate::listener::session::traits::Session;
 
-/// Lets a session run, on a node where every queue exists and is empty. Returns how many ops it
+/// The context of a node that has the queue `/g/q`.
+pub(super) fn context() -> Context {
+    let (context, mut catalog, id) = (fixtures::context(), catalog(), GroupId(1));
+    catalog.names.insert_mut("q".into(), route().topic);
+    let topic = catalog.topics.get_mut(&route().topic).expect("the catalog has it");
+    topic.groups.insert("g".to_owned(), Group { id, rules: GroupRules::of(GroupKind::Shared) });
+    topic.group_properties.insert(id, [("secret".to_owned(), "s".to_owned())].into());
+    context.catalog.install(snapshot(catalog, 2), 0);
+    context
+}
+
+/// Lets a session run, on a node whose queues are empty. Returns how many ops it
 /// sent.
 pub(super) fn settle(session: &mut SqsSession, context: &mut Context) -> usize {
     let mut count = 0;
@@ -24,8 +32,8 @@ pub(super) fn settle(session: &mut SqsSession, context: &mut Context) -> usize {
         }
         for message in sent {
             let answer = match message {
-                Outgoing::Controller(ToController::Ask(_, request)) => {
-                    ToConnection::Answer(answer(request))
+                Outgoing::Controller(ToController::Ask(..)) => {
+                    ToConnection::Answer(Err(RequestError::Busy))
                 }
                 Outgoing::Shard(_, ToShard::Take(_)) => ToConnection::Taken(Ok(Taken {
                     runs: Vec::new(),
@@ -44,22 +52,6 @@ pub(super) fn settle(session: &mut SqsSession, context: &mut Context) -> usize {
             };
             session.handle_message(answer, context);
         }
-    }
-}
-
-fn answer(request: AdminRequest) -> Result<AdminAnswer, RequestError> {
-    match request {
-        AdminRequest::Directory(_) => Ok(AdminAnswer::Directory(Directory::default())),
-        AdminRequest::Queue(QueueRequest::List(_)) => Ok(AdminAnswer::Queues(Vec::new())),
-        AdminRequest::Queue(QueueRequest::Find(_)) => {
-            let properties = [("secret".to_owned(), "s".to_owned())].into();
-            let sources = vec![(route(), GroupId(1)), (route(), GroupId(2))];
-            Ok(AdminAnswer::Queue(
-                Queue { owner: None, sources, rules: Default::default(), target: None, properties }
-                    .into(),
-            ))
-        }
-        _ => Err(RequestError::Busy),
     }
 }
 

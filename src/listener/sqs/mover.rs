@@ -67,15 +67,13 @@ struct Running {
 pub async fn move_messages(port: &Port) {
     let (mut listed, mut all) = (None, BTreeMap::<QueueName, Option<Running>>::new());
     loop {
-        let changes = Some(port.queues.changes());
+        let catalog = port.catalog().await;
         if port.health.get().role != Role::Leader {
             (listed, all) = Default::default();
-        } else if listed != changes
-            && let Ok(queues) = list(port, Some(MOVING)).await
-        {
+        } else if listed != Some(catalog.changed_at) {
             (listed, all) = (
-                changes,
-                queues
+                Some(catalog.changed_at),
+                list(&catalog, Some(MOVING))
                     .into_iter()
                     .map(|(name, _)| (name.clone(), all.remove(&name).flatten()))
                     .collect(),

@@ -4,38 +4,47 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use mortarmq_shards::messages::{
-    self, AdminAnswer, AdminRequest, Census, Op, Query, QueryAnswer, QueueChange, QueueRequest,
-    Requests, ToConnection, ToShard,
+    self, AdminAnswer, AdminRequest, Catalog, CatalogSnapshot, Census, GroupKey, Op, Query,
+    QueryAnswer, QueueChange, QueueRequest, Requests, ToConnection, ToShard, Topic,
 };
 use mortarmq_shards::model::{
     GroupId, GroupRules, PartitionId, Properties, QueueName, RequestError, Route, ShardId,
 };
 
 use crate::listener::session::port::Port;
-use crate::listener::session::queue_cache::Cached;
 
+/// A queue, as one snapshot of the catalog has it.
 pub struct Queue {
     pub name: QueueName,
-    cached: Cached,
+    catalog: Rc<CatalogSnapshot>,
+    sources: Vec<(Route, GroupId)>,
+    /// With none left unset that the node has a default for.
+    rules: GroupRules,
 }
 
 impl Queue {
     pub async fn find(port: &Port, name: QueueName) -> Result<Self, RequestError> {
-        if let Some(cached) = port.queues.get(&name) {
-            return Ok(Self { name, cached });
+        let catalog = port.catalog().await;
+        let (topic, group) =
+            catalog.queue(&name).map_err(|unknown| catalog.miss(unknown, port.now_ms.get()))?;
+        let sources = [(topic, group)].into_iter().chain(catalog.dlq_subscriptions(&name));
+        let sources: Vec<_> =
+            sources.map(|(topic, group)| (topic.route.clone(), group.id)).collect();
+        for (route, _) in &sources {
+            port.await_shards(&catalog, route.topic).await;
         }
-        let changes = port.queues.changes();
-        let AdminAnswer::Queue(queue) = ask(port, QueueRequest::Find(name.clone())).await? else {
-            unreachable!("it asked for a queue")
-        };
-        let cached = Rc::new((*queue, port.directory(Some([].into())).await?.cluster_id));
-        port.queues.insert(&name, &cached, changes);
-        Ok(Self { name, cached })
+        let mut rules = port.shared.policy.rules(group.rules);
+        rules.max_age_ms = topic.limits.group_age_ms(rules.max_age_ms);
+        Ok(Self { name, catalog, sources, rules })
     }
 
     /// Whether the catalog has changed since it was found.
     pub fn is_stale(&self, port: &Port) -> bool {
-        port.queues.get(&self.name).is_none_or(|cached| !Rc::ptr_eq(&cached, &self.cached))
+        port.catalog_at_once().is_none_or(|catalog| catalog.index != self.catalog.index)
+    }
+
+    fn topic(&self) -> &Topic {
+        &self.catalog.topics[&self.route().topic]
     }
 
     pub fn route(&self) -> &Route {
@@ -48,23 +57,25 @@ impl Queue {
 
     /// Its own topic and group, and then its dead-letter subscriptions.
     pub fn sources(&self) -> &[(Route, GroupId)] {
-        &self.cached.0.sources
+        &self.sources
     }
 
     pub fn rules(&self) -> &GroupRules {
-        &self.cached.0.rules
+        &self.rules
     }
 
-    pub fn target(&self) -> Option<&QueueName> {
-        self.cached.0.target.as_ref()
+    pub fn target(&self) -> Option<QueueName> {
+        self.catalog.dead_letter_queue(self.topic(), &self.topic().groups[&self.name.group])
     }
 
     pub fn owner(&self) -> Option<&str> {
-        self.cached.0.owner.as_deref()
+        let key = GroupKey::native(self.route().topic, &self.name.group);
+        self.catalog.owners.get(&key).map(String::as_str)
     }
 
     pub fn properties(&self) -> &Properties {
-        &self.cached.0.properties
+        static NONE: Properties = Properties::new();
+        self.topic().group_properties.get(&self.group()).unwrap_or(&NONE)
     }
 
     pub fn property(&self, name: &str) -> Option<&str> {
@@ -82,7 +93,7 @@ impl Queue {
     }
 
     pub fn cluster_id(&self) -> u64 {
-        self.cached.1
+        self.catalog.cluster_id
     }
 
     pub async fn change(&self, port: &Port, change: QueueChange) -> Result<(), RequestError> {
@@ -103,14 +114,20 @@ pub async fn ask(port: &Port, request: QueueRequest) -> Result<AdminAnswer, Requ
 }
 
 /// All queues, or those that have `property`, each with its dead-letter queue.
-pub async fn list(
-    port: &Port,
-    property: Option<&'static str>,
-) -> Result<Vec<(QueueName, Option<QueueName>)>, RequestError> {
-    match ask(port, QueueRequest::List(property.map(str::to_owned))).await? {
-        AdminAnswer::Queues(all) => Ok(all),
-        other => unreachable!("{other:?} is no list of queues"),
+pub fn list(catalog: &Catalog, property: Option<&str>) -> Vec<(QueueName, Option<QueueName>)> {
+    let mut all = Vec::new();
+    for topic in catalog.topics.values() {
+        for (name, group) in topic.queues() {
+            let properties = topic.group_properties.get(&group.id);
+            if property.is_none_or(|wanted| properties.is_some_and(|all| all.contains_key(wanted)))
+            {
+                let name = QueueName { topic: topic.route.name.to_string(), group: name.clone() };
+                all.push((name, catalog.dead_letter_queue(topic, group)));
+            }
+        }
     }
+    all.sort_unstable();
+    all
 }
 
 fn for_each_shard(route: &Route, query: Query) -> Vec<(PartitionId, Query)> {

@@ -1,6 +1,6 @@
-use super::fixtures::{exchange, settle};
+use super::fixtures::{context, exchange, settle};
 use super::session::SqsSession;
-use crate::listener::native::fixtures::{ID, context};
+use crate::listener::native::fixtures::ID;
 use crate::listener::session::traits::Session;
 
 fn head(action: &str, length: usize) -> String {

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use mortarmq_shards::messages::{AdminRequest, CatalogSnapshot, Event, ToConnection, ToController};
+use mortarmq_shards::messages::{CatalogSnapshot, Event, ToConnection, ToController};
 use mortarmq_shards::model::{ConnectionId, RequestError};
 use mortarmq_shards::runtime::{Core, sleep};
 use tokio::sync::watch;
@@ -128,13 +128,8 @@ impl Executor {
     fn send(&self, from: ConnectionId, message: Outgoing) {
         let (id, error) = match message {
             Outgoing::Shard(shard, message) => return self.core.send(from, shard, message),
-            Outgoing::Controller(ToController::Ask(id, request))
-                if self.core.is_bootstrapping() =>
-            {
-                match request {
-                    AdminRequest::Resolve(_) => (id, RequestError::ReadOnly),
-                    _ => (id, RequestError::MetadataReadOnly),
-                }
+            Outgoing::Controller(ToController::Ask(id, _)) if self.core.is_bootstrapping() => {
+                (id, RequestError::MetadataReadOnly)
             }
             Outgoing::Controller(message) => return self.core.tell(from, message),
             Outgoing::Listing(_, request) if self.core.is_bootstrapping() => {

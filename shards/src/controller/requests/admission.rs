@@ -7,11 +7,6 @@ use crate::model::RequestError;
 pub enum Need {
     /// Nothing: any node answers at any time.
     Nothing,
-    /// The route of a topic that this node knows. Any node gives it, so that writes go on while
-    /// the catalog has no leader.
-    KnownRoute,
-    /// The route of a topic that it does not know, which may only mean that it is behind.
-    UnknownRoute,
     /// The state of the cluster.
     Status,
     /// To read the catalog.
@@ -26,7 +21,7 @@ impl Need {
     /// Whether a node that another cluster has claimed may answer: only to show what it has itself.
     pub fn is_met_alone(self, is_found: bool) -> bool {
         match self {
-            Self::Nothing | Self::KnownRoute | Self::UnknownRoute => true,
+            Self::Nothing => true,
             Self::Read => is_found,
             Self::Status | Self::Edit | Self::Order => false,
         }
@@ -59,14 +54,10 @@ pub fn admit(need: Need, node: NodeState, has_started: bool) -> Admission {
     use NodeState::{Leading, StandingIn};
     match (need, node) {
         (Need::Nothing, _) => Admission::Serve,
-        (Need::KnownRoute, _) if has_started => Admission::Serve,
         (_, Leading { reconciled: false, .. })
         | (Need::Order, Leading { reconfiguring: true, .. })
         | (Need::Edit | Need::Order, Leading { takes_edits: false, .. }) => Admission::Wait,
         (_, Leading { .. }) | (Need::Status, StandingIn) => Admission::Serve,
-        (Need::KnownRoute | Need::UnknownRoute, StandingIn) => {
-            Admission::Refuse(RequestError::ReadOnly)
-        }
         (Need::Read, StandingIn) if has_started => Admission::Serve,
         (_, StandingIn) => Admission::Refuse(RequestError::MetadataReadOnly),
     }
@@ -90,9 +81,7 @@ mod tests {
             (Need::Edit, leading(true, false), true, Wait),
             (Need::Read, leading(true, false), true, Serve),
             (Need::Read, leading(false, true), true, Wait),
-            (Need::KnownRoute, StandingIn, true, Serve),
             (Need::Status, StandingIn, false, Serve),
-            (Need::UnknownRoute, StandingIn, true, Refuse(RequestError::ReadOnly)),
             (Need::Read, StandingIn, true, Serve),
             (Need::Read, StandingIn, false, Refuse(frozen)),
             (Need::Edit, StandingIn, true, Refuse(frozen)),

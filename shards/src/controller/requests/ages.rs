@@ -1,8 +1,8 @@
 //! Keeps a topic's age limit from defeating what its users count on: a time that one has asked for,
 //! or that an unsettled message stays.
 
-use super::planned::{Plan, Then};
-use crate::messages::{AdminAnswer, AdminRequest, QueueChange, QueueRequest};
+use super::planned::Plan;
+use crate::messages::{AdminRequest, QueueChange, QueueRequest};
 use crate::model::{AGE_IS_DEFAULT, DefaultAge, QueueName, RequestError, TopicLimits};
 use crate::state::Command;
 use crate::state::catalog::{Catalog, Edit, Group, Topic};
@@ -27,15 +27,12 @@ pub fn complete(
     plan: Plan,
     catalog: &Catalog,
 ) -> Result<Plan, RequestError> {
-    let Plan::Shards(route, edit, mut then) = plan else { return Ok(plan) };
+    let Plan::Shards(route, edit, then) = plan else { return Ok(plan) };
     let Some(topic) = catalog.topics.get(&route.topic) else {
         return Ok(Plan::Shards(route, edit, then));
     };
     for (topic, limits) in new_limits(catalog, edit.as_slice()) {
         check_limits(catalog, topic, &limits)?;
-    }
-    if let Then::Answer(AdminAnswer::Queue(queue)) = &mut then {
-        queue.rules.max_age_ms = topic.limits.group_age_ms(queue.rules.max_age_ms);
     }
     let shares_it = match request {
         AdminRequest::Declare { .. } => true,
@@ -113,9 +110,7 @@ fn check_queue(
         change.max_age_ms.filter(|_| property.is_none_or(|(_, value)| value.is_none()))
     {
         // A queue's dead letters lie in the dead-letter topics of their sources.
-        let dlq_subscription = name.dlq_subscription();
-        let sources =
-            catalog.topics.values().filter(|source| source.groups.contains_key(&dlq_subscription));
+        let sources = catalog.dlq_subscriptions(name).map(|(dlq, _)| dlq);
         for source in sources.chain([topic]) {
             check_age(Some(age_ms), &source.limits)?;
         }

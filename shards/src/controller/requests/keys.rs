@@ -19,14 +19,16 @@ pub fn plan(
         after =
             after.replacing(before, now_ms, policy.dedup_retention_ms.max(topic.limits.dedup_ms()));
     }
+    // No shard has to know, so none that lacks a leader holds the writer up.
+    let route = Route { shards: [].into(), ..topic.route.clone() };
     if after == before {
-        return Ok(Plan::Answer(AdminAnswer::Keys { keys: before, begin_to_disagree: false }));
+        // The writer's node may not have these keys yet, so this answer waits for the snapshots too.
+        let answer = AdminAnswer::Keys { keys: before, begin_to_disagree: false };
+        return Ok(Plan::Shards(route, None, Then::Answer(answer)));
     }
     let keys = Keys { version: before.version.saturating_add(1), ..after };
     let answer =
         AdminAnswer::Keys { keys, begin_to_disagree: keys.disagree() && !before.disagree() };
-    // No shard has to know, so none that lacks a leader holds the writer up.
-    let route = Route { shards: [].into(), ..topic.route.clone() };
     Ok(Plan::Shards(route, Some(Edit::Keys(id, keys)), Then::Answer(answer)))
 }
 

@@ -168,8 +168,6 @@ impl Requests {
         let planned = Planner { owners: on.owners(), can_commit, plain }.plan(&request);
         let need = match (&request, &planned) {
             (AdminRequest::Report(_), _) => Need::Nothing,
-            (AdminRequest::Resolve(_), Ok(_)) => Need::KnownRoute,
-            (AdminRequest::Resolve(_), Err(_)) => Need::UnknownRoute,
             (AdminRequest::ClusterStatus, _) => Need::Status,
             (_, Ok(Plan::Order(..) | Plan::Configure(_))) => Need::Order,
             (_, Ok(Plan::Shards(_, Some(_), _))) => Need::Edit,

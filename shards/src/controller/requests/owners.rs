@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::planned::{Plan, Then};
 use crate::controller::owners::Owners;
 use crate::messages::{AdminAnswer, AdminRequest, OwnerRequest};
-use crate::model::{Grant, Limit, Principal, QueueName, RequestError, Route, TopicId};
+use crate::model::{Limit, Principal, QueueName, RequestError, Route, TopicId};
 use crate::state::catalog::{Edit, GroupKey};
 
 /// As many as there can be groups, and as many again for Kafka's that have not committed yet.
@@ -66,25 +66,9 @@ impl Planner<'_> {
                     edit = self.release(group, 1);
                 }
             }
-            (_, Plan::Answer(AdminAnswer::Outline(outline))) => {
-                outline.groups.retain(|(_, topic, name)| self.is_visible(principal, *topic, name));
-            }
             _ => {}
         }
         Ok(with_edit(plan, edit))
-    }
-
-    /// A dead-letter subscription is named after the queue that it leads to, so it is visible only
-    /// to those who may see that queue.
-    fn is_visible(&self, principal: &Principal, topic: TopicId, name: &str) -> bool {
-        let catalog = self.owners.catalog;
-        let (topic, name) = match QueueName::of_dlq_subscription(name) {
-            Some(queue) => (catalog.named(&queue.topic).ok(), queue.group),
-            None => (catalog.topics.get(&topic), name.to_owned()),
-        };
-        let topic = topic.filter(|topic| principal.allows(Grant::See, &topic.route.name));
-        let key = topic.and_then(|topic| self.owners.find(topic, &name));
-        key.is_some_and(|key| self.owners.check(principal, &key).is_ok())
     }
 
     fn change(&self, request: &OwnerRequest) -> Result<Plan, RequestError> {

@@ -3,7 +3,7 @@
 use super::planned::{Plan, Then, first_limits};
 use super::{dlqs, kafka, keys, queues};
 use crate::controller::membership::Applicant;
-use crate::messages::{AdminAnswer, AdminRequest, Outline};
+use crate::messages::{AdminAnswer, AdminRequest};
 use crate::model::names::DLQ_SUFFIX;
 use crate::model::{GroupKind, GroupRules, Keys, Policy, RequestError, Route, TopicLimits};
 use crate::state::Command;
@@ -14,10 +14,8 @@ fn group(topic: &Topic, name: &str) -> Result<Group, RequestError> {
 }
 
 fn existing(topic: &Topic, partitions: u16) -> Result<Plan, RequestError> {
-    let (route, actual) = (topic.route.clone(), topic.route.shards.len() as u16);
-    if partitions != 0 && partitions != actual {
-        return Err(RequestError::PartitionsMismatch(actual));
-    }
+    let route = topic.route.clone();
+    route.check_partitions(partitions)?;
     Ok(Plan::Shards(route.clone(), None, Then::Answer(AdminAnswer::Topic { route, existed: true })))
 }
 
@@ -68,9 +66,9 @@ fn plan_as_asked(
                 Plan::Shards(route, Some(edit), Then::Answer(answer))
             }
         },
-        AdminRequest::Lookup { name, partitions } => existing(catalog.named(name)?, *partitions)?,
-        AdminRequest::Resolve(id) => {
-            Plan::Answer(AdminAnswer::Route(catalog.numbered(*id)?.route.clone()))
+        AdminRequest::AwaitShards(id) => {
+            let topic = catalog.topics.get(id).ok_or(RequestError::UnknownTopic)?;
+            Plan::Shards(topic.route.clone(), None, Then::Answer(AdminAnswer::Done))
         }
         AdminRequest::DeleteTopic(name) => {
             let topic = catalog.named(name)?;
@@ -162,14 +160,6 @@ fn plan_as_asked(
             let topic = catalog.named(topic)?;
             enqueue(topic, Command::Seek(group(topic, name)?.id, to.clone()), Then::Moved)
         }
-        AdminRequest::Outline(name) => {
-            let route = catalog.named(name)?.route.clone();
-            let pair = [catalog.source_of(route.topic), catalog.topics.get(&route.topic.dlq())];
-            let groups = pair.into_iter().flatten().flat_map(|topic| {
-                topic.groups.iter().map(|(name, group)| (group.id, topic.route.topic, name.clone()))
-            });
-            Plan::Answer(AdminAnswer::Outline(Outline { route, groups: groups.collect() }))
-        }
         AdminRequest::CreateDefined(definition, partitions) => {
             match catalog.named(&definition.name) {
                 Ok(topic) if topic.stands_alone => existing(topic, 0)?,
@@ -182,7 +172,7 @@ fn plan_as_asked(
                 )?,
             }
         }
-        AdminRequest::Queue(request) => queues::plan(request, catalog, policy, shards)?,
+        AdminRequest::Queue(request) => queues::plan(request, catalog, shards)?,
         AdminRequest::Keys(topic, event) => keys::plan(*topic, *event, catalog, policy)?,
         AdminRequest::KeepDlq(topic) => dlqs::keep(*topic, catalog)?,
         AdminRequest::Redefine(definition) => kafka::redefine(definition, catalog)?,
@@ -192,8 +182,7 @@ fn plan_as_asked(
         }
         AdminRequest::Enrol(topic, name) => kafka::enrol(*topic, name, catalog)?,
         AdminRequest::PlaceSlots => kafka::place_slots(catalog, shards),
-        AdminRequest::Directory(_)
-        | AdminRequest::Localize(..)
+        AdminRequest::Localize(..)
         | AdminRequest::Owner(_)
         | AdminRequest::By(..)
         | AdminRequest::Backup(_) => {

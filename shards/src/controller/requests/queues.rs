@@ -2,13 +2,13 @@
 
 use super::planned::{Plan, Then, change_properties};
 use crate::messages::{
-    AdminAnswer, AdminRequest, Definition, MADE_FOR_QUEUE, Queue, QueueChange, QueueRequest,
+    AdminAnswer, AdminRequest, Definition, MADE_FOR_QUEUE, QueueChange, QueueRequest,
 };
 use crate::model::{
-    GroupId, GroupKind, GroupRules, Policy, QueueName, RequestError, Route, ShardId, Start, TopicId,
+    GroupId, GroupKind, GroupRules, QueueName, RequestError, Route, ShardId, Start, TopicId,
 };
 use crate::state::Command;
-use crate::state::catalog::{Catalog, Edit, Group, GroupKey, Topic};
+use crate::state::catalog::{Catalog, Edit, Group, Topic};
 
 /// The edits of one request.
 struct Draft<'a> {
@@ -17,16 +17,9 @@ struct Draft<'a> {
     last_group: GroupId,
 }
 
-pub fn plan(
-    request: &QueueRequest,
-    catalog: &Catalog,
-    policy: &Policy,
-    shards: u16,
-) -> Result<Plan, RequestError> {
+pub fn plan(request: &QueueRequest, catalog: &Catalog, shards: u16) -> Result<Plan, RequestError> {
     let mut draft = Draft { catalog, edits: Vec::new(), last_group: catalog.last_group };
     let (topic, answer) = match request {
-        QueueRequest::Find(name) => return describe(catalog, name, policy),
-        QueueRequest::List(property) => return Ok(list(catalog, property.as_deref())),
         QueueRequest::Create(name, change) => {
             let topic = catalog.named(&name.topic)?;
             let existed = topic.groups.contains_key(&name.group);
@@ -38,13 +31,14 @@ pub fn plan(
             (topic, AdminAnswer::Group { existed })
         }
         QueueRequest::Change(name, change) => {
-            let (topic, group) = find(catalog, name)?;
+            let (topic, group) = catalog.queue(name)?;
             draft.change(name, topic, group, change)?;
             (topic, AdminAnswer::Done)
         }
         QueueRequest::Purge(name) => {
-            let queue = find(catalog, name)?;
-            dlq_subscriptions(catalog, name)
+            let queue = catalog.queue(name)?;
+            catalog
+                .dlq_subscriptions(name)
                 .chain([queue])
                 .for_each(|(topic, group)| draft.command(topic, Command::PurgeGroup(group.id)));
             draft.command(queue.0, Command::ForgetQueueIds(queue.1.id));
@@ -63,7 +57,7 @@ pub fn plan(
 /// topic is then no longer deleted with its queue.
 pub fn keep_topic(request: &AdminRequest, plan: Plan, catalog: &Catalog) -> Plan {
     let is_use = match request {
-        AdminRequest::Queue(_) | AdminRequest::Lookup { .. } | AdminRequest::Keys(..) => false,
+        AdminRequest::Queue(_) | AdminRequest::AwaitShards(_) | AdminRequest::Keys(..) => false,
         AdminRequest::CreateDefined(definition, ..) => !is_for_queue(definition),
         _ => true,
     };
@@ -86,69 +80,11 @@ pub fn is_for_queue(definition: &Definition) -> bool {
 
 /// Purges a topic, and so each of its queues, which forget their dedup ids.
 pub fn purge_topic(topic: &Topic) -> Edit {
-    let queues = topic.groups.iter().filter(|(name, group)| is_queue(name, group));
+    let queues = topic.queues();
     let commands = queues
         .map(|(_, group)| Command::ForgetQueueIds(group.id))
         .chain([Command::Purge(topic.route.topic)]);
     Edit::All(commands.map(|command| Edit::Command(topic.route.topic, command)).collect())
-}
-
-fn is_queue(name: &str, group: &Group) -> bool {
-    group.rules.is_shared() && QueueName::of_dlq_subscription(name).is_none()
-}
-
-fn find<'a>(catalog: &'a Catalog, name: &QueueName) -> Result<(&'a Topic, Group), RequestError> {
-    let topic = catalog.named(&name.topic)?;
-    let group = topic.groups.get(&name.group).filter(|group| is_queue(&name.group, group));
-    Ok((topic, *group.ok_or(RequestError::UnknownGroup)?))
-}
-
-fn dlq_subscriptions<'a>(
-    catalog: &'a Catalog,
-    name: &QueueName,
-) -> impl Iterator<Item = (&'a Topic, Group)> + use<'a> {
-    let dlq_subscription = name.dlq_subscription();
-    let dlqs = catalog.topics.values().filter(|topic| topic.route.topic.is_dlq());
-    dlqs.filter_map(move |topic| Some((topic, *topic.groups.get(&dlq_subscription)?)))
-}
-
-fn target(catalog: &Catalog, topic: &Topic, group: &Group) -> Option<QueueName> {
-    let dlq_subscription = group.rules.letters_to?;
-    let mut groups = catalog.topics[&topic.route.topic.dlq()].groups.iter();
-    QueueName::of_dlq_subscription(groups.find(|(_, group)| group.id == dlq_subscription)?.0)
-}
-
-fn describe(catalog: &Catalog, name: &QueueName, policy: &Policy) -> Result<Plan, RequestError> {
-    let (topic, group) = find(catalog, name)?;
-    let sources = [(topic, group)].into_iter().chain(dlq_subscriptions(catalog, name));
-    let queue = Queue {
-        sources: sources.map(|(topic, group)| (topic.route.clone(), group.id)).collect(),
-        rules: policy.rules(group.rules),
-        target: target(catalog, topic, &group),
-        owner: catalog.owners.get(&GroupKey::native(topic.route.topic, &name.group)).cloned(),
-        properties: topic.group_properties.get(&group.id).cloned().unwrap_or_default(),
-    };
-    Ok(Plan::Shards(topic.route.clone(), None, Then::Answer(AdminAnswer::Queue(queue.into()))))
-}
-
-fn list(catalog: &Catalog, property: Option<&str>) -> Plan {
-    let mut all = Vec::new();
-    for topic in catalog.topics.values() {
-        for (name, group) in topic.groups.iter().filter(|(name, group)| is_queue(name, group)) {
-            let has = |property| {
-                topic
-                    .group_properties
-                    .get(&group.id)
-                    .is_some_and(|properties| properties.contains_key(property))
-            };
-            if property.is_none_or(has) {
-                let name = QueueName { topic: topic.route.name.to_string(), group: name.clone() };
-                all.push((name, target(catalog, topic, group)));
-            }
-        }
-    }
-    all.sort_unstable();
-    Plan::Answer(AdminAnswer::Queues(all))
 }
 
 /// A dead-letter subscription has the same age limit and ordering as its queue.
@@ -184,7 +120,7 @@ impl<'a> Draft<'a> {
     /// The dead-letter subscription from a topic to a queue, which is made if need be.
     fn dlq_subscription(&mut self, from: &Topic, to: &QueueName) -> Result<GroupId, RequestError> {
         let (dlq, name) = (&self.catalog.topics[&from.route.topic.dlq()], to.dlq_subscription());
-        let (topic, group) = find(self.catalog, to)?;
+        let (topic, group) = self.catalog.queue(to)?;
         if let Some(known) = dlq.groups.get(&name) {
             return Ok(known.id);
         }
@@ -213,7 +149,7 @@ impl<'a> Draft<'a> {
         let known =
             topic.groups.get(&name.group).map_or_else(GroupRules::default, |known| known.rules);
         self.rule(topic, Group { rules: known, ..group }, rules);
-        dlq_subscriptions(self.catalog, name).for_each(|(dlq, dlq_subscription)| {
+        self.catalog.dlq_subscriptions(name).for_each(|(dlq, dlq_subscription)| {
             self.rule(dlq, dlq_subscription, dlq_subscription_rules(rules))
         });
 
@@ -228,14 +164,14 @@ impl<'a> Draft<'a> {
     }
 
     fn delete(&mut self, name: &QueueName) -> Result<&'a Topic, RequestError> {
-        let (topic, group) = find(self.catalog, name)?;
+        let (topic, group) = self.catalog.queue(name)?;
         self.command(topic, Command::BuryQueue(group.id));
         // A topic that was there before the queue keeps its messages for another group to come.
         if topic.properties.contains_key(MADE_FOR_QUEUE) {
             self.command(topic, Command::PurgeGroup(group.id));
         }
         self.command(topic, Command::DeleteGroup(group.id));
-        for (dlq, dlq_subscription) in dlq_subscriptions(self.catalog, name) {
+        for (dlq, dlq_subscription) in self.catalog.dlq_subscriptions(name) {
             self.command(dlq, Command::PurgeGroup(dlq_subscription.id));
             let source = self.catalog.source_of(dlq.route.topic);
             let mut sources = source.into_iter().flat_map(|source| source.groups.values());

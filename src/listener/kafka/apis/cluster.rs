@@ -1,13 +1,14 @@
 //! What any node tells a client of the cluster: its nodes, its topics, and who leads.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
+use std::rc::Rc;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use mortarmq::protocol::is_kafka_name;
-use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Definition, Directory};
+use mortarmq_shards::messages::{AdminAnswer, AdminRequest, CatalogSnapshot, Definition, Topic};
 use mortarmq_shards::model::names::{OFFSETS_TOPIC, is_internal, is_reserved};
-use mortarmq_shards::model::{RequestError, Route};
+use mortarmq_shards::model::{RequestError, Route, TopicId};
 
 use super::coordinator::catalog_with_slots;
 use super::internal::offsets_topic;
@@ -19,22 +20,24 @@ use crate::listener::kafka::port::Port;
 
 /// One request creates no more topics than this. The client asks again for the rest.
 const CREATED_MAX: usize = 64;
+/// How long a client is kept waiting for a node that starts.
+const STARTING_MS: u64 = 2000;
 
 /// A topic's Kafka UUID. It is never 0, and differs when a topic is created again.
-pub fn topic_id(directory: &Directory, route: &Route) -> u128 {
-    u128::from(directory.cluster_id | 1) << 64 | u128::from(route.topic.0)
+pub fn topic_id(catalog: &CatalogSnapshot, route: &Route) -> u128 {
+    u128::from(catalog.cluster_id | 1) << 64 | u128::from(route.topic.0)
 }
 
-fn cluster_id(directory: &Directory) -> String {
-    URL_SAFE_NO_PAD.encode((u128::from(directory.cluster_id) << 64 | 1).to_be_bytes())
+fn cluster_id(catalog: &CatalogSnapshot) -> String {
+    URL_SAFE_NO_PAD.encode((u128::from(catalog.cluster_id) << 64 | 1).to_be_bytes())
 }
 
 /// The leader, if Kafka's clients can reach it.
-fn leader<'a>(port: &Port, directory: &'a Directory) -> Option<&'a (u64, String)> {
-    directory.nodes.iter().find(|(id, _)| Some(*id) == port.health.get().leader_id)
+fn leader<'a>(port: &Port, catalog: &'a CatalogSnapshot) -> Option<(&'a u64, &'a String)> {
+    catalog.kafka_addresses.get_key_value(&port.health.get().leader_id?)
 }
 
-fn node<'w>(w: &'w mut Writer, node: Option<&(u64, String)>) -> &'w mut Writer {
+fn node<'w>(w: &'w mut Writer, node: Option<(&u64, &String)>) -> &'w mut Writer {
     let (host, port) = node.and_then(|(_, address)| address.rsplit_once(':')).unwrap_or_default();
     w.i32(node.map_or(-1, |(id, _)| *id as i32))
         .string(host.trim_matches(['[', ']']))
@@ -43,8 +46,10 @@ fn node<'w>(w: &'w mut Writer, node: Option<&(u64, String)>) -> &'w mut Writer {
 
 /// Fails on a node that is still starting. That closes the connection, so that the client asks
 /// another node.
-async fn directory(port: &Port, names: Option<BTreeSet<&str>>) -> Parsed<Directory> {
-    port.directory(names).await.map_err(|_| Malformed)
+async fn recovered_catalog(port: &Port) -> Parsed<Rc<CatalogSnapshot>> {
+    let recovered = || port.catalog_at_once().filter(|catalog| catalog.is_recovered);
+    port.wait(port.now_ms.get() + STARTING_MS, || recovered().is_some()).await;
+    recovered().ok_or(Malformed)
 }
 
 pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
@@ -60,43 +65,42 @@ pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
     };
     let asked: Option<BTreeSet<Result<&str, u128>>> =
         asked.map(|all| all.into_iter().map(by_name).collect());
-    let names = asked.as_ref().and_then(|all| all.iter().map(|topic| topic.ok()).collect());
-    let (mut directory, token) = (directory(port, names).await?, port.token());
-    directory.topics.retain(|topic| *topic.route.name != *OFFSETS_TOPIC);
-    directory.topics.push(offsets_topic());
-
-    let routes = || directory.topics.iter().map(|topic| &topic.route);
-    let visible = || routes().filter(|route| token.allows(Grant::See, &route.name));
-    let named: BTreeMap<_, _> = visible().map(|route| (&*route.name, route)).collect();
-    let numbered: BTreeMap<_, _> =
-        visible().map(|route| (topic_id(&directory, route), route)).collect();
-    let (mut topics, mut budget) = (Vec::new(), if may_create { CREATED_MAX } else { 0 });
+    let (catalog, token, offsets) = (recovered_catalog(port).await?, port.token(), offsets_topic());
+    let is_visible = |topic: &&Topic| token.allows(Grant::See, &topic.route.name);
+    let named = |name| match name {
+        OFFSETS_TOPIC => Some(&offsets),
+        _ => catalog.named(name).ok(),
+    };
+    let numbered = |id: u128| {
+        let topic = catalog.topics.get(&TopicId(id as u64)).into_iter().chain([&offsets]);
+        topic.filter(is_visible).find(|topic| topic_id(&catalog, &topic.route) == id)
+    };
     // A pattern subscription must not match a dead-letter topic that its user never created.
-    let listed = directory.topics.iter().filter(|topic| topic.stands_alone);
-    let listed =
-        listed.map(|topic| &*topic.route.name).filter(|name| named.contains_key(name)).map(Ok);
+    let listed = catalog.topics.values().chain([&offsets]).filter(|topic| topic.stands_alone);
+    let listed = listed.filter(is_visible).map(|topic| Ok(&*topic.route.name));
+    let (mut topics, mut budget) = (Vec::new(), if may_create { CREATED_MAX } else { 0 });
     for topic in asked.unwrap_or_else(|| listed.collect()) {
         let route = match topic {
-            Ok(name) if let Some(route) = named.get(name) => Ok((*route).clone()),
+            Ok(name) if let Some(known) = named(name).filter(is_visible) => Ok(known.route.clone()),
             Ok(name) => missing(port, name, &mut budget).await,
             Err(id) => {
-                numbered.get(&id).map(|route| (*route).clone()).ok_or(Code::UnknownTopicId.into())
+                numbered(id).map(|known| known.route.clone()).ok_or(Code::UnknownTopicId.into())
             }
         };
         topics.push((topic, route));
     }
 
     let (leader, members) =
-        (leader(port, &directory).map(|(id, _)| *id as i32), port.shared.addresses.get());
-    let is_listed = |id: &u64| directory.nodes.iter().any(|(node_id, _)| node_id == id);
+        (leader(port, &catalog).map(|(id, _)| *id as i32), port.shared.addresses.get());
+    let is_listed = |id: &u64| catalog.kafka_addresses.contains_key(id);
     let leader_of = |shard| {
-        directory.map.lead(shard).map(|lead| lead.node_id).filter(is_listed).map(|id| id as i32)
+        port.map.borrow().lead(shard).map(|lead| lead.node_id).filter(is_listed).map(|id| id as i32)
     };
     w.throttle(3)
-        .structs(&directory.nodes, |w, broker| {
+        .structs(&catalog.kafka_addresses, |w, broker| {
             node(w, Some(broker)).since(1, |w| w.nullable_string(None))
         })
-        .since(2, |w| w.string(&cluster_id(&directory)))
+        .since(2, |w| w.string(&cluster_id(&catalog)))
         .since(1, |w| w.i32(leader.unwrap_or(-1)))
         .structs(topics, |w, (asked, route)| {
             let found = route.as_ref().ok();
@@ -106,7 +110,7 @@ pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
                 .nullable_string(name)
                 .since(10, |w| {
                     w.u128(
-                        found.map_or(asked.err().unwrap_or(0), |route| topic_id(&directory, route)),
+                        found.map_or(asked.err().unwrap_or(0), |route| topic_id(&catalog, route)),
                     )
                 })
                 .since(1, |w| w.bool(name.is_some_and(is_internal)))
@@ -115,7 +119,7 @@ pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
                     |w, (number, &shard)| {
                         let (leader, holders) =
                             (leader_of(shard), Vec::from_iter(members.holders(shard)));
-                        let timeline = directory.timelines.get(&shard).copied().unwrap_or(0);
+                        let timeline = catalog.timelines.get(&shard).copied().unwrap_or(0);
                         let in_sync: Vec<_> = holders.iter().copied().filter(is_listed).collect();
                         w.i16(leader.map_or(Code::LeaderNotAvailable as i16, |_| 0))
                             .i32(number as i32)
@@ -159,7 +163,7 @@ async fn missing(port: &Port, name: &str, budget: &mut usize) -> Outcome<Route> 
 pub async fn describe(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let (_operations, endpoints) = (r.bool(), r.since(1, Reader::i8).unwrap_or(1));
     r.finish()?;
-    let directory = directory(port, Some(BTreeSet::new())).await?;
+    let catalog = recovered_catalog(port).await?;
     let outcome = if endpoints == 1 {
         Ok(())
     } else {
@@ -169,9 +173,9 @@ pub async fn describe(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
         .code(&outcome)
         .reason(&outcome)
         .since(1, |w| w.i8(1))
-        .string(&cluster_id(&directory))
-        .i32(leader(port, &directory).map_or(-1, |(id, _)| *id as i32))
-        .structs(&directory.nodes, |w, broker| node(w, Some(broker)).nullable_string(None))
+        .string(&cluster_id(&catalog))
+        .i32(leader(port, &catalog).map_or(-1, |(id, _)| *id as i32))
+        .structs(&catalog.kafka_addresses, |w, broker| node(w, Some(broker)).nullable_string(None))
         .i32(NO_OPERATIONS);
     Ok(())
 }
@@ -186,12 +190,11 @@ pub async fn find_coordinator(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -
         1 => Err(Fault::transactional()),
         _ => Err(Code::InvalidRequest.because("only classic consumer groups have a coordinator")),
     };
-    let directory = port.directory(Some(BTreeSet::new())).await.unwrap_or_default();
     let find = |group| -> Outcome<_> {
-        let lead =
-            catalog.clone()?.slots.shard_of(group).and_then(|shard| directory.map.lead(shard));
-        let is_leader = |(id, _): &&(u64, String)| lead.is_some_and(|lead| lead.node_id == *id);
-        directory.nodes.iter().find(is_leader).ok_or(Code::CoordinatorNotAvailable.into())
+        let catalog = catalog.as_ref().map_err(Fault::clone)?;
+        let lead = catalog.slots.shard_of(group).and_then(|shard| port.map.borrow().lead(shard));
+        let address = lead.and_then(|lead| catalog.kafka_addresses.get_key_value(&lead.node_id));
+        address.ok_or(Code::CoordinatorNotAvailable.into())
     };
     match keys {
         None => {

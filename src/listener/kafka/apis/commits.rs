@@ -63,7 +63,7 @@ async fn begin_elsewhere<T>(
     if groups.is_empty() {
         return;
     }
-    let (found, mut queries) = (port.find(topics).await, Vec::new());
+    let (found, mut queries) = (port.find().await, Vec::new());
     for topic in topics.iter().flat_map(|(name, _)| found.topic(name, Grant::Consume)) {
         let route = &topic.route;
         let Some(group) = groups.remove(&route.topic) else { continue };

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use mortarmq::protocol::is_kafka_name;
-use mortarmq_shards::messages::{AdminRequest, Definition, Listed};
+use mortarmq_shards::messages::{AdminRequest, Definition, Topic};
 use mortarmq_shards::model::names::OFFSETS_TOPIC;
-use mortarmq_shards::model::{Cleanup, DEFAULT_AGE_MS, LimitsChange};
+use mortarmq_shards::model::{Cleanup, DEFAULT_AGE_MS, LimitsChange, RequestError};
 
 use super::internal;
 use super::settings::{self, Editor, MESSAGE_DEFAULT_BYTES, Shown, Takes};
@@ -24,22 +24,23 @@ impl Shown {
     }
 }
 
-/// Looks up a topic, bypassing the cache so that a change shows at once.
-pub async fn listed(port: &Port, name: &str, grant: Grant) -> Outcome<Listed> {
+pub async fn listed(port: &Port, name: &str, grant: Grant) -> Outcome<Topic> {
     port.token().check(grant, name)?;
     if name == OFFSETS_TOPIC {
         return matches!(grant, Grant::See)
             .then(internal::offsets_topic)
             .ok_or_else(internal::unchangeable);
     }
-    let mut directory = port.directory(Some([name].into())).await.map_err(Fault::of_topic)?;
-    directory.topics.pop().ok_or_else(|| match is_kafka_name(name.as_bytes()) {
-        true => Code::UnknownTopicOrPartition.because("there is no such topic"),
-        false => Fault::misnamed(),
+    port.topic(name).await.map_err(|error| match error {
+        RequestError::UnknownTopic if !is_kafka_name(name.as_bytes()) => Fault::misnamed(),
+        RequestError::UnknownTopic => {
+            Code::UnknownTopicOrPartition.because("there is no such topic")
+        }
+        other => Fault::of_topic(other),
     })
 }
 
-pub fn show(port: &Port, topic: &Listed) -> Vec<Shown> {
+pub fn show(port: &Port, topic: &Topic) -> Vec<Shown> {
     settings::show(topic, &port.shared.policy, port.shared.addresses.get().nodes.len())
 }
 
@@ -147,7 +148,7 @@ async fn alter_topic(
     is_incremental: bool,
     is_trial: bool,
 ) -> Outcome {
-    let Listed { route, limits, .. } = listed(port, name, Grant::Admin).await?;
+    let Topic { route, limits, .. } = listed(port, name, Grant::Admin).await?;
     let count = changes.len();
     let deletes = Some(limits.cleanup == Cleanup::Both);
     let mut editor = Editor {
@@ -199,7 +200,6 @@ async fn alter_topic(
         port.ask(AdminRequest::TryRedefine(editor.definition)).await.map_err(Fault::of_topic)?;
     } else {
         port.ask(AdminRequest::Redefine(editor.definition)).await.map_err(Fault::of_topic)?;
-        port.topics.remove(route.topic);
     }
     Ok(())
 }

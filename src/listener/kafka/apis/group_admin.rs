@@ -44,7 +44,7 @@ pub async fn view(port: &Port, name: &str) -> Outcome<Option<GroupView>> {
 /// answers together.
 async fn groups_here(port: &Port) -> Outcome<BTreeMap<String, GroupSummary>> {
     let (catalog, token) = (catalog_with_slots(port).await?, port.token());
-    let map = port.directory(Some(BTreeSet::new())).await.map_err(Fault::of_group)?.map;
+    let map = port.map.borrow().clone();
     let (mut groups, mut shards) = (BTreeMap::new(), BTreeSet::new());
     for shard in catalog.slots.shards() {
         let lead = map.lead(shard).ok_or(Code::CoordinatorNotAvailable)?;

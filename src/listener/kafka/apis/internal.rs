@@ -1,22 +1,17 @@
 //! `__consumer_offsets`, which clients expect to see listed. Commits are kept with their partitions
 //! here, so there is nothing behind the name, and to read it is an error.
 
-use mortarmq_shards::messages::Listed;
+use mortarmq_shards::messages::Topic;
 use mortarmq_shards::model::names::OFFSETS_TOPIC;
 use mortarmq_shards::model::{Cleanup, Route, ShardId, TopicId, TopicLimits};
 
 use crate::listener::kafka::fault::{Code, Fault};
 
-pub fn offsets_topic() -> Listed {
+pub fn offsets_topic() -> Topic {
     let (topic, shards) = (TopicId(u64::MAX), [ShardId(0)].into());
-    Listed {
-        route: Route { topic, wire_id: 0, name: OFFSETS_TOPIC.into(), shards },
-        limits: TopicLimits { cleanup: Cleanup::Compact, ..TopicLimits::default() },
-        properties: Default::default(),
-        keys: Default::default(),
-        stands_alone: true,
-        has_ordered_group: false,
-    }
+    let route = Route { topic, wire_id: 0, name: OFFSETS_TOPIC.into(), shards };
+    let limits = TopicLimits { cleanup: Cleanup::Compact, ..TopicLimits::default() };
+    Topic { limits, stands_alone: true, ..Topic::new(route, 0) }
 }
 
 /// Every client gives this code to its user. With most others it would retry in silence.

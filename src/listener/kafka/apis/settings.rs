@@ -1,7 +1,7 @@
 //! Kafka's topic settings: which ones act, which are only stored, and which are refused.
 
 use mortarmq_shards::content::kafka::BATCH_MAX_BYTES;
-use mortarmq_shards::messages::{Definition, Listed};
+use mortarmq_shards::messages::{Definition, Topic};
 use mortarmq_shards::model::settings::{self as native, Setting, Unit};
 use mortarmq_shards::model::{Cleanup, DefaultAge, Policy, TopicLimits, WhenFull};
 
@@ -89,7 +89,7 @@ pub fn null_value(name: &str) -> String {
     format!("Null value not supported for {name}; give a value, or delete the setting")
 }
 
-pub fn message_max_bytes(topic: &Listed) -> usize {
+pub fn message_max_bytes(topic: &Topic) -> usize {
     topic
         .properties
         .get(MESSAGE_BYTES)
@@ -127,7 +127,7 @@ pub fn is_written_back(
 }
 
 pub fn show(
-    Listed { route, limits, properties, .. }: &Listed,
+    Topic { route, limits, properties, .. }: &Topic,
     policy: &Policy,
     nodes: usize,
 ) -> Vec<Shown> {

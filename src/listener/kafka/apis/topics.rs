@@ -37,12 +37,12 @@ fn exists(name: &str) -> Fault {
 
 /// Why the catalog would not create a topic of this name, as far as this node knows it.
 async fn check_name(port: &Port, name: &str) -> Outcome {
-    let directory = port.directory(None).await.unwrap_or_default();
-    let listed = directory.topics.iter().filter(|topic| topic.stands_alone);
-    let names = listed.map(|topic| &*topic.route.name).chain([OFFSETS_TOPIC]);
-    if names.clone().any(|other| other == name) {
+    let catalog = port.catalog().await;
+    let listed = catalog.topics.values().filter(|topic| topic.stands_alone);
+    let names = Vec::from_iter(listed.map(|topic| &*topic.route.name).chain([OFFSETS_TOPIC]));
+    if names.contains(&name) {
         Err(exists(name))
-    } else if collides(name, names) {
+    } else if collides(name, names.into_iter()) {
         Err(Fault::of_topic(RequestError::NameCollides))
     } else if is_reserved(name) {
         Err(Fault::of_topic(RequestError::ReservedName))
@@ -152,10 +152,10 @@ async fn create_one(port: &Port, creation: Creation<'_>, is_trial: bool) -> Outc
             return Err(exists(name));
         }
     }
-    let directory = port.directory(Some([name].into())).await.unwrap_or_default();
-    match directory.topics.first() {
-        Some(topic) if !is_trial => Ok(Created {
-            id: topic_id(&directory, &topic.route),
+    let catalog = port.catalog().await;
+    match catalog.named(name) {
+        Ok(topic) if !is_trial => Ok(Created {
+            id: topic_id(&catalog, &topic.route),
             partitions: partitions.max(topic.route.shards.len() as u16),
             settings: show(port, topic),
         }),
@@ -171,12 +171,14 @@ pub async fn delete(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let _timeout_ms = r.i32();
     r.finish()?;
     let has_ids = topics.iter().any(|(name, _)| name.is_none());
-    let directory =
-        if has_ids { port.directory(None).await.unwrap_or_default() } else { Default::default() };
-    let visible =
-        directory.topics.iter().filter(|topic| port.token().allows(Grant::See, &topic.route.name));
+    let catalog = port.catalog().await;
+    let visible = catalog
+        .topics
+        .values()
+        .take_while(|_| has_ids)
+        .filter(|topic| port.token().allows(Grant::See, &topic.route.name));
     let names: BTreeMap<_, _> =
-        visible.map(|topic| (topic_id(&directory, &topic.route), &*topic.route.name)).collect();
+        visible.map(|topic| (topic_id(&catalog, &topic.route), &*topic.route.name)).collect();
     let mut results = Vec::new();
     for (name, id) in topics {
         let name = name.or(names.get(&id).copied());
@@ -204,9 +206,8 @@ pub async fn delete(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
 async fn delete_one(port: &Port, name: &str) -> Result<AdminAnswer, RequestError> {
     let delete = || port.ask(AdminRequest::DeleteTopic(name.to_owned()));
     let answer = delete().await;
-    if matches!(answer, Err(RequestError::DeadLetterTopic))
-        && let AdminAnswer::Outline(dlq) = port.ask(AdminRequest::Outline(name.to_owned())).await?
-    {
+    if matches!(answer, Err(RequestError::DeadLetterTopic)) {
+        let dlq = port.topic(name).await?;
         port.ask(AdminRequest::KeepDlq(dlq.route.topic)).await?;
         return delete().await;
     }

@@ -4,9 +4,9 @@
 use std::rc::Rc;
 
 use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Extras};
-use mortarmq_shards::model::{KeyEvent, Origin, RequestError, Route};
+use mortarmq_shards::model::{KeyEvent, Keys, Origin, RequestError, Route};
 
-use super::{Placed, Retries, stored};
+use super::{Placed, Retries, partition_of, stored};
 use crate::listener::session::port::Port;
 
 /// How many topics an executor reads at once, which bounds the memory for their pages.
@@ -14,8 +14,8 @@ const READERS_MAX: usize = 8;
 /// How often a writer asks again while others read, before it is told to come back later.
 const TURNS_MAX: u32 = 1000;
 
-/// Records an event, and returns once the executor's cache has it.
-pub async fn decide(port: &Port, route: &Route, event: KeyEvent) -> Result<(), RequestError> {
+/// Records an event, and returns what the catalog knows then. Every node has that by now.
+pub async fn decide(port: &Port, route: &Route, event: KeyEvent) -> Result<Keys, RequestError> {
     let mut next = event;
     for _ in 0..TURNS_MAX {
         let answer = port.ask(AdminRequest::Keys(route.topic, next)).await.map_err(for_writer)?;
@@ -26,10 +26,6 @@ pub async fn decide(port: &Port, route: &Route, event: KeyEvent) -> Result<(), R
             next = read_in_turn(port, route).await.map_err(for_writer)?.unwrap_or(event);
             continue;
         }
-        // The cache may already hold a later change, which overtook this answer.
-        if keys.version >= port.keys.get(route).version {
-            port.keys.insert(route.topic, route.wire_id, keys);
-        }
         if begin_to_disagree {
             tracing::warn!(
                 topic = &*route.name,
@@ -38,17 +34,31 @@ pub async fn decide(port: &Port, route: &Route, event: KeyEvent) -> Result<(), R
                  configure --key-hash`"
             );
         }
-        return Ok(());
+        return Ok(keys);
     }
     Err(RequestError::Busy)
 }
 
+/// The same, for a writer that then reads the catalog again. On a node that has fallen behind it
+/// fails, or the writer would ask for ever.
+pub async fn decide_for_snapshot(
+    port: &Port,
+    route: &Route,
+    event: KeyEvent,
+) -> Result<(), RequestError> {
+    let version = decide(port, route, event).await?.version;
+    let catalog = port.catalog().await;
+    let is_behind =
+        catalog.topics.get(&route.topic).is_some_and(|topic| topic.keys.version < version);
+    if is_behind { Err(RequestError::Busy) } else { Ok(()) }
+}
+
 /// Samples a topic's stored keys, unless too many others are doing so.
 async fn read_in_turn(port: &Port, route: &Route) -> Result<Option<KeyEvent>, RequestError> {
-    if Rc::strong_count(&port.keys.readers) > READERS_MAX {
+    if Rc::strong_count(&*port.key_samplers) > READERS_MAX {
         return Ok(None);
     }
-    let _turn = port.keys.readers.clone();
+    let _turn = Rc::clone(&*port.key_samplers);
     match stored::sample(port, route).await {
         // Waiting would not repair it, and no key could be written meanwhile.
         Err(RequestError::Damaged(..)) => Ok(Some(stored::infer(route, &[], &[]))),
@@ -63,13 +73,15 @@ pub async fn place(
     key: &[u8],
     extras: Extras,
 ) -> Result<Placed, RequestError> {
+    let catalog = port.catalog().await;
+    let mut keys = catalog.topics.get(&route.topic).ok_or(RequestError::UnknownTopic)?.keys;
     let mut retries = Retries::default();
     loop {
-        match port.keys.place(route, key) {
+        match partition_of(route, &keys, key) {
             Ok(placed) if !placed.is_new_hash => return Ok(placed),
             Ok(placed) => {
                 match retries.place(
-                    (&port.keys, route),
+                    (route, &mut keys),
                     (key, placed),
                     Origin::default(),
                     extras,
@@ -81,7 +93,7 @@ pub async fn place(
                     }
                 }
             }
-            Err(event) => decide(port, route, event).await?,
+            Err(event) => keys = decide(port, route, event).await?,
         }
     }
 }

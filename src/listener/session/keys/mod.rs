@@ -1,34 +1,23 @@
 //! Keeps each key in one partition, whichever protocol writes it.
 //!
-//! A listener asks its executor's [`KeyCache`] where a key goes, or whether a client has put keys
-//! where they belong. If the keys would change what the catalog knows, it gets the event back, has
-//! [`decide`] record that, and asks again.
+//! A listener asks where a key goes, or whether a client has put keys where they belong, given what
+//! the catalog knows of the topic's keys. If they would change that, it gets the event back, has
+//! [`decide`] record it, and asks again.
 
 mod decision;
 mod retries;
 pub mod stored;
 
-use std::cell::RefCell;
-use std::rc::Rc;
-
 use mortarmq::protocol::KeyHash;
-use mortarmq_shards::model::{Hashes, KeyEvent, Keys, Misplaced, Origin, Route, Side, TopicId};
+use mortarmq_shards::messages::Topic;
+use mortarmq_shards::model::{Hashes, KeyEvent, Keys, Misplaced, Origin, Route, Side};
 
-pub use self::decision::{decide, for_writer, place};
+pub use self::decision::{decide_for_snapshot, for_writer, place};
 pub use self::retries::Retries;
 
 /// A client partitions all keys of a batch in the same way, so a few keys show how. Hashing them
 /// all would take a tenth of the time that a record costs.
 const SAMPLED_KEYS: usize = 8;
-
-/// What the catalog knows of each topic's keys. The controller sends every change.
-#[derive(Default)]
-pub struct KeyCache {
-    /// Indexed by the topic id that clients use.
-    topics: RefCell<Vec<(TopicId, Keys)>>,
-    /// Each decision that is reading a topic holds a clone.
-    readers: Rc<()>,
-}
 
 /// Where the broker puts a message.
 #[derive(Clone, Copy, Default)]
@@ -78,90 +67,63 @@ impl<'a> Sample<'a> {
     }
 }
 
-impl KeyCache {
-    /// An unknown topic counts as undecided, so that its first key asks the catalog.
-    #[inline]
-    pub fn get(&self, route: &Route) -> Keys {
-        match self.topics.borrow().get(usize::from(route.wire_id)) {
-            Some(&(topic, keys)) if topic == route.topic => keys,
-            _ => Keys::default(),
+/// Chooses the partition for the non-empty key of a native or SQS message.
+#[inline]
+pub fn partition_of(route: &Route, keys: &Keys, key: &[u8]) -> Result<Placed, KeyEvent> {
+    let partitions = route.shards.len() as u16;
+    if partitions == 1 {
+        return Ok(Placed::default());
+    } else if !(keys.has_native && keys.hashes.is_single()) {
+        let event = KeyEvent::Native(KeyHash::ALL.map(|hash| hash.partition(key, partitions)));
+        if keys.is_unread || keys.after(event) != *keys {
+            return Err(event);
         }
     }
+    // A dead letter stays in its original partition, so keys in a dead-letter topic never count
+    // as misplaced.
+    let came_second = keys.second == Some(Side::Native) && !route.topic.is_dlq();
+    let hash = likeliest(keys.hashes);
+    let misplaced = Misplaced { count: came_second.into(), came_second };
+    let (partition, is_new_hash) = (hash.partition(key, partitions), !keys.former.is_empty());
+    Ok(Placed { partition, hash, misplaced, is_new_hash })
+}
 
-    pub fn insert(&self, topic: TopicId, wire_id: u16, keys: Keys) {
-        let (mut topics, at) = (self.topics.borrow_mut(), usize::from(wire_id));
-        if topics.len() <= at {
-            topics.resize(at + 1, Default::default());
-        }
-        topics[at] = (topic, keys);
+/// Checks that a Kafka client has put a batch in the right partition. `all` iterates over its
+/// keys. The sample is usually enough, but every key is checked if a misplaced one would have
+/// to be refused, which happens only in a topic that relies on order by key.
+pub fn check<'a, I: Iterator<Item = &'a [u8]>>(
+    topic: &Topic,
+    partition: u16,
+    sample: &Sample<'_>,
+    all: impl Fn() -> I,
+) -> Result<Misplaced, KeyEvent> {
+    let (route, keys) = (&topic.route, topic.keys);
+    let partitions = route.shards.len() as u16;
+    let is_given_up = keys.second == Some(Side::Native) && !keys.is_set;
+    if sample.count == 0 || partitions == 1 || route.topic.is_dlq() || is_given_up {
+        return Ok(Misplaced::default());
     }
-
-    /// Chooses the partition for the non-empty key of a native or SQS message.
-    #[inline]
-    pub fn place(&self, route: &Route, key: &[u8]) -> Result<Placed, KeyEvent> {
-        let (keys, partitions) = (self.get(route), route.shards.len() as u16);
-        if partitions == 1 {
-            return Ok(Placed::default());
-        } else if !(keys.has_native && keys.hashes.is_single()) {
-            let event = KeyEvent::Native(KeyHash::ALL.map(|hash| hash.partition(key, partitions)));
-            if keys.is_unread || keys.after(event) != keys {
-                return Err(event);
-            }
-        }
-        // A dead letter stays in its original partition, so keys in a dead-letter topic never count
-        // as misplaced.
-        let came_second = keys.second == Some(Side::Native) && !route.topic.is_dlq();
-        let hash = likeliest(keys.hashes);
-        let misplaced = Misplaced { count: came_second.into(), came_second };
-        let (partition, is_new_hash) = (hash.partition(key, partitions), !keys.former.is_empty());
-        Ok(Placed { partition, hash, misplaced, is_new_hash })
+    let fits = |hash: usize, key| KeyHash::ALL[hash].partition(key, partitions) == partition;
+    let sampled = &sample.keys[..sample.count];
+    let is_usual = keys.has_any()
+        && keys.hashes.filter(|hash| sampled.iter().all(|key| fits(hash, key))) == keys.hashes;
+    let is_ordered = || {
+        topic.limits.cleanup.compacts() || topic.groups.values().any(|group| group.rules.ordered)
+    };
+    if is_usual && !(keys.has_native && is_ordered()) {
+        return Ok(Misplaced::default());
     }
-
-    /// The earlier hashes that a retry's first try may have used. They are dropped once they
-    /// expire.
-    fn former_hashes(&self, route: &Route, unix_ms: u64) -> Hashes {
-        let mut keys = self.get(route);
-        if keys.former_until_ms <= unix_ms {
-            keys.former = Hashes::default();
-            self.insert(route.topic, route.wire_id, keys);
-        }
-        keys.former
+    let all = || all().filter(|key| !key.is_empty());
+    let explaining = |among: Hashes| among.filter(|hash| all().all(|key| fits(hash, key)));
+    let left = explaining(keys.open());
+    if keys.is_unread || keys.after(KeyEvent::Kafka(left)) != keys {
+        // The catalog may have hashes that this copy lacks, since an operator can set any.
+        return Err(KeyEvent::Kafka(explaining(Hashes::ALL)));
+    } else if !left.is_empty() {
+        return Ok(Misplaced::default());
     }
-
-    /// Checks that a Kafka client has put a batch in the right partition. `all` iterates over its
-    /// keys. The sample is usually enough, but every key is checked if a misplaced one would have
-    /// to be refused, which happens only in a topic that `is_ordered` by key.
-    pub fn check<'a, I: Iterator<Item = &'a [u8]>>(
-        &self,
-        (route, is_ordered): (&Route, bool),
-        partition: u16,
-        sample: &Sample<'_>,
-        all: impl Fn() -> I,
-    ) -> Result<Misplaced, KeyEvent> {
-        let (keys, partitions) = (self.get(route), route.shards.len() as u16);
-        let is_given_up = keys.second == Some(Side::Native) && !keys.is_set;
-        if sample.count == 0 || partitions == 1 || route.topic.is_dlq() || is_given_up {
-            return Ok(Misplaced::default());
-        }
-        let fits = |hash: usize, key| KeyHash::ALL[hash].partition(key, partitions) == partition;
-        let sampled = &sample.keys[..sample.count];
-        let is_usual = keys.has_any()
-            && keys.hashes.filter(|hash| sampled.iter().all(|key| fits(hash, key))) == keys.hashes;
-        if is_usual && !(is_ordered && keys.has_native) {
-            return Ok(Misplaced::default());
-        }
-        let all = || all().filter(|key| !key.is_empty());
-        let explaining = |among: Hashes| among.filter(|hash| all().all(|key| fits(hash, key)));
-        let left = explaining(keys.open());
-        if keys.is_unread || keys.after(KeyEvent::Kafka(left)) != keys {
-            // The catalog may have hashes that this copy lacks, since an operator can set any.
-            return Err(KeyEvent::Kafka(explaining(Hashes::ALL)));
-        } else if !left.is_empty() {
-            return Ok(Misplaced::default());
-        }
-        let count = all().filter(|key| !fits(likeliest(keys.hashes) as usize, key)).count() as u32;
-        Ok(Misplaced { count, came_second: keys.second == Some(Side::Kafka) })
-    }
+    let count = all().filter(|key| !fits(likeliest(keys.hashes) as usize, key)).count() as u32;
+    Ok(Misplaced { count, came_second: keys.second == Some(Side::Kafka) })
 }
 
 #[inline]

@@ -8,9 +8,9 @@ use std::collections::HashMap;
 
 use mortarmq::protocol::KeyHash;
 use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Extras, Query, QueryAnswer};
-use mortarmq_shards::model::{DedupId, Origin, PartitionId, Route};
+use mortarmq_shards::model::{DedupId, Hashes, Keys, Origin, PartitionId, Route};
 
-use super::{KeyCache, Placed};
+use super::Placed;
 
 /// The cap on the producers and partitions that one connection remembers.
 const REMEMBERED_MAX: usize = 4096;
@@ -33,13 +33,17 @@ impl Retries {
     #[cold]
     pub fn place(
         &mut self,
-        (cache, route): (&KeyCache, &Route),
+        (route, keys): (&Route, &mut Keys),
         (key, placed): (&[u8], Placed),
         origin: Origin,
         extras: Extras,
         unix_ms: u64,
     ) -> Result<Placed, Box<AdminRequest>> {
-        let (former, version) = (cache.former_hashes(route, unix_ms), cache.get(route).version);
+        // The caller's copy forgets the earlier hashes once they expire, and then stops coming here.
+        if keys.former_until_ms <= unix_ms {
+            keys.former = Hashes::default();
+        }
+        let (former, version) = (keys.former, keys.version);
         let mut candidates = vec![placed];
         for hash in KeyHash::ALL.into_iter().filter(|hash| former.contains(*hash as usize)) {
             let partition = hash.partition(key, route.shards.len() as u16);

@@ -57,7 +57,7 @@ async fn page(
         .as_ref()
         .map(|token| read(token).ok_or_else(|| invalid("NextToken is not from an earlier page")))
         .transpose()?;
-    let all = list(call.port, None).await?;
+    let all = list(&*call.port.catalog().await, None);
     let mut visible = Vec::new();
     for (name, target) in &all {
         if Some(name) >= first.as_ref()

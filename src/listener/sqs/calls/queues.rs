@@ -103,8 +103,7 @@ pub async fn create(call: &Call<'_>, request: Create) -> Outcome<Value> {
 
 async fn make(call: &Call<'_>, name: &QueueName, mut settings: Settings) -> Outcome {
     let (port, topic) = (call.port, name.topic.as_str());
-    let known = port.directory(Some([topic].into())).await?.topics.pop();
-    let partitions = known.as_ref().map(|listed| listed.route.shards.len());
+    let partitions = port.catalog().await.named(topic).ok().map(|known| known.route.shards.len());
     // A topic that exists keeps whatever name it has.
     let is_named_well =
         topic.len() <= 80 && is_plain(topic.strip_suffix(".fifo").unwrap_or(topic), 80);
@@ -193,7 +192,7 @@ pub async fn get_attributes(call: &Call<'_>, request: Attributed) -> Outcome<Val
     let is_wanted = |name: &str| names.iter().any(|asked| asked == name || asked == "All");
     let mut all = attributes::show(&queue);
     if let Some(target) = queue.target()
-        && !call.may_see(target).await?
+        && !call.may_see(&target).await?
     {
         all.remove(attributes::REDRIVE);
     }
