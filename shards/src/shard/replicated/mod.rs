@@ -6,24 +6,28 @@ mod reporting;
 mod snapshots;
 mod status;
 mod telling;
+#[cfg(test)]
+mod tests;
 mod timekeeper;
 
 use std::rc::Rc;
 use std::task::Context;
 
-use mortarmq_storage::Result;
 use mortarmq_storage::disk::Disk;
+use mortarmq_storage::record::Batch;
+use mortarmq_storage::{Boundary, Result};
 
 use self::disk_use::DiskUse;
-use self::reads::Done;
 use self::snapshots::PinnedSnapshots;
 use self::status::StatusReporter;
 use self::timekeeper::{Timekeeper, to_wall_time};
+use super::cache::Read;
+use super::intake::Recall;
 use super::machine::Shard;
 use super::outgoing::CONTROLLER;
 use super::upkeep::Upkeep;
 use crate::messages::driver::{Driver, Outbox};
-use crate::messages::internal::{FromReplica, FromShard, NodeStatus, ShardMessage};
+use crate::messages::internal::{Figures, FromReplica, FromShard, NodeStatus, ShardMessage};
 use crate::messages::{Query, ReplyTo, ShardRequest, ToShard};
 use crate::model::{ConnectionId, ElectionPolicy, GroupName, Health, Lead, Now, Policy, ShardId};
 use crate::replica::{Background, Replica, ReplicaOptions, Tasks};
@@ -41,6 +45,14 @@ enum Life {
     Running,
     Stopping,
     Stopped,
+}
+
+/// The result of some disk work.
+enum Done {
+    Read(Read, Result<Vec<Batch>>),
+    Recalled(Recall, Result<()>),
+    Located(ReplyTo, Result<Boundary>),
+    Collected(u64, Box<Figures>),
 }
 
 pub struct ReplicatedShard {

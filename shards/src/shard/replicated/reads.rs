@@ -1,26 +1,17 @@
 //! Reads from the disk for the shard, in the background, and hands it the results.
 
-use super::ReplicatedShard;
+use super::{Done, ReplicatedShard};
 use crate::content::kafka::as_native;
-use crate::messages::internal::{Figures, FromShard};
+use crate::messages::internal::FromShard;
 use crate::messages::{QueryAnswer, ReplyTo, ShardAnswer};
 use crate::model::{Now, PartitionId, RequestError, StreamKind};
 use crate::replica::Machine;
 use crate::shard::cache::{Purpose, Read};
-use crate::shard::intake::Recall;
 use crate::shard::pieces::Pieces;
 use mortarmq_storage::record::Batch;
 use mortarmq_storage::{Boundary, Error, Range, Result};
 
 const READS_MAX: usize = 4;
-
-/// The result of some disk work.
-pub(super) enum Done {
-    Read(Read, Result<Vec<Batch>>),
-    Recalled(Recall, Result<()>),
-    Located(ReplyTo, Result<Boundary>),
-    Collected(u64, Box<Figures>),
-}
 
 impl ReplicatedShard {
     /// Runs some disk work. Its result goes to [`ReplicatedShard::finish`], with the log's resets

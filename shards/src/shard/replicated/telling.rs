@@ -1,6 +1,6 @@
 //! Reports the shard's status, figures and inventory to the controller.
 
-use super::reads::Done;
+use super::Done;
 use super::{ReplicatedShard, reporting};
 use crate::messages::internal::{Figures, FromShard, Inventory, Rest, Scope, ShardStatus};
 use crate::model::report::{DedupReport, ShardReport};
