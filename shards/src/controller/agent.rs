@@ -24,7 +24,7 @@ use crate::model::{
 };
 use crate::state::catalog::Catalog;
 use crate::stored::hello::Release;
-use crate::stored::peer::{PeerMessage, Progress, Room};
+use crate::stored::peer::{NodeProgress, PeerMessage, Room};
 
 const HEARTBEAT_TICKS: u64 = 500 / TICK_MS;
 /// A node with less room than this says how much it has at every tick.
@@ -84,7 +84,7 @@ impl Agent {
     pub fn on_heartbeat(
         &mut self,
         from: u64,
-        (heartbeat, room, progress): (Heartbeat, Room, Progress),
+        (heartbeat, room, progress): (Heartbeat, Room, NodeProgress),
         now_ms: u64,
     ) {
         self.leader_table.hear(from, heartbeat, now_ms);
@@ -431,7 +431,7 @@ mod tests {
         let lead = Lead { node_id: 2, leader_epoch: 2, tier: Tier::Soft };
         let leads = vec![(GroupName::Shard(SHARD), lead)];
         let heartbeat = Heartbeat { leads, ..Heartbeat::default() };
-        agent.on_heartbeat(2, (heartbeat, agent.room(&LEADING), Progress::default()), 1450);
+        agent.on_heartbeat(2, (heartbeat, agent.room(&LEADING), NodeProgress::default()), 1450);
         assert!(!told(&mut agent, LEADERLESS, 1450).unwrap().stands_in);
         assert_eq!(agent.map().server(GroupName::Shard(SHARD)), Some(lead));
     }

@@ -14,11 +14,11 @@ const ARRIVALS_MAX: usize = 4;
 #[derive(Default)]
 pub struct Balancer {
     /// Kept until the sites or the number of replicas or shards change, so that moves get finished.
-    plan: Option<Plan>,
+    plan: Option<PlacementPlan>,
     pub outlook: Outlook,
 }
 
-struct Plan {
+struct PlacementPlan {
     sites: Vec<Site>,
     replicas: usize,
     catalog: BTreeSet<u64>,
@@ -55,7 +55,7 @@ fn targets(
     placement::after(assignments, &placement::moves(sites, assignments, replicas))
 }
 
-impl Plan {
+impl PlacementPlan {
     fn new(sites: Vec<Site>, replicas: usize, assignments: &ReplicaAssignments) -> Self {
         let catalog =
             targets(&sites, std::slice::from_ref(&assignments.catalog), replicas).remove(0);
@@ -86,7 +86,7 @@ impl Balancer {
             (&plan.sites, plan.replicas, plan.shards.len())
                 != (&sites, replicas, before.shards.len())
         });
-        let plan = self.plan.get_or_insert_with(|| Plan::new(sites, replicas, before));
+        let plan = self.plan.get_or_insert_with(|| PlacementPlan::new(sites, replicas, before));
 
         let (mut assignments, mut arrivals, mut moves) =
             (before.clone(), BTreeMap::<u64, usize>::new(), 0);

@@ -5,7 +5,7 @@ use super::leases::LEASE_MS;
 use crate::messages::CatalogSnapshot;
 use crate::model::TICK_MS;
 use crate::state::catalog::Catalog;
-use crate::stored::peer::{Following, Lease};
+use crate::stored::peer::{CatalogLease, Following};
 
 const RENEW_TICKS: u64 = 200 / TICK_MS;
 /// A node that has had no sure answer for this long serves what it has. That is less than a lease,
@@ -65,14 +65,14 @@ impl CatalogFeed {
         std::mem::replace(&mut self.installed, installed) != installed
     }
 
-    pub fn on_lease(&mut self, term: u64, sent_ms: u64, lease: Lease) {
+    pub fn on_lease(&mut self, term: u64, sent_ms: u64, lease: CatalogLease) {
         self.echo = Some((term, sent_ms));
         match lease {
-            Lease::Granted { index, until_ms } => {
+            CatalogLease::Granted { index, until_ms } => {
                 (self.offered, self.silent_ticks) = (Some((index, until_ms)), 0)
             }
-            Lease::Behind => self.silent_ticks = 0,
-            Lease::Unsure => {}
+            CatalogLease::Behind => self.silent_ticks = 0,
+            CatalogLease::Unsure => {}
         }
     }
 
@@ -122,14 +122,14 @@ mod tests {
     #[test]
     fn a_lease_counts_only_once_its_entry_is_applied() {
         let mut feed = CatalogFeed::default();
-        feed.on_lease(1, 0, Lease::Granted { index: 5, until_ms: 2000 });
+        feed.on_lease(1, 0, CatalogLease::Granted { index: 5, until_ms: 2000 });
         assert_eq!([4, 5].map(|index| times(&mut feed, index)), [(0, 0), (2000, 2000)]);
     }
 
     #[test]
     fn reads_do_not_pause_when_the_leader_falls_silent() {
         let mut feed = CatalogFeed::default();
-        feed.on_lease(1, 0, Lease::Granted { index: 1, until_ms: 1500 });
+        feed.on_lease(1, 0, CatalogLease::Granted { index: 1, until_ms: 1500 });
         for now_ms in (0..60_000).step_by(TICK_MS as usize) {
             feed.tick(now_ms);
             let (confirmed_until_ms, usable_until_ms) = times(&mut feed, 1);
@@ -140,7 +140,7 @@ mod tests {
     #[test]
     fn a_node_that_was_frozen_waits_for_a_new_lease() {
         let mut feed = CatalogFeed::default();
-        feed.on_lease(1, 0, Lease::Granted { index: 1, until_ms: 2000 });
+        feed.on_lease(1, 0, CatalogLease::Granted { index: 1, until_ms: 2000 });
         assert!(feed.tick(60_000));
         assert_eq!(times(&mut feed, 1), (2000, 2000));
     }

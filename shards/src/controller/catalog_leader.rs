@@ -15,7 +15,7 @@ use super::quota_usage::QuotaUsage;
 use super::reconcile::Reconciler;
 use super::requests::{RequestContext, Requests, ages};
 use super::shard_views::ShardViews;
-use super::snapshots::{PinnedSnapshots, SnapshotContext};
+use super::snapshots::{BackupSnapshots, SnapshotContext};
 use crate::groups::idle::CatalogTime;
 use crate::groups::table::GroupTable;
 use crate::messages::internal::{Envelope, FromShard, ShardMessage};
@@ -34,7 +34,7 @@ pub struct CatalogLeader {
     requests: Requests,
     memberships: Memberships,
     groups: GroupTable,
-    snapshots: PinnedSnapshots,
+    snapshots: BackupSnapshots,
     shards: ShardViews,
     balancer: Balancer,
     quotas: QuotaUsage,
@@ -69,7 +69,7 @@ impl CatalogLeader {
             requests: Requests::default(),
             memberships: Memberships::new(first_id),
             groups: GroupTable::default(),
-            snapshots: PinnedSnapshots::default(),
+            snapshots: BackupSnapshots::default(),
             shards: ShardViews::new(host.agent.replicas().shard_count()),
             balancer: Balancer::default(),
             quotas: QuotaUsage::default(),
@@ -229,7 +229,7 @@ impl CatalogLeader {
         }
         self.shards.send_members(&self.memberships, &mut self.out);
         self.reconciler.advance(host.log, &self.shards, &mut self.out);
-        self.with_snapshots(host, PinnedSnapshots::advance);
+        self.with_snapshots(host, BackupSnapshots::advance);
         self.with_requests(host, Requests::advance);
         // A stop can come before the next tick.
         if self.groups.has_news() {
@@ -324,7 +324,7 @@ impl CatalogLeader {
     fn with_snapshots(
         &mut self,
         host: &mut Host<'_>,
-        work: impl FnOnce(&mut PinnedSnapshots, &mut SnapshotContext<'_>),
+        work: impl FnOnce(&mut BackupSnapshots, &mut SnapshotContext<'_>),
     ) {
         let mut context = SnapshotContext {
             log: host.log,

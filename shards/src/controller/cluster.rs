@@ -13,7 +13,7 @@ use super::shard_views::ShardViews;
 use crate::model::{
     GroupName, GroupStatus, MemberPhase, Members, Order, RequestError, Role, ScaleChange,
 };
-use crate::stored::peer::Progress;
+use crate::stored::peer::NodeProgress;
 
 /// The work that was left at one revision of the member list.
 #[derive(Clone, Copy, Debug, Default)]
@@ -78,7 +78,7 @@ impl Cluster<'_> {
             .collect()
     }
 
-    pub fn report(&self, id: u64) -> Option<Progress> {
+    pub fn report(&self, id: u64) -> Option<NodeProgress> {
         match id == self.node_id {
             true => Some(self.nodes.own_report(self.log.replica().is_rejoining(), self.replicas)),
             false => self.nodes.report(id),

@@ -33,7 +33,7 @@ pub struct LeaderTable {
     node_id: u64,
     /// Each node's last heartbeat, this node's included, with its age in ticks.
     heartbeats: BTreeMap<u64, (Heartbeat, u64)>,
-    records: BTreeMap<u64, Record>,
+    records: BTreeMap<u64, NodeRecord>,
     /// The last node that was seen to lead each shard as its preferred leader.
     incumbents: BTreeMap<GroupName, u64>,
     map: Arc<Map>,
@@ -45,7 +45,7 @@ pub struct LeaderTable {
 }
 
 #[derive(Debug, Default)]
-struct Record {
+struct NodeRecord {
     /// When it was first heard, or last lost a shard.
     steady_since_ms: u64,
     losses: u32,

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::stored::peer::{Following, Lease};
+use crate::stored::peer::{CatalogLease, Following};
 
 /// How long a lease lasts at most, and so how long a change waits for a node that has died.
 pub const LEASE_MS: u64 = 2000;
@@ -21,12 +21,12 @@ pub struct Leases {
     installed: BTreeMap<u64, u64>,
     /// The term in which this node leads, and since when.
     leading: Option<(u64, u64)>,
-    holders: BTreeMap<u64, Holder>,
+    holders: BTreeMap<u64, LeaseHolder>,
 }
 
 /// A node that has asked in this term. Its times are by the leader's clock.
 #[derive(Debug, Default)]
-struct Holder {
+struct LeaseHolder {
     /// The index and the end of its last lease.
     index: u64,
     until_ms: u64,
@@ -52,7 +52,7 @@ impl Leases {
         changed: u64,
         voters: &[u64],
         now_ms: u64,
-    ) -> Option<(u64, Lease)> {
+    ) -> Option<(u64, CatalogLease)> {
         let has_stopped = following.installed == u64::MAX;
         if !has_stopped {
             self.installed.insert(from, following.installed);
@@ -66,16 +66,16 @@ impl Leases {
         // No other leader was elected before this time, and each waits a lease from its election.
         let led_ms = self.majority_followed_ms(voters, now_ms);
         let Some(led_ms) = led_ms.filter(|led_ms| now_ms <= led_ms + MAJORITY_MS) else {
-            return Some((term, Lease::Unsure));
+            return Some((term, CatalogLease::Unsure));
         };
         let holder = self.holders.entry(from).or_default();
         // Otherwise a node that cannot keep up would hold up every change, and not just one.
         if following.installed < holder.index {
-            return Some((term, Lease::Behind));
+            return Some((term, CatalogLease::Behind));
         }
         (holder.index, holder.until_ms) = (changed, led_ms + LEASE_MS);
         let until_ms = following.asked_ms + holder.until_ms - now_ms - DRIFT_MS;
-        Some((term, Lease::Granted { index: changed, until_ms }))
+        Some((term, CatalogLease::Granted { index: changed, until_ms }))
     }
 
     fn majority_followed_ms(&self, voters: &[u64], now_ms: u64) -> Option<u64> {
@@ -112,7 +112,13 @@ mod tests {
     }
 
     /// The answer to a node whose clock agrees, when entry 5 was the last change.
-    fn ask(leases: &mut Leases, from: u64, installed: u64, echo_ms: u64, now_ms: u64) -> Lease {
+    fn ask(
+        leases: &mut Leases,
+        from: u64,
+        installed: u64,
+        echo_ms: u64,
+        now_ms: u64,
+    ) -> CatalogLease {
         let following = Following { installed, asked_ms: now_ms, echo: Some((TERM, echo_ms)) };
         leases.hear(from, following, 5, &[2, 3], now_ms).unwrap().1
     }
@@ -120,7 +126,7 @@ mod tests {
     #[test]
     fn a_lease_ends_at_its_node_before_the_leader_counts_it_out() {
         let mut leases = leader();
-        let granted = Lease::Granted { index: 5, until_ms: 9000 + LEASE_MS - DRIFT_MS };
+        let granted = CatalogLease::Granted { index: 5, until_ms: 9000 + LEASE_MS - DRIFT_MS };
         assert_eq!(ask(&mut leases, 2, 4, 9000, 9200), granted);
         assert!(!leases.has_installed(2, 5) && !leases.has_run_out(2, 8999 + LEASE_MS));
         assert!(leases.has_run_out(2, 9000 + LEASE_MS));
@@ -128,15 +134,15 @@ mod tests {
 
     #[test]
     fn a_leader_that_was_frozen_grants_nothing_on_old_reports() {
-        assert_eq!(ask(&mut leader(), 2, 5, 1000, 9000), Lease::Unsure);
+        assert_eq!(ask(&mut leader(), 2, 5, 1000, 9000), CatalogLease::Unsure);
     }
 
     #[test]
     fn a_node_that_lags_is_not_renewed_until_it_has_caught_up() {
         let mut leases = leader();
         ask(&mut leases, 2, 4, 100, 200);
-        assert_eq!(ask(&mut leases, 2, 4, 200, 400), Lease::Behind);
-        assert!(matches!(ask(&mut leases, 2, 5, 400, 600), Lease::Granted { .. }));
+        assert_eq!(ask(&mut leases, 2, 4, 200, 400), CatalogLease::Behind);
+        assert!(matches!(ask(&mut leases, 2, 5, 400, 600), CatalogLease::Granted { .. }));
     }
 
     #[test]

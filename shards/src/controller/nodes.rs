@@ -9,7 +9,7 @@ use super::replicas::Replicas;
 use crate::messages::internal::Envelope;
 use crate::model::Members;
 use crate::state::catalog::Catalog;
-use crate::stored::peer::Progress;
+use crate::stored::peer::NodeProgress;
 
 /// What a node's configuration and superblock say of its membership of the cluster.
 #[derive(Clone, Debug, Default)]
@@ -28,7 +28,7 @@ pub struct Nodes {
     known: Arc<Members>,
     /// The last revision that it has asked to have written to the superblock.
     asked: u64,
-    reports: BTreeMap<u64, Progress>,
+    reports: BTreeMap<u64, NodeProgress>,
 }
 
 impl Nodes {
@@ -72,17 +72,17 @@ impl Nodes {
     }
 
     /// Takes what a node says of itself, or forgets that when its link has gone.
-    pub fn set_report(&mut self, id: u64, report: Option<Progress>) {
+    pub fn set_report(&mut self, id: u64, report: Option<NodeProgress>) {
         self.reports.remove(&id);
         self.reports.extend(report.map(|report| (id, report)));
     }
 
-    pub fn report(&self, id: u64) -> Option<Progress> {
+    pub fn report(&self, id: u64) -> Option<NodeProgress> {
         self.reports.get(&id).copied()
     }
 
-    pub fn own_report(&self, catalog_rejoins: bool, shards: &Replicas) -> Progress {
-        Progress {
+    pub fn own_report(&self, catalog_rejoins: bool, shards: &Replicas) -> NodeProgress {
+        NodeProgress {
             is_whole: !catalog_rejoins
                 && shards.statuses().all(|status| status.is_some_and(|status| !status.rejoining)),
             is_repairing: shards.statuses().flatten().any(|status| status.repairing),

@@ -25,7 +25,7 @@ pub struct Replicas {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Life {
+enum ReplicaLife {
     /// It does not run, and nothing is decided about its files.
     #[default]
     Stopped,
@@ -38,7 +38,7 @@ enum Life {
 /// A replica that runs.
 #[derive(Debug, Default)]
 pub struct Local {
-    life: Life,
+    life: ReplicaLife,
     /// Its last status, however old. A replica that is still recovering has none.
     pub status: Option<ShardStatus>,
     /// The replicas that were in sync, itself included, when it last reported as a leader.
@@ -73,7 +73,7 @@ impl Replicas {
     }
 
     pub fn running(&self) -> impl Iterator<Item = (ShardId, &Local)> + Clone {
-        (0..).map(ShardId).zip(&self.all).filter(|(_, local)| local.life == Life::Running)
+        (0..).map(ShardId).zip(&self.all).filter(|(_, local)| local.life == ReplicaLife::Running)
     }
 
     pub fn statuses(&self) -> impl Iterator<Item = Option<ShardStatus>> + Clone {
@@ -117,18 +117,22 @@ impl Replicas {
                 .is_some_and(|assignment| assignment.retired.contains(&self.node_id));
             let order = |lifecycle_command| Envelope::LifecycleCommand(shard, lifecycle_command);
             let (life, message) = match local.life {
-                Life::Stopping => continue,
-                Life::Running if is_configured => (
-                    Life::Running,
+                ReplicaLife::Stopping => continue,
+                ReplicaLife::Running if is_configured => (
+                    ReplicaLife::Running,
                     Envelope::Shard(shard, ShardMessage::Members(members.of_group(group).into())),
                 ),
-                Life::Running => (Life::Stopping, Envelope::Shard(shard, ShardMessage::Stop)),
-                _ if is_configured => {
-                    (Life::Running, order(LifecycleCommand::Open(members.clone())))
+                ReplicaLife::Running => {
+                    (ReplicaLife::Stopping, Envelope::Shard(shard, ShardMessage::Stop))
                 }
-                Life::Stopped if is_retired => (Life::Resting, order(LifecycleCommand::Rest)),
-                Life::Stopped | Life::Resting if !is_retired => {
-                    (Life::Deleted, order(LifecycleCommand::Delete))
+                _ if is_configured => {
+                    (ReplicaLife::Running, order(LifecycleCommand::Open(members.clone())))
+                }
+                ReplicaLife::Stopped if is_retired => {
+                    (ReplicaLife::Resting, order(LifecycleCommand::Rest))
+                }
+                ReplicaLife::Stopped | ReplicaLife::Resting if !is_retired => {
+                    (ReplicaLife::Deleted, order(LifecycleCommand::Delete))
                 }
                 _ => continue,
             };
@@ -179,6 +183,8 @@ impl Replicas {
     }
 
     pub fn are_stopped(&self) -> bool {
-        self.all.iter().all(|local| !matches!(local.life, Life::Running | Life::Stopping))
+        self.all
+            .iter()
+            .all(|local| !matches!(local.life, ReplicaLife::Running | ReplicaLife::Stopping))
     }
 }

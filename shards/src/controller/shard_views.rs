@@ -10,11 +10,11 @@ use crate::state::catalog::{Catalog, Edit};
 
 #[derive(Debug)]
 pub struct ShardViews {
-    views: Vec<View>,
+    views: Vec<ShardView>,
 }
 
 #[derive(Debug, Default)]
-struct View {
+struct ShardView {
     status: Option<ShardStatus>,
     group_status: Option<GroupStatus>,
     /// Counted in ticks, so that a pause of the whole process makes no shard look silent.
@@ -29,7 +29,7 @@ struct View {
 
 impl ShardViews {
     pub fn new(count: u16) -> Self {
-        Self { views: (0..count).map(|_| View::default()).collect() }
+        Self { views: (0..count).map(|_| ShardView::default()).collect() }
     }
 
     pub fn count(&self) -> u16 {
@@ -73,13 +73,13 @@ impl ShardViews {
 
     /// There are at least so many shards now.
     pub fn grow(&mut self, count: u16) {
-        self.views.resize_with(self.views.len().max(count.into()), View::default);
+        self.views.resize_with(self.views.len().max(count.into()), ShardView::default);
     }
 
     /// Forgets a shard's status, since another replica may lead it now, and asks for a new one.
     pub fn reroute(&mut self, shard: ShardId, out: &mut Outgoing) {
         if let Some(view) = self.views.get_mut(usize::from(shard.0)) {
-            *view = View { applied: view.applied, ..View::default() };
+            *view = ShardView { applied: view.applied, ..ShardView::default() };
             out.tell_shard(shard, ShardMessage::ResendStatus);
         }
     }

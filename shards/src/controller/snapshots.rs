@@ -27,7 +27,7 @@ const CHOOSING_MS: u64 = 5000;
 const PAGE_BYTES: usize = 4 << 20;
 
 #[derive(Default)]
-pub struct PinnedSnapshots {
+pub struct BackupSnapshots {
     /// Each with its deadline. The first is being served, if any is.
     waiting: VecDeque<(ConnectionId, u64)>,
     choosing: Option<Choosing>,
@@ -39,11 +39,11 @@ pub struct PinnedSnapshots {
 struct Choosing {
     id: u64,
     term: u64,
-    stage: Stage,
+    stage: SnapshotStage,
     has_failed: bool,
 }
 
-enum Stage {
+enum SnapshotStage {
     Settling,
     Freezing(BTreeMap<ShardId, LogSnapshot>),
     /// With the number of shards that have yet to confirm.
@@ -69,7 +69,7 @@ impl SnapshotContext<'_> {
     }
 }
 
-impl PinnedSnapshots {
+impl BackupSnapshots {
     pub fn ask(
         &mut self,
         asker: ConnectionId,
@@ -128,7 +128,7 @@ impl PinnedSnapshots {
     }
 
     pub fn on_frozen(&mut self, shard: ShardId, id: u64, snapshot: Option<LogSnapshot>) {
-        if let Some(Choosing { stage: Stage::Freezing(all), has_failed, .. }) =
+        if let Some(Choosing { stage: SnapshotStage::Freezing(all), has_failed, .. }) =
             self.choosing.as_mut().filter(|choosing| choosing.id == id)
         {
             *has_failed |= snapshot.is_none();
@@ -137,7 +137,7 @@ impl PinnedSnapshots {
     }
 
     pub fn on_confirmed(&mut self, id: u64, holds: bool) {
-        if let Some(Choosing { stage: Stage::Confirming(_, left), has_failed, .. }) =
+        if let Some(Choosing { stage: SnapshotStage::Confirming(_, left), has_failed, .. }) =
             self.choosing.as_mut().filter(|choosing| choosing.id == id)
         {
             (*left, *has_failed) = (*left - 1, *has_failed || !holds);
@@ -165,7 +165,7 @@ impl PinnedSnapshots {
                 Choosing {
                     id: term << 32 | on.out.correlation_ids(1) as u32 as u64,
                     term,
-                    stage: Stage::Settling,
+                    stage: SnapshotStage::Settling,
                     has_failed: false,
                 }
             });
@@ -190,7 +190,7 @@ impl Choosing {
     /// Returns the encoded snapshot once every log has confirmed it.
     fn advance(&mut self, on: &mut SnapshotContext<'_>) -> Option<Bytes> {
         match &mut self.stage {
-            Stage::Settling => {
+            SnapshotStage::Settling => {
                 on.log.hold(true);
                 let last = on
                     .log
@@ -200,10 +200,10 @@ impl Choosing {
                     .filter_map(|(id, queue)| Some((*id, queue.pending.back()?.0)));
                 if on.log.is_idle() && on.shards.have_applied(&last.collect::<Vec<_>>()) {
                     on.tell_shards(self.id, || SnapshotMessage::Freeze);
-                    self.stage = Stage::Freezing(BTreeMap::new());
+                    self.stage = SnapshotStage::Freezing(BTreeMap::new());
                 }
             }
-            Stage::Freezing(all)
+            SnapshotStage::Freezing(all)
                 if all.len() == usize::from(on.shards.count()) && on.log.is_idle() =>
             {
                 on.tell_shards(self.id, || SnapshotMessage::Thaw);
@@ -215,12 +215,12 @@ impl Choosing {
                 };
                 on.log.hold(false);
                 on.log.confirm();
-                self.stage = Stage::Confirming(snapshot, on.shards.count().into());
+                self.stage = SnapshotStage::Confirming(snapshot, on.shards.count().into());
             }
-            Stage::Confirming(snapshot, 0) if on.log.is_confirmed() => {
+            SnapshotStage::Confirming(snapshot, 0) if on.log.is_confirmed() => {
                 return Some(encode(snapshot));
             }
-            Stage::Freezing(_) | Stage::Confirming(..) => {}
+            SnapshotStage::Freezing(_) | SnapshotStage::Confirming(..) => {}
         }
         None
     }

@@ -14,7 +14,7 @@ use crate::state::catalog::{Edit, Topic};
 const IDLE_SINCE: &str = "idle.since";
 /// The property that says how far that clock was ahead of the leader's wall clock.
 const CLOCK_AHEAD: &str = "idle.clock.ahead";
-/// The property that says that the group may only have been cut off. See [`Phase::Awaited`].
+/// The property that says that the group may only have been cut off. See [`IdlePhase::Awaited`].
 const IS_AWAITED: &str = "idle.is.awaited";
 /// How long a group that has not left must be silent to count as idle: twice the longest session.
 const PATIENCE_MS: u64 = 3_600_000;
@@ -37,11 +37,11 @@ pub struct IdleClocks {
 struct Use {
     /// When the group last used the topic. `None` stands for after the last review.
     at_ms: Option<u64>,
-    phase: Phase,
+    phase: IdlePhase,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Phase {
+enum IdlePhase {
     /// Nothing is recorded for it, so that commits cost the catalog nothing.
     Active,
     /// It was active when an earlier leader stopped, and no leader has waited for it long enough
@@ -56,7 +56,7 @@ impl Use {
     /// Restores the state from a group's properties, on a new leader.
     fn load(properties: Option<&Properties>, time: CatalogTime) -> Self {
         let property = |name: &str| properties?.get(name);
-        let awaited = Phase::Awaited { from_ms: time.now_ms };
+        let awaited = IdlePhase::Awaited { from_ms: time.now_ms };
         let Some(since_ms) = property(IDLE_SINCE).and_then(|text| text.parse::<u64>().ok()) else {
             return Self { at_ms: None, phase: awaited };
         };
@@ -66,21 +66,22 @@ impl Use {
         let step_ms = time.ahead_ms.saturating_sub(ahead_ms).max(0);
         Self {
             at_ms: Some(since_ms.saturating_add_signed(step_ms).min(time.now_ms)),
-            phase: if property(IS_AWAITED).is_some() { awaited } else { Phase::Idle },
+            phase: if property(IS_AWAITED).is_some() { awaited } else { IdlePhase::Idle },
         }
     }
 }
 
 impl IdleClocks {
     pub fn used(&mut self, group: GroupId) {
-        let before = self.uses.insert(group, Use { at_ms: None, phase: Phase::Active });
-        self.has_news |= before.is_none_or(|last| last.phase == Phase::Idle);
+        let before = self.uses.insert(group, Use { at_ms: None, phase: IdlePhase::Active });
+        self.has_news |= before.is_none_or(|last| last.phase == IdlePhase::Idle);
     }
 
     /// The group's last member has left it.
     pub fn left(&mut self, group: GroupId) {
-        if let Some(last) = self.uses.get_mut(&group).filter(|last| last.phase == Phase::Active) {
-            (last.phase, self.has_news) = (Phase::Idle, true);
+        if let Some(last) = self.uses.get_mut(&group).filter(|last| last.phase == IdlePhase::Active)
+        {
+            (last.phase, self.has_news) = (IdlePhase::Idle, true);
         }
     }
 
@@ -106,20 +107,20 @@ impl IdleClocks {
         let last = self.uses.entry(group).or_insert_with(|| Use::load(recorded, time));
         let since_ms = *last.at_ms.get_or_insert(time.now_ms);
         let silent_from_ms = match last.phase {
-            Phase::Awaited { from_ms } => from_ms,
-            Phase::Active | Phase::Idle => since_ms,
+            IdlePhase::Awaited { from_ms } => from_ms,
+            IdlePhase::Active | IdlePhase::Idle => since_ms,
         };
         if time.now_ms.saturating_sub(silent_from_ms) > PATIENCE_MS.min(retention_ms / 2) {
-            last.phase = Phase::Idle;
+            last.phase = IdlePhase::Idle;
         }
-        if last.phase == Phase::Idle && time.now_ms.saturating_sub(since_ms) >= retention_ms {
+        if last.phase == IdlePhase::Idle && time.now_ms.saturating_sub(since_ms) >= retention_ms {
             return Some(Edit::Command(id, Command::DeleteGroup(group)));
         }
-        let is_recorded = last.phase != Phase::Active;
+        let is_recorded = last.phase != IdlePhase::Active;
         let due = [
             (IDLE_SINCE, is_recorded.then(|| since_ms.to_string())),
             (CLOCK_AHEAD, (is_recorded && time.ahead_ms != 0).then(|| time.ahead_ms.to_string())),
-            (IS_AWAITED, matches!(last.phase, Phase::Awaited { .. }).then(String::new)),
+            (IS_AWAITED, matches!(last.phase, IdlePhase::Awaited { .. }).then(String::new)),
         ];
         if due.iter().all(|(name, text)| {
             recorded.and_then(|properties| properties.get(*name)) == text.as_ref()

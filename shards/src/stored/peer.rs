@@ -55,7 +55,7 @@ pub enum PeerMessage {
     /// Where Kafka's clients reach the sender.
     Advertised(String),
     /// What the sender leads and holds, its disk's room, and how far it has come as a member.
-    Heartbeat(Heartbeat, Room, Progress),
+    Heartbeat(Heartbeat, Room, NodeProgress),
     /// The fetch with this serial waits for its turn, under the rate for moves.
     Queued { serial: u64 },
     /// Messages between an RPC client and an RPC server, one in each blob.
@@ -63,7 +63,7 @@ pub enum PeerMessage {
     /// How far the sender's executors have followed the catalog.
     Following(Following),
     /// The answer of the catalog's leader in `term`, at its own uptime `sent_ms`.
-    Lease { term: u64, sent_ms: u64, lease: Lease },
+    Lease { term: u64, sent_ms: u64, lease: CatalogLease },
 }
 
 /// What each node tells every other of its catalog. To the catalog's leader, it asks for a lease.
@@ -80,7 +80,7 @@ pub struct Following {
 /// Whether a node may take its catalog for current.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the variants' comments describe their fields")]
-pub enum Lease {
+pub enum CatalogLease {
     /// Once it has the entry at `index`, it may until its own uptime `until_ms`.
     Granted { index: u64, until_ms: u64 },
     /// Its executors still lack the entry of its last lease.
@@ -138,7 +138,7 @@ pub struct PinnedHead {
 
 /// What the leader needs to know of a node in order to change the members.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Progress {
+pub struct NodeProgress {
     /// Each of its replicas could vote, even after a restart.
     pub is_whole: bool,
     /// It knows of messages that it cannot read.

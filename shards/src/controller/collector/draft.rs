@@ -6,7 +6,7 @@ use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::part::Part;
+use super::part::ShardFigures;
 use crate::controller::membership::Memberships;
 use crate::controller::owners::Owners;
 use crate::controller::shard_views::ShardViews;
@@ -36,8 +36,8 @@ pub struct ReportContext<'a> {
     pub now_ms: u64,
 }
 
-pub(super) struct Draft {
-    parts: Vec<Rc<Part>>,
+pub(super) struct ReportDraft {
+    parts: Vec<Rc<ShardFigures>>,
     report: Report,
     /// The name of the last topic that was looked at.
     passed: Option<Arc<str>>,
@@ -45,11 +45,11 @@ pub(super) struct Draft {
     open: Option<TopicId>,
 }
 
-impl Draft {
+impl ReportDraft {
     /// Each part comes with whether it is fresh.
     pub fn new(
         node: &ReportContext<'_>,
-        parts: impl Iterator<Item = (Rc<Part>, bool)>,
+        parts: impl Iterator<Item = (Rc<ShardFigures>, bool)>,
         current: bool,
     ) -> Self {
         let (parts, fresh): (Vec<_>, Vec<_>) = parts.unzip();

@@ -8,9 +8,9 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use self::draft::Draft;
 pub use self::draft::ReportContext;
-use self::part::Part;
+use self::draft::ReportDraft;
+use self::part::ShardFigures;
 use super::outgoing::Outgoing;
 use crate::messages::AdminAnswer;
 use crate::messages::internal::{Figures, Scope, ShardMessage};
@@ -28,7 +28,7 @@ pub struct Collector {
     /// By correlation id. No two have the same filter.
     running: BTreeMap<u64, Collection>,
     /// Each shard's last unfiltered figures.
-    last: BTreeMap<ShardId, Rc<Part>>,
+    last: BTreeMap<ShardId, Rc<ShardFigures>>,
 }
 
 /// One report on its way.
@@ -38,10 +38,10 @@ struct Collection {
     /// Whether the node was current when it began.
     current: bool,
     /// The shards that have yet to send a slice, each with its deadline.
-    awaited: BTreeMap<ShardId, (Part, u64)>,
-    complete: BTreeMap<ShardId, Rc<Part>>,
+    awaited: BTreeMap<ShardId, (ShardFigures, u64)>,
+    complete: BTreeMap<ShardId, Rc<ShardFigures>>,
     /// Begun once no shard is awaited.
-    draft: Option<Draft>,
+    draft: Option<ReportDraft>,
 }
 
 impl Collector {
@@ -106,7 +106,7 @@ impl Collection {
             // A replica that has ceased to lead may be behind what its successor has shown.
             if status.is_some_and(|status| status.serving.is_some() || status.stands_in) {
                 out.tell_shard(shard, ShardMessage::Collect(correlation_id, scope.clone()));
-                awaited.insert(shard, (Part::default(), node.now_ms + PATIENCE_MS));
+                awaited.insert(shard, (ShardFigures::default(), node.now_ms + PATIENCE_MS));
             }
         }
         let mut stand_ins = node.shards.statuses().flatten().filter(|status| status.stands_in);
@@ -118,7 +118,7 @@ impl Collection {
     /// Says whether the report has been sent. A shard that is late counts with its `last` part.
     fn advance(
         &mut self,
-        last: &BTreeMap<ShardId, Rc<Part>>,
+        last: &BTreeMap<ShardId, Rc<ShardFigures>>,
         node: &ReportContext<'_>,
         out: &mut Outgoing,
     ) -> bool {
@@ -131,7 +131,7 @@ impl Collection {
                 let fresh = self.complete.get(&shard);
                 Some((fresh.or(last.get(&shard))?.clone(), fresh.is_some()))
             });
-            Draft::new(node, parts, self.current && node.current)
+            ReportDraft::new(node, parts, self.current && node.current)
         });
         if !draft.extend(node, &self.filter) {
             self.draft = Some(draft);

@@ -7,7 +7,7 @@ use crate::model::report::ShardReport;
 use crate::model::{MAX_PARTITIONS, PartitionId, TopicId};
 
 #[derive(Default)]
-pub(super) struct Part {
+pub(super) struct ShardFigures {
     /// By their first partition.
     topics: BTreeMap<PartitionId, TopicFigures>,
     produced: u64,
@@ -15,7 +15,7 @@ pub(super) struct Part {
     e2e: Vec<(u64, u64)>,
 }
 
-impl Part {
+impl ShardFigures {
     /// Takes a slice, and returns what is still to be asked for.
     pub fn add(&mut self, figures: Figures) -> Option<Scope> {
         self.produced += figures.topics.iter().map(|topic| topic.counters.produced).sum::<u64>();

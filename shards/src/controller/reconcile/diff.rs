@@ -14,13 +14,13 @@ use crate::state::catalog::{Catalog, Edit};
 const MARGIN: u64 = 1024;
 
 /// Edits, and the catalog that they lead to.
-struct Draft {
+struct CatalogDraft {
     catalog: Catalog,
     edits: Vec<Edit>,
     epoch: u64,
 }
 
-impl Draft {
+impl CatalogDraft {
     fn edit(&mut self, edit: Edit) {
         self.catalog.edit(edit.clone());
         self.edits.push(edit);
@@ -87,7 +87,7 @@ pub fn catalog_edits(
     let unused =
         (TopicId(last_topic + 2 * (lost + MARGIN) + 1), GroupId(last_group + lost + MARGIN));
 
-    let mut draft = Draft { catalog: catalog.clone(), edits: Vec::new(), epoch };
+    let mut draft = CatalogDraft { catalog: catalog.clone(), edits: Vec::new(), epoch };
     draft.skip(unused, lost + MARGIN, leads.max().unwrap_or(0), &all);
     for &topic in orphans {
         let parts = || {

@@ -19,11 +19,11 @@ use crate::replica::SALVAGE_TERMS;
 pub struct Reconciler {
     /// The catalog's term and each shard's leader epoch, as of which `stage` holds.
     epochs: Vec<u64>,
-    stage: Stage,
+    stage: ReconcileStage,
 }
 
 #[derive(Default)]
-enum Stage {
+enum ReconcileStage {
     #[default]
     Due,
     /// Until these shards have committed the commands with these serials.
@@ -35,11 +35,11 @@ enum Stage {
 
 impl Reconciler {
     pub fn is_done(&self) -> bool {
-        matches!(self.stage, Stage::Done)
+        matches!(self.stage, ReconcileStage::Done)
     }
 
     pub fn on_inventory(&mut self, shard: ShardId, correlation_id: u64, inventory: Inventory) {
-        if let Stage::Gathering(wanted, all) = &mut self.stage
+        if let ReconcileStage::Gathering(wanted, all) = &mut self.stage
             && *wanted == correlation_id
         {
             all.insert(shard, inventory);
@@ -54,22 +54,22 @@ impl Reconciler {
             .chain(leader_epochs)
             .map(|epoch| epoch.unwrap_or(0));
         if !epochs.clone().eq(self.epochs.iter().copied()) {
-            (self.epochs, self.stage) = (epochs.collect(), Stage::Due);
+            (self.epochs, self.stage) = (epochs.collect(), ReconcileStage::Due);
         }
         while !self.is_done() && !self.epochs.contains(&0) && log.takes_edits() {
             self.stage = match std::mem::take(&mut self.stage) {
-                Stage::Due => {
+                ReconcileStage::Due => {
                     let last = |id| Some((id, log.catalog().queues.get(&id)?.pending.back()?.0));
-                    Stage::Waiting(shards.ids().filter_map(last).collect())
+                    ReconcileStage::Waiting(shards.ids().filter_map(last).collect())
                 }
-                Stage::Waiting(serials) if shards.have_applied(&serials) => {
+                ReconcileStage::Waiting(serials) if shards.have_applied(&serials) => {
                     let correlation_id = out.correlation_ids(1);
                     shards
                         .ids()
                         .for_each(|id| out.tell_shard(id, ShardMessage::Inventory(correlation_id)));
-                    Stage::Gathering(correlation_id, BTreeMap::new())
+                    ReconcileStage::Gathering(correlation_id, BTreeMap::new())
                 }
-                Stage::Gathering(_, all) if all.len() == usize::from(shards.count()) => {
+                ReconcileStage::Gathering(_, all) if all.len() == usize::from(shards.count()) => {
                     self.compare(&all, log, out)
                 }
                 waiting => return self.stage = waiting,
@@ -82,7 +82,7 @@ impl Reconciler {
         shards: &BTreeMap<ShardId, Inventory>,
         log: &mut CatalogLog,
         out: &mut Outgoing,
-    ) -> Stage {
+    ) -> ReconcileStage {
         let salvages = log.replica().salvages() + shards.values().map(|s| s.salvages).sum::<u64>();
         // A cluster that was forced from an empty catalog had no ids to jump from.
         let is_reborn = log.replica().term() > SALVAGE_TERMS && log.catalog().last_dlq.0.0 == 0;
@@ -90,7 +90,7 @@ impl Reconciler {
         let edits = catalog_edits(log.catalog(), shards, must_skip, log.replica().term());
         if !edits.is_empty() {
             log.propose(&edits);
-            return Stage::Due;
+            return ReconcileStage::Due;
         }
         let mut serials = Vec::new();
         for (&shard, inventory) in shards {
@@ -106,6 +106,6 @@ impl Reconciler {
                 out.tell_shard(shard, ShardMessage::Commands(leader_epoch, commands));
             }
         }
-        if serials.is_empty() { Stage::Done } else { Stage::Waiting(serials) }
+        if serials.is_empty() { ReconcileStage::Done } else { ReconcileStage::Waiting(serials) }
     }
 }

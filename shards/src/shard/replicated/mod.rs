@@ -48,7 +48,7 @@ enum Life {
 }
 
 /// The result of some disk work.
-enum Done {
+enum DiskResult {
     Read(Read, Result<Vec<Batch>>),
     Recalled(Recall, Result<()>),
     Located(ReplyTo, Result<Boundary>),
@@ -70,7 +70,7 @@ pub struct ReplicatedShard {
     term: Option<u64>,
     node: NodeStatus,
     background: Background,
-    tasks: Tasks<(u64, Done)>,
+    tasks: Tasks<(u64, DiskResult)>,
     reads_in_flight: usize,
     tick_ms: u64,
     /// A small entry is not proposed before this.

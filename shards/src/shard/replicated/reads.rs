@@ -1,6 +1,6 @@
 //! Reads from the disk for the shard, in the background, and hands it the results.
 
-use super::{Done, ReplicatedShard};
+use super::{DiskResult, ReplicatedShard};
 use crate::content::kafka::as_native;
 use crate::messages::internal::FromShard;
 use crate::messages::{QueryAnswer, ReplyTo, ShardAnswer};
@@ -16,7 +16,7 @@ const READS_MAX: usize = 4;
 impl ReplicatedShard {
     /// Runs some disk work. Its result goes to [`ReplicatedShard::finish`], with the log's resets
     /// so far.
-    pub(super) fn start(&mut self, work: impl Future<Output = Done> + 'static) {
+    pub(super) fn start(&mut self, work: impl Future<Output = DiskResult> + 'static) {
         let resets = self.replica.log().resets();
         self.tasks.push(self.background.run(async move { (resets, work.await) }));
     }
@@ -36,7 +36,7 @@ impl ReplicatedShard {
                     (stored, Purpose::Fetch(..)) | (stored @ Err(_), _) => stored,
                     (Ok(stored), _) => Ok(as_native(stored, from, max_bytes).await),
                 };
-                Done::Read(read, batches)
+                DiskResult::Read(read, batches)
             });
         }
         self.reads_in_flight > before
@@ -47,7 +47,7 @@ impl ReplicatedShard {
         let log = self.replica.log().clone();
         self.start(async move {
             let searched = recall.search(&log).await;
-            Done::Recalled(recall, searched)
+            DiskResult::Recalled(recall, searched)
         });
         true
     }
@@ -64,23 +64,23 @@ impl ReplicatedShard {
         let pieces = Pieces::of(partition, self.shard.state(), self.replica.log());
         // The clock may have stepped back a little since the last message.
         let before = pieces.locate(time_us, now.unix_us + 60_000_000);
-        self.start(async move { Done::Located(reply_to, before.await) });
+        self.start(async move { DiskResult::Located(reply_to, before.await) });
     }
 
-    pub(super) fn finish(&mut self, (resets, done): (u64, Done)) -> Result<()> {
+    pub(super) fn finish(&mut self, (resets, done): (u64, DiskResult)) -> Result<()> {
         // After a snapshot from beyond a salvage, other messages may have the sequences that were
         // read.
         let is_stale = resets != self.replica.log().resets();
         match done {
-            Done::Read(read, _) if is_stale => {
+            DiskResult::Read(read, _) if is_stale => {
                 self.reads_in_flight -= 1;
                 self.shard.loaded(read, Err(None));
             }
-            Done::Recalled(recall, _) if is_stale => self.shard.recalled(recall.discarded()),
-            Done::Located(reply_to, _) if is_stale => {
+            DiskResult::Recalled(recall, _) if is_stale => self.shard.recalled(recall.discarded()),
+            DiskResult::Located(reply_to, _) if is_stale => {
                 self.shard.outgoing().answer(reply_to, Err(RequestError::Busy))
             }
-            Done::Read(read, batches) => {
+            DiskResult::Read(read, batches) => {
                 self.reads_in_flight -= 1;
                 let batches = batches.and_then(|batches| self.check_end(read, batches));
                 let lost = match &batches {
@@ -90,11 +90,11 @@ impl ReplicatedShard {
                 let batches = self.replica.tolerate(batches)?;
                 self.shard.loaded(read, batches.ok_or(lost));
             }
-            Done::Recalled(mut recall, searched) => {
+            DiskResult::Recalled(mut recall, searched) => {
                 recall.failed = self.replica.tolerate(searched)?.is_none();
                 self.shard.recalled(recall);
             }
-            Done::Located(reply_to, boundary) => {
+            DiskResult::Located(reply_to, boundary) => {
                 let next = match self.replica.tolerate(boundary)? {
                     Some(Boundary { unknown: Some(gap), .. }) if self.shard.misses(&gap) => {
                         self.replica.damaged(self.replica.log().gap(gap));
@@ -105,7 +105,7 @@ impl ReplicatedShard {
                 };
                 self.shard.outgoing().answer(reply_to, next.map(ShardAnswer::Query));
             }
-            Done::Collected(correlation_id, figures) => {
+            DiskResult::Collected(correlation_id, figures) => {
                 self.tell(FromShard::Figures(correlation_id, figures))
             }
         }

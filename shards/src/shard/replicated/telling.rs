@@ -1,6 +1,6 @@
 //! Reports the shard's status, figures and inventory to the controller.
 
-use super::Done;
+use super::DiskResult;
 use super::{ReplicatedShard, reporting};
 use crate::messages::internal::{Figures, FromShard, Inventory, Rest, Scope, ShardStatus};
 use crate::model::report::{DedupReport, ShardReport};
@@ -29,7 +29,7 @@ impl ReplicatedShard {
         let log = self.replica.log().clone();
         self.start(async move {
             reporting::add_ages(&mut figures.topics, &log, now).await;
-            Done::Collected(correlation_id, figures)
+            DiskResult::Collected(correlation_id, figures)
         });
     }
 

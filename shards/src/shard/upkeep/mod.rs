@@ -10,8 +10,8 @@ use std::task::Context;
 
 use mortarmq_storage::Result;
 
-use self::compaction::{Compactor, Found};
-use self::scrub::{Scrub, Step};
+use self::compaction::{Compactor, PassResult};
+use self::scrub::{Scrub, ScrubStep};
 use self::windows::WindowKeeper;
 use super::machine::Shard;
 use super::quota::Refinement;
@@ -27,19 +27,19 @@ const EARLY_LOG_TICKS: u64 = 60_000 / TICK_MS;
 /// After a repack that met damage or a full disk, the next waits this long.
 const REPACK_RETRY_MS: u64 = 2000;
 
-enum Done {
+enum UpkeepResult {
     /// With the [`basis`] at the time when the search began.
     Expiries((Option<u64>, u64), Result<Vec<ControlRecord>>),
     Refined(Result<Vec<Refinement>>),
     Repacked(Result<()>),
-    Scrubbed(Step),
-    Compacted(Result<Found>),
+    Scrubbed(ScrubStep),
+    Compacted(Result<PassResult>),
 }
 
 pub struct Upkeep {
     policy: Policy,
     background: Background,
-    tasks: Tasks<Done>,
+    tasks: Tasks<UpkeepResult>,
     ticks: u64,
     expiring: bool,
     refining: bool,
@@ -113,7 +113,7 @@ impl Upkeep {
             {
                 self.expiring = true;
                 let basis = basis(shard);
-                let work = async move { Done::Expiries(basis, expiries.await) };
+                let work = async move { UpkeepResult::Expiries(basis, expiries.await) };
                 self.tasks.push(self.background.run(work));
             }
         }
@@ -121,14 +121,15 @@ impl Upkeep {
             && serves
             && let Some(due) = self.compactor.find_due(shard, &log, &self.policy, now)
         {
-            self.tasks.push(self.background.run(async { Done::Compacted(due.await) }));
+            self.tasks.push(self.background.run(async { UpkeepResult::Compacted(due.await) }));
         }
         if is_round
             && !self.refining
             && let Some(refinements) = shard.quotas().refinements(&log)
         {
             self.refining = true;
-            self.tasks.push(self.background.run(async { Done::Refined(refinements.await) }));
+            self.tasks
+                .push(self.background.run(async { UpkeepResult::Refined(refinements.await) }));
         }
         let producer_ticks = PRODUCER_TICKS.min(self.policy.dedup_retention_ms / TICK_MS + 1);
         if serves && self.ticks.is_multiple_of(producer_ticks) {
@@ -155,7 +156,7 @@ impl Upkeep {
         if self.ticks.is_multiple_of(2)
             && let Some(step) = self.scrub.step(&log, now)
         {
-            self.tasks.push(self.background.run(async { Done::Scrubbed(step.await) }));
+            self.tasks.push(self.background.run(async { UpkeepResult::Scrubbed(step.await) }));
         }
     }
 
@@ -183,7 +184,7 @@ impl Upkeep {
         if !plan.is_empty() {
             self.repacking = true;
             // It needs no pacing: it does one small read or write at a time, at low priority.
-            let repack = async move { Done::Repacked(log.repack(plan).await) };
+            let repack = async move { UpkeepResult::Repacked(log.repack(plan).await) };
             self.tasks.push(self.background.run(repack));
         }
     }
@@ -198,18 +199,18 @@ impl Upkeep {
     ) -> Result<bool> {
         for done in self.tasks.poll(context) {
             match done {
-                Done::Expiries(sought_on, records) => {
+                UpkeepResult::Expiries(sought_on, records) => {
                     self.expiring = false;
                     let records = replica.tolerate(records)?.unwrap_or_default();
                     if sought_on == basis(shard) {
                         shard.decide(records);
                     }
                 }
-                Done::Refined(refined) => {
+                UpkeepResult::Refined(refined) => {
                     self.refining = false;
                     shard.quotas().refine(replica.tolerate(refined)?.unwrap_or_default());
                 }
-                Done::Repacked(repacked) => {
+                UpkeepResult::Repacked(repacked) => {
                     self.repacking = false;
                     if replica.tolerate(repacked)?.is_none() {
                         self.repack_after_ms = now.ms() + REPACK_RETRY_MS;
@@ -217,15 +218,15 @@ impl Upkeep {
                     replica.request_checkpoint();
                     replica.retire_dead(false);
                 }
-                Done::Scrubbed(step) => self.scrub.stepped(step, shard.state(), replica)?,
-                Done::Compacted(found) => self.compactor.found(replica.tolerate(found)?),
+                UpkeepResult::Scrubbed(step) => self.scrub.stepped(step, shard.state(), replica)?,
+                UpkeepResult::Compacted(found) => self.compactor.found(replica.tolerate(found)?),
             }
         }
         let Some(work) = self.compactor.poll(shard, replica.log(), self.windows.budget_bytes, now)
         else {
             return Ok(false);
         };
-        self.tasks.push(self.background.run(async { Done::Compacted(work.await) }));
+        self.tasks.push(self.background.run(async { UpkeepResult::Compacted(work.await) }));
         Ok(true)
     }
 }

@@ -26,7 +26,7 @@ pub struct Scrub {
 }
 
 /// How far a step got.
-pub struct Step {
+pub struct ScrubStep {
     todo: Vec<Range>,
     spent_bytes: u64,
     /// What ended it early.
@@ -35,7 +35,7 @@ pub struct Step {
 
 impl Scrub {
     /// The next reads, if any are due.
-    pub fn step(&mut self, log: &Log, now: Now) -> Option<impl Future<Output = Step> + use<>> {
+    pub fn step(&mut self, log: &Log, now: Now) -> Option<impl Future<Output = ScrubStep> + use<>> {
         if self.running {
             return None;
         }
@@ -55,7 +55,12 @@ impl Scrub {
         self.running.then(|| check(log.clone(), std::mem::take(&mut self.todo), self.ahead_bytes))
     }
 
-    pub fn stepped(&mut self, step: Step, state: &ShardState, replica: &mut Replica) -> Result<()> {
+    pub fn stepped(
+        &mut self,
+        step: ScrubStep,
+        state: &ShardState,
+        replica: &mut Replica,
+    ) -> Result<()> {
         match self.finish(step) {
             Some(Error::Corrupt(damage)) => {
                 if damage.items.is_some_and(|lost| salvage::is_wanted(state, &lost)) {
@@ -68,7 +73,7 @@ impl Scrub {
         }
     }
 
-    fn finish(&mut self, step: Step) -> Option<Error> {
+    fn finish(&mut self, step: ScrubStep) -> Option<Error> {
         (self.todo, self.running) = (step.todo, false);
         self.ahead_bytes = step.spent_bytes.saturating_sub(STEP_BYTES);
         step.error
@@ -76,8 +81,8 @@ impl Scrub {
 }
 
 /// Reads on, from one partition into the next, until the step's bytes are spent.
-async fn check(log: Log, todo: Vec<Range>, spent_bytes: u64) -> Step {
-    let mut step = Step { todo, spent_bytes, error: None };
+async fn check(log: Log, todo: Vec<Range>, spent_bytes: u64) -> ScrubStep {
+    let mut step = ScrubStep { todo, spent_bytes, error: None };
     while step.spent_bytes < STEP_BYTES
         && step.error.is_none()
         && let Some(range) = step.todo.pop()

@@ -17,7 +17,7 @@ use crate::state::{
 use crate::stored::backup::{ClusterSnapshot, LogSnapshot, Manifest, Part, Stretch};
 use crate::stored::encode;
 use crate::stored::hello::Lineage;
-use crate::stored::peer::{PeerMessage, Progress, Room};
+use crate::stored::peer::{NodeProgress, PeerMessage, Room};
 use crate::stored::superblock::{NodeFate, Superblock};
 use mortarmq_storage::Range;
 use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId, batches};
@@ -173,7 +173,7 @@ fn the_bytes_of_members_and_backups_are_pinned() {
         &encode(&Edit::Members(members.clone())),
         "07 03 0101 010170 0163 01017a 02 010166 0109 00000000 00 00 00",
     );
-    let progress = Progress {
+    let progress = NodeProgress {
         is_whole: true,
         is_repairing: false,
         held_bytes: 300,
@@ -259,7 +259,7 @@ fn the_bytes_of_spread_clusters_are_pinned() {
         ..Heartbeat::default()
     };
     let room = Room { headroom_bytes: -300, early_trim_bytes: 2, reclaiming: true };
-    let message = PeerMessage::Heartbeat(heartbeat, room, Progress::default());
+    let message = PeerMessage::Heartbeat(heartbeat, room, NodeProgress::default());
     pins(&encode(&message), "08 01 0104 010201 0100 00 00 010003 d7040201 0000000000");
     let reasons = [Reason::StorageFull, Reason::ShardStalled, Reason::NoQuorum, Reason::Starting];
     pins(&encode(&reasons.map(Tier::ReadOnly)), "0200 0201 0202 0203");

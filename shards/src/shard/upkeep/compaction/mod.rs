@@ -19,7 +19,7 @@ use crate::shard::pieces::Pieces;
 use crate::state::{ShardState, Step};
 
 /// The result of some disk work.
-pub enum Found {
+pub enum PassResult {
     /// The partitions that are due, each with the end of its pass.
     Due(Vec<(PartitionId, u64)>),
     Read(Box<Pass>),
@@ -126,7 +126,7 @@ impl Compactor {
         log: &Log,
         policy: &Policy,
         now: Now,
-    ) -> Option<Task<Result<Found>>> {
+    ) -> Option<Task<Result<PassResult>>> {
         let state = Some(shard.state()).filter(|_| !self.is_busy())?;
         let topics = state.topics.iter().filter(|(_, topic)| topic.limits.cleanup.compacts());
         let ids = topics.flat_map(|(topic, _)| state.partitions_of(*topic));
@@ -142,16 +142,16 @@ impl Compactor {
             for (id, review) in reviews {
                 due.extend(review.await?.map(|end| (id, end)));
             }
-            Ok(Found::Due(due))
+            Ok(PassResult::Due(due))
         }))
     }
 
     /// Takes a task's result, or nothing if that has failed.
-    pub fn found(&mut self, found: Option<Found>) {
+    pub fn found(&mut self, found: Option<PassResult>) {
         (self.stage, self.has_found) = (PassStage::Idle, true);
         match found {
-            Some(Found::Due(due)) => self.due = due.into(),
-            Some(Found::Read(pass)) => {
+            Some(PassResult::Due(due)) => self.due = due.into(),
+            Some(PassResult::Read(pass)) => {
                 self.allowance.read(pass.last_read_bytes);
                 self.stage = PassStage::Reading(pass);
             }
@@ -166,7 +166,7 @@ impl Compactor {
         log: &Log,
         budget_bytes: u64,
         now: Now,
-    ) -> Option<Task<Result<Found>>> {
+    ) -> Option<Task<Result<PassResult>>> {
         while self.is_busy() && !matches!(self.stage, PassStage::Waiting) {
             let state = shard.state();
             let is_allowed = |id, end| limit(id, state).is_some_and(|limit| end <= limit);
@@ -202,7 +202,7 @@ impl Compactor {
                             let read =
                                 pass.advance(state, log, bytes.min(budget_bytes as usize / 8), now);
                             self.stage = PassStage::Waiting;
-                            return Some(Box::pin(async { read.await.map(Found::Read) }));
+                            return Some(Box::pin(async { read.await.map(PassResult::Read) }));
                         }
                     }
                 }
