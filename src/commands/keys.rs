@@ -38,7 +38,7 @@ pub async fn inspect(port: &Port, name: &str) -> Outcome<Inspected> {
 async fn holds_message(port: &Port, route: &Route) -> Outcome<bool> {
     for number in 0..route.shards.len() as u16 {
         let first_page = vec![(route.topic.partition(number), Query::Read(0))];
-        match port.query(AdminRequest::Query(first_page)).await {
+        match port.query(first_page).await {
             Ok(pages) if stored_keys::pages(&pages).all(|page| page.batches.is_empty()) => {}
             Ok(_) | Err(RequestError::Damaged(..)) => return Ok(true),
             Err(error) => return Err(error.into()),

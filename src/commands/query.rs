@@ -1,7 +1,7 @@
 //! How a command asks the controller, and a topic's partitions.
 
 use mortarmq::protocol::ErrorCode;
-use mortarmq_shards::messages::{AdminRequest, Query, QueryAnswer};
+use mortarmq_shards::messages::{Query, QueryAnswer};
 use mortarmq_shards::model::{RequestError, Route};
 
 use super::rejected::{Outcome, Rejected};
@@ -34,8 +34,8 @@ pub async fn query_each(
         true => Ok((route.topic.partition(number), query)),
         false => Err(RequestError::UnknownPartition),
     };
-    let queries = queries.into_iter().map(address).collect::<Result<_, _>>()?;
-    Ok(port.query(AdminRequest::Query(queries)).await?)
+    let queries = queries.into_iter().map(address).collect::<Result<Vec<_>, _>>()?;
+    Ok(port.query(queries).await?)
 }
 
 pub async fn query(port: &Port, route: &Route, number: u16, query: Query) -> Outcome<QueryAnswer> {

@@ -147,7 +147,6 @@ impl CatalogLeader {
             FromShard::Figures(id, figures) => {
                 self.collector.on_figures(shard, id, *figures, host.now.ms(), out)
             }
-            FromShard::QueryResult(id, result) => self.requests.on_query_result(id, result, out),
             FromShard::Inventory(id, held) => self.reconciler.on_inventory(shard, id, *held),
             FromShard::Frozen(id, snapshot) => self.snapshots.on_frozen(shard, id, snapshot),
             FromShard::Confirmed(id, holds) => self.snapshots.on_confirmed(id, holds),

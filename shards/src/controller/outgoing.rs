@@ -20,10 +20,10 @@ impl Outgoing {
         Self { envelopes: Vec::new(), last_correlation_id: first_id, epoch }
     }
 
-    /// Reserves `count` correlation ids, and returns the first. An id is never 0.
-    pub fn correlation_ids(&mut self, count: u64) -> u64 {
-        self.last_correlation_id += count;
-        self.last_correlation_id - count + 1
+    /// A new one, which is never 0.
+    pub fn correlation_id(&mut self) -> u64 {
+        self.last_correlation_id += 1;
+        self.last_correlation_id
     }
 
     pub fn push(&mut self, envelope: Envelope) {

@@ -64,7 +64,7 @@ impl RemoteStats {
         now_ms: u64,
         out: &mut Outgoing,
     ) {
-        let correlation_id = out.correlation_ids(1);
+        let correlation_id = out.correlation_id();
         for (shard, _) in replicas.running().filter(|(_, local)| local.fresh().is_some()) {
             out.push(Envelope::Shard(shard, ShardMessage::Describe(correlation_id)));
         }

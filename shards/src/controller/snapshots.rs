@@ -93,7 +93,7 @@ impl BackupSnapshots {
             }),
             BackupRequest::Read(id, shard, ranges, bytes) => match self.renew(id, now_ms) {
                 Ok(_) if shard.0 < on.shards.count() => {
-                    let correlation_id = on.out.correlation_ids(1);
+                    let correlation_id = on.out.correlation_id();
                     self.reads.insert(correlation_id, asker);
                     let read = SnapshotMessage::Read(correlation_id, ranges, bytes.min(PAGE_BYTES));
                     return on.out.tell_shard(shard, ShardMessage::PinnedSnapshot(id, read));
@@ -163,7 +163,7 @@ impl BackupSnapshots {
             let mut choosing = self.choosing.take().unwrap_or_else(|| {
                 let term = term.unwrap_or(0);
                 Choosing {
-                    id: term << 32 | on.out.correlation_ids(1) as u32 as u64,
+                    id: term << 32 | on.out.correlation_id() as u32 as u64,
                     term,
                     stage: SnapshotStage::Settling,
                     has_failed: false,

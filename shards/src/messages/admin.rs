@@ -5,11 +5,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{BackupRequest, ClusterStatus, OwnerRequest, Query, QueryAnswer, QueueRequest};
+use super::{BackupRequest, ClusterStatus, OwnerRequest, QueueRequest};
 use crate::model::report::{Filter, Report};
 use crate::model::{
-    DefaultAge, GroupId, GroupRules, KeyEvent, Keys, LimitsChange, MemberId, Order, PartitionId,
-    Principal, Route, RulesChange, ScaleChange, Seek, Start, TopicId, TopicLimits, Window,
+    DefaultAge, GroupId, GroupRules, KeyEvent, Keys, LimitsChange, MemberId, Order, Principal,
+    Route, RulesChange, ScaleChange, Seek, Start, TopicId, TopicLimits, Window,
 };
 
 /// A request about topics, groups or the node.
@@ -64,8 +64,6 @@ pub enum AdminRequest {
     ConfigureGroup(String, String, RulesChange),
     /// Move a topic's group. Answered with [`AdminAnswer::Moved`].
     Seek(String, String, Seek),
-    /// Put queries to the partitions' shards. Answered with [`AdminAnswer::QueryAnswers`].
-    Query(Vec<(PartitionId, Query)>),
     /// Hand leadership to this node, or to any. Answered with [`AdminAnswer::Leader`].
     Transfer(Option<u64>),
     /// Describe the members. Answered with [`AdminAnswer::Cluster`].
@@ -146,8 +144,6 @@ pub enum AdminAnswer {
     Moved(u64, u64),
     /// How many messages count as dropped, and how many scheduled ones are gone besides.
     Purged(u64, u64),
-    /// One for each query, in order.
-    QueryAnswers(Vec<QueryAnswer>),
     /// The figures asked for.
     Report(Arc<Report>),
     /// The members.

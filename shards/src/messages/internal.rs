@@ -8,7 +8,7 @@ use mortarmq_storage::Range;
 use serde::{Deserialize, Serialize};
 
 use super::remote::{Disconnect, Reply, RpcClientMessage};
-use super::{CatalogSnapshot, Event, Query, QueryAnswer, ReplyTo, ToController, ToShard};
+use super::{CatalogSnapshot, Event, ReplyTo, ToController, ToShard};
 use crate::groups::messages::GroupNews;
 use crate::model::report::{Counters, PartitionReport, ProgressReport, ShardReport};
 use crate::model::{
@@ -95,8 +95,6 @@ pub enum ShardMessage {
     Assign(Assignment),
     /// Answered with [`FromShard::Figures`], for the first slice of the scope.
     Collect(u64, Scope),
-    /// Answered with [`FromShard::QueryResult`].
-    Query(u64, PartitionId, Query),
     /// Answered with [`FromShard::Inventory`].
     Inventory(u64),
     /// Checkpoint, and end.
@@ -125,7 +123,6 @@ impl ShardMessage {
     /// sends the rest again by itself, when it is [`ControllerMessage::Rerouted`].
     pub(crate) fn refusal(&self) -> Option<FromShard> {
         match *self {
-            Self::Query(id, ..) => Some(FromShard::QueryResult(id, Err(RequestError::ReadOnly))),
             // The next leader is told of every member.
             Self::Assign(Assignment { correlation_id: id, .. }) => {
                 (id != ReplyTo::NO_ID).then_some(FromShard::Assigned(id))
@@ -276,8 +273,6 @@ pub enum FromShard {
     Assigned(u64),
     /// The answer to a report.
     Figures(u64, Box<Figures>),
-    /// The answer to a query.
-    QueryResult(u64, Result<QueryAnswer, RequestError>),
     /// What it holds.
     Inventory(u64, Box<Inventory>),
     /// The status of its Raft group, whenever that changes.
@@ -294,7 +289,7 @@ impl FromShard {
     /// That of the request that it answers, if the router waits for that.
     pub(crate) fn correlation_id(&self) -> u64 {
         match *self {
-            Self::QueryResult(id, _) | Self::Assigned(id) | Self::Batches(id, _) => id,
+            Self::Assigned(id) | Self::Batches(id, _) => id,
             _ => ReplyTo::NO_ID,
         }
     }

@@ -5,9 +5,6 @@ use crate::messages::remote::Reply;
 use crate::messages::{ReplyTo, ShardAnswer, ToConnection};
 use crate::model::{ConnectionId, RequestError, ShardId};
 
-/// Stands for the controller as the sender of a query.
-pub const CONTROLLER: ConnectionId = ConnectionId::new(0, usize::MAX);
-
 #[derive(Debug)]
 pub struct Outgoing {
     shard: ShardId,
@@ -38,16 +35,7 @@ impl Outgoing {
 
     /// Answers a general request.
     pub fn answer(&mut self, to: ReplyTo, answer: Result<ShardAnswer, RequestError>) {
-        let id = to.correlation_id;
-        match (to.connection, answer) {
-            (CONTROLLER, Ok(ShardAnswer::Query(answer))) => {
-                self.tell_controller(FromShard::QueryResult(id, Ok(answer)))
-            }
-            (CONTROLLER, Err(error)) => {
-                self.tell_controller(FromShard::QueryResult(id, Err(error)))
-            }
-            (_, answer) => self.reply(to, ToConnection::ShardAnswer(id, answer)),
-        }
+        self.reply(to, ToConnection::ShardAnswer(to.correlation_id, answer));
     }
 
     /// Drops the message if it has no catalog leader. The next one asks for what it needs.

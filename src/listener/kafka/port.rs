@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use mortarmq_shards::messages::{
-    AdminRequest, CatalogSnapshot, Fetch, Query, Slice, ToConnection, ToShard, Topic,
+    CatalogSnapshot, Fetch, Query, Slice, ToConnection, ToShard, Topic,
 };
 use mortarmq_shards::model::names::OFFSETS_TOPIC;
 use mortarmq_shards::model::{PartitionId, RequestError, ShardId};
@@ -67,11 +67,7 @@ impl Port {
         locations: impl IntoIterator<Item = Location>,
     ) -> Result<(), RequestError> {
         let one_each: BTreeMap<_, _> = locations.into_iter().collect();
-        self.query(AdminRequest::Query(
-            one_each.into_values().map(|id| (id, Query::Confirm)).collect(),
-        ))
-        .await
-        .map(drop)
+        self.query(one_each.into_values().map(|id| (id, Query::Confirm))).await.map(drop)
     }
 
     pub async fn find(&self) -> Found {

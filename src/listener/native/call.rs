@@ -8,7 +8,7 @@ use mortarmq::protocol::{
     DeclareOptions, Declared, ErrorCode, NameError, validate_existing, validate_lookup,
     validate_topic,
 };
-use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Joined, ToConnection};
+use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Joined, QueryAnswer, ToConnection};
 use mortarmq_shards::model::{RequestError, Route};
 
 use crate::auth::Grant;
@@ -33,7 +33,7 @@ pub enum Finished {
     Resolved(Option<RequestError>),
     /// The answer to the search for an earlier try of a publish in another partition. The publish
     /// is parsed again.
-    Searched(Result<AdminAnswer, RequestError>),
+    Searched(Result<Vec<QueryAnswer>, RequestError>),
 }
 
 impl Call {

@@ -2,8 +2,10 @@
 
 use mortarmq::protocol::{self, ANY_PARTITION, ErrorCode, Op, Publish, PublishOptions};
 use mortarmq_shards::content::message::Content;
-use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Extras, Fence};
-use mortarmq_shards::model::{DedupId, KeyEvent, Origin, RequestError, Route, TopicId};
+use mortarmq_shards::messages::{Extras, Fence, Query, QueryAnswer};
+use mortarmq_shards::model::{
+    DedupId, KeyEvent, Origin, PartitionId, RequestError, Route, TopicId,
+};
 
 use super::dlq;
 use super::replies::Replies;
@@ -20,8 +22,8 @@ const FENCE_MAX: usize = 65_536;
 pub enum Lacks {
     Destination(Missing),
     Decision(Box<(Route, KeyEvent)>),
-    /// The answer to this request, which goes to [`Publisher::searched`].
-    Search(Box<AdminRequest>),
+    /// The answers to these queries, which go to [`Publisher::searched`].
+    Search(Vec<(PartitionId, Query)>),
 }
 
 #[derive(Default)]
@@ -111,8 +113,8 @@ impl Publisher {
     }
 
     /// Takes the answer to a [`Lacks::Search`], or `None` if that was refused.
-    pub fn searched(&mut self, answer: Option<AdminAnswer>) {
-        self.retries.searched(answer)
+    pub fn searched(&mut self, answers: Option<Vec<QueryAnswer>>) {
+        self.retries.searched(answers)
     }
 
     /// Refuses the producer's later seqs until this refused publish has been sent again.

@@ -389,8 +389,8 @@ impl NativeSession {
                 let (route, event) = *undecided;
                 Finished::Resolved(decide_for_snapshot(port, &route, event).await.err())
             }),
-            Lacks::Search(request) => self.call(context, async |port| {
-                Finished::Searched(port.ask(*request).await.map_err(for_writer))
+            Lacks::Search(queries) => self.call(context, async |port| {
+                Finished::Searched(port.query(queries).await.map_err(for_writer))
             }),
             Lacks::Destination(Missing::Topic(error)) => {
                 let error = for_writer(error);

@@ -14,11 +14,13 @@ use std::task::{self, Poll, Wake, Waker};
 
 use futures_util::FutureExt;
 use mortarmq_shards::messages::{
-    AdminAnswer, AdminRequest, CatalogSnapshot, QueryAnswer, ReplyTo, ShardAnswer, ShardRequest,
-    ToConnection, ToController, ToShard, Topic,
+    AdminAnswer, AdminRequest, CatalogSnapshot, Query, QueryAnswer, ReplyTo, ShardAnswer,
+    ShardRequest, ToConnection, ToController, ToShard, Topic,
 };
 use mortarmq_shards::model::report::{Filter, Report};
-use mortarmq_shards::model::{ConnectionId, Health, Map, RequestError, Route, ShardId, TopicId};
+use mortarmq_shards::model::{
+    ConnectionId, Health, Map, PartitionId, RequestError, Route, ShardId, TopicId,
+};
 
 use super::budget::{Account, Budget};
 use super::catalog::LocalCatalog;
@@ -27,6 +29,9 @@ use super::outbox::{ListingRequest, Outbox, Outgoing};
 use super::random::Random;
 use super::shared::Shared;
 use crate::auth::Token;
+
+/// The longest wait for a shard to read from its disk, or to commit, for a query.
+const QUERY_MS: u64 = 10_000;
 
 pub struct Port {
     pub id: ConnectionId,
@@ -245,11 +250,35 @@ impl Port {
         until(|| self.answer.take()).await
     }
 
-    pub async fn query(&self, request: AdminRequest) -> Result<Vec<QueryAnswer>, RequestError> {
-        match self.ask(request).await? {
-            AdminAnswer::QueryAnswers(answers) => Ok(answers),
-            other => unreachable!("{other:?} does not answer a query"),
+    /// Puts each query to its partition's shard. The answers come in the same order.
+    pub async fn query(
+        &self,
+        queries: impl IntoIterator<Item = (PartitionId, Query)>,
+    ) -> Result<Vec<QueryAnswer>, RequestError> {
+        let (catalog, mut asked) = (self.catalog().await, Vec::new());
+        for (partition, query) in queries {
+            let topic = catalog.topics.get(&partition.topic()).ok_or(RequestError::UnknownTopic)?;
+            let shard = topic.route.shards.get(usize::from(partition.number()));
+            let shard = shard.ok_or(RequestError::UnknownPartition)?;
+            asked.push(self.ask_shard(*shard, ShardRequest::Query(partition, query)));
         }
+        let gather = async {
+            let mut answers = Vec::new();
+            for answer in asked {
+                match answer.await? {
+                    ShardAnswer::Query(answer) => answers.push(answer),
+                    other => unreachable!("{other:?} does not answer a query"),
+                }
+            }
+            Ok(answers)
+        };
+        let give_up = async {
+            self.wait(self.now_ms.get() + QUERY_MS, || false).await;
+            Err(RequestError::Busy)
+        };
+        let answers = futures_lite::future::or(gather, give_up).await;
+        self.due_ms.set(u64::MAX);
+        answers
     }
 
     /// As [`Port::catalog`], or `None` if that would have to wait.

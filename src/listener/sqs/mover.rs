@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use mortarmq_shards::messages::{AckKind, AdminRequest, Extras, Op, Publish, Query, QueryAnswer};
+use mortarmq_shards::messages::{AckKind, Extras, Op, Publish, Query, QueryAnswer};
 use mortarmq_shards::model::{DedupId, Origin, QueueName, RequestError, Role};
 use serde::{Deserialize, Serialize};
 
@@ -189,8 +189,7 @@ async fn redrive(
         .map(|(partition, sequences)| (partition, Query::Redrive(sequences)));
     let count =
         |answer| if let QueryAnswer::Redriven(now, before) = answer { now + before } else { 0 };
-    let moved: u64 =
-        port.query(AdminRequest::Query(queries.collect())).await?.into_iter().map(count).sum();
+    let moved: u64 = port.query(queries).await?.into_iter().map(count).sum();
     task.moved += moved;
     if moved < letters.len() as u64 {
         task.fail("AWS.SimpleQueueService.NonExistentQueue");

@@ -142,7 +142,7 @@ pub async fn retire(port: &Port, route: &Route) -> Result<(), RequestError> {
     // elsewhere.
     for closes in [false, true] {
         let queries = for_each_shard(route, Query::Abandoned { closes });
-        let answers = port.query(AdminRequest::Query(queries)).await?;
+        let answers = port.query(queries).await?;
         if !answers.iter().all(|answer| matches!(answer, QueryAnswer::Abandoned(true))) {
             return Ok(());
         }
@@ -157,7 +157,7 @@ pub async fn census(port: &Port, sources: &[(Route, GroupId)]) -> Result<Census,
         queries.extend(for_each_shard(route, Query::Census(*group)));
     }
     let mut sum = Census::default();
-    for answer in port.query(AdminRequest::Query(queries)).await? {
+    for answer in port.query(queries).await? {
         let QueryAnswer::Census(counts) = answer else { unreachable!("it asked for a census") };
         sum = Census {
             visible: sum.visible + counts.visible,

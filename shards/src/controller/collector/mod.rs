@@ -77,7 +77,7 @@ impl Collector {
             self.running.values().all(|running| running.filter != *filter)
         };
         for (filter, askers) in self.waiting.extract_if(.., is_free).collect::<Vec<_>>() {
-            let correlation_id = out.correlation_ids(1);
+            let correlation_id = out.correlation_id();
             self.running.insert(
                 correlation_id,
                 Collection::begin(correlation_id, filter, askers, node, out),

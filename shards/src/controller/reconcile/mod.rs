@@ -63,7 +63,7 @@ impl Reconciler {
                     ReconcileStage::Waiting(shards.ids().filter_map(last).collect())
                 }
                 ReconcileStage::Waiting(serials) if shards.have_applied(&serials) => {
-                    let correlation_id = out.correlation_ids(1);
+                    let correlation_id = out.correlation_id();
                     shards
                         .ids()
                         .for_each(|id| out.tell_shard(id, ShardMessage::Inventory(correlation_id)));

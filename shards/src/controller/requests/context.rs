@@ -11,11 +11,11 @@ use crate::controller::outgoing::Outgoing;
 use crate::controller::owners::Owners;
 use crate::controller::shard_views::ShardViews;
 use crate::groups::table::GroupTable;
-use crate::messages::internal::{Envelope, ShardMessage};
-use crate::messages::{AdminAnswer, AdminRequest, Joined, Query, QueryAnswer};
+use crate::messages::internal::Envelope;
+use crate::messages::{AdminAnswer, AdminRequest, Joined};
 use crate::model::{
-    ConnectionId, GroupName, Lead, MemberPhase, Members, Order, PartitionId, Policy, RequestError,
-    Route, ScaleChange, ShardId,
+    ConnectionId, GroupName, Lead, MemberPhase, Members, Order, Policy, RequestError, Route,
+    ScaleChange, ShardId,
 };
 use crate::state::catalog::Edit;
 use crate::state::{Command, Tally};
@@ -44,8 +44,6 @@ pub enum Stage {
     },
     /// These shards have yet to confirm a new member. Two replicas of one shard may both confirm.
     Assigning(Vec<ShardId>, Joined),
-    /// One answer for each correlation id starting at the job's own.
-    Querying(Vec<Option<QueryAnswer>>),
     Transferring(u64),
     /// A new member's address is being probed.
     Probing(u64, Order),
@@ -139,25 +137,6 @@ impl RequestContext<'_> {
         let is_rejoin = !edited && matches!(then, Then::Join(_));
         let index = if is_rejoin { 0 } else { self.log.changed_at() };
         Stage::Applying { route, serials, index, edited, tally: [0; 2], then }
-    }
-
-    pub(super) fn query(
-        &mut self,
-        first: u64,
-        queries: Vec<(PartitionId, Query)>,
-    ) -> Result<Stage, RequestError> {
-        let shard_of = |(id, _): &(PartitionId, Query)| {
-            let topic =
-                self.log.catalog().topics.get(&id.topic()).ok_or(RequestError::UnknownTopic)?;
-            let shard = topic.route.shards.get(usize::from(id.number()));
-            shard.copied().ok_or(RequestError::UnknownPartition)
-        };
-        let shards = queries.iter().map(shard_of).collect::<Result<Vec<_>, _>>()?;
-        let stage = Stage::Querying(queries.iter().map(|_| None).collect());
-        for ((correlation_id, shard), (partition, query)) in (first..).zip(shards).zip(queries) {
-            self.out.tell_shard(shard, ShardMessage::Query(correlation_id, partition, query));
-        }
-        Ok(stage)
     }
 
     pub(super) fn order(

@@ -20,7 +20,7 @@ use self::owners::Planner;
 use self::plan::plan;
 use self::planned::{Plan, Then};
 use super::outgoing::Outgoing;
-use crate::messages::{AdminAnswer, AdminRequest, QueryAnswer};
+use crate::messages::{AdminAnswer, AdminRequest};
 use crate::model::{ConnectionId, RequestError, ShardId};
 use crate::state::Tally;
 
@@ -130,26 +130,6 @@ impl Requests {
         }
     }
 
-    pub fn on_query_result(
-        &mut self,
-        correlation_id: u64,
-        result: Result<QueryAnswer, RequestError>,
-        out: &mut Outgoing,
-    ) {
-        let Some((&first, job)) = self.jobs.range_mut(..=correlation_id).next_back() else {
-            return;
-        };
-        let Stage::Querying(answers) = &mut job.stage else { return };
-        match (answers.get_mut((correlation_id - first) as usize), result) {
-            (None, _) => {}
-            (Some(slot), Ok(answer)) => *slot = Some(answer),
-            (Some(_), Err(error)) => {
-                out.answer(job.connection, Err(error));
-                self.jobs.remove(&first);
-            }
-        }
-    }
-
     fn begin(
         &mut self,
         connection: ConnectionId,
@@ -186,9 +166,7 @@ impl Requests {
                 }
                 Admission::Refuse(error) => Err(error),
             };
-        // A query takes one correlation id for each partition.
-        let queries = if let Ok(Plan::Query(queries)) = &planned { queries.len() } else { 0 };
-        let correlation_id = on.out.correlation_ids(queries as u64 + 1);
+        let correlation_id = on.out.correlation_id();
         let stage = match planned {
             Ok(Plan::Report(filter)) => return on.collector.request(connection, filter),
             Ok(Plan::Answer(answer)) => Ok(Stage::Done(answer)),
@@ -201,7 +179,6 @@ impl Requests {
                 Ok(Stage::Editing(index, route, then))
             }
             Ok(Plan::Shards(route, None, then)) => Ok(on.applying(route, false, then)),
-            Ok(Plan::Query(queries)) => on.query(correlation_id, queries),
             Ok(Plan::Order(id, order, is_probed)) => on.order(correlation_id, id, order, is_probed),
             Ok(Plan::Configure(change)) => on.configure(change),
             Ok(Plan::Transfer(to)) => on.transfer(to),
@@ -246,9 +223,6 @@ impl Requests {
                 }
                 Stage::Assigning(shards, joined) if shards.is_empty() || is_late => {
                     break Ok(AdminAnswer::Joined(joined));
-                }
-                Stage::Querying(answers) if answers.iter().all(Option::is_some) => {
-                    break Ok(AdminAnswer::QueryAnswers(answers.into_iter().flatten().collect()));
                 }
                 Stage::Transferring(to)
                     if on.log.replica().leader() == Some(to)

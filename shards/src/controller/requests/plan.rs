@@ -188,7 +188,6 @@ fn plan_as_asked(
         | AdminRequest::Backup(_) => {
             unreachable!("these need no plan")
         }
-        AdminRequest::Query(queries) => Plan::Query(queries.clone()),
         AdminRequest::Report(filter) => Plan::Report(filter.clone()),
         AdminRequest::Transfer(to) => Plan::Transfer(*to),
         AdminRequest::ClusterStatus => Plan::ClusterStatus,

@@ -1,11 +1,9 @@
 //! What is to be done for a request, and what the planners of all kinds of request share.
 
 use crate::controller::membership::Applicant;
-use crate::messages::{AdminAnswer, Query};
+use crate::messages::AdminAnswer;
 use crate::model::report::Filter;
-use crate::model::{
-    Order, PartitionId, Policy, Properties, Route, ScaleChange, TopicLimits, WhenFull,
-};
+use crate::model::{Order, Policy, Properties, Route, ScaleChange, TopicLimits, WhenFull};
 use crate::state::catalog::Edit;
 
 #[allow(clippy::large_enum_variant, reason = "there is one at a time")]
@@ -13,7 +11,6 @@ pub enum Plan {
     Answer(AdminAnswer),
     /// Commit the edit, if there is one; wait for the topic's shards; and then go on.
     Shards(Route, Option<Edit>, Then),
-    Query(Vec<(PartitionId, Query)>),
     Report(Filter),
     Transfer(Option<u64>),
     ClusterStatus,

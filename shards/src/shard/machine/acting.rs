@@ -37,7 +37,6 @@ impl Shard {
             ShardMessage::Disconnected(disconnect) => self.handle_disconnect(disconnect),
             ShardMessage::Describe(_)
             | ShardMessage::FromCatalogLeader(..)
-            | ShardMessage::Query(..)
             | ShardMessage::ResendStatus
             | ShardMessage::NodeStatus(_)
             | ShardMessage::UsageElsewhere(_)

@@ -24,7 +24,6 @@ use self::timekeeper::{Timekeeper, to_wall_time};
 use super::cache::Read;
 use super::intake::Recall;
 use super::machine::Shard;
-use super::outgoing::CONTROLLER;
 use super::upkeep::Upkeep;
 use crate::messages::driver::{Driver, Outbox};
 use crate::messages::internal::{Figures, FromReplica, FromShard, NodeStatus, ShardMessage};
@@ -259,13 +258,6 @@ impl Driver for ReplicatedShard {
             ShardMessage::UsageElsewhere(usage) => self.shard.quotas().on_usage_elsewhere(usage),
             ShardMessage::Collect(correlation_id, scope) => {
                 self.collect(correlation_id, scope, now)
-            }
-            ShardMessage::Query(id, partition, query) => {
-                let ask = ToShard::Ask(
-                    ReplyTo::new(CONTROLLER, id),
-                    ShardRequest::Query(partition, query),
-                );
-                self.handle(ShardMessage::Client(id, ask), node_now);
             }
             ShardMessage::Client(
                 _,

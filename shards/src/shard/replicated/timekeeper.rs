@@ -2,7 +2,7 @@
 
 use mortarmq_storage::record::Batch;
 
-use crate::messages::internal::{Envelope, FromShard};
+use crate::messages::internal::Envelope;
 use crate::messages::remote::Reply;
 use crate::messages::{Event, QueryAnswer, ShardAnswer, Stage, Taken, ToConnection};
 use crate::model::Now;
@@ -87,7 +87,6 @@ pub fn to_wall_time(envelope: &mut Envelope, ahead_us: i64) {
                 _ => {}
             };
         }
-        Envelope::Reply(_, Reply::CatalogLeader(FromShard::QueryResult(_, Ok(answer)))) => answer,
         _ => return,
     };
     match answer {

@@ -3,9 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use mortarmq_shards::groups::{Claim, GroupAnswer, GroupRequest, GroupView};
-use mortarmq_shards::messages::{
-    AdminRequest, CatalogSnapshot, Committer, Query, QueryAnswer, ShardAnswer, ShardRequest,
-};
+use mortarmq_shards::messages::{AdminRequest, CatalogSnapshot, Committer, Query, QueryAnswer};
 use mortarmq_shards::model::{CommittedOffset, GroupId, RequestError, TopicId};
 
 use super::coordinator::{check_group, claim_group, committed_topics, coordinate};
@@ -73,7 +71,7 @@ async fn begin_elsewhere<T>(
     }
     if !queries.is_empty() {
         // If this fails the commit still stands, and the group only retains more than it needs.
-        _ = port.query(AdminRequest::Query(queries)).await;
+        _ = port.query(queries).await;
     }
 }
 
@@ -113,18 +111,9 @@ async fn query_each<T>(
     topics: &Located<'_, T>,
     query: impl Fn(GroupId, &T) -> Query,
 ) -> Result<Vec<QueryAnswer>, RequestError> {
-    let queries = located(topics).filter_map(|((shard, id), fields)| {
-        let query = query(*ids.get(&id.topic())?, fields);
-        Some(port.ask_shard(*shard, ShardRequest::Query(*id, query)))
-    });
-    let mut answers = Vec::new();
-    for asked in Vec::from_iter(queries) {
-        match asked.await? {
-            ShardAnswer::Query(answer) => answers.push(answer),
-            other => unreachable!("{other:?} does not answer a query"),
-        }
-    }
-    Ok(answers)
+    let queries = located(topics)
+        .filter_map(|((_, id), fields)| Some((*id, query(*ids.get(&id.topic())?, fields))));
+    port.query(queries).await
 }
 
 /// Has the coordinator admit a commit, and the partitions' shards store it. A group's first commit

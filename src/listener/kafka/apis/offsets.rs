@@ -1,7 +1,7 @@
 //! The ends of a partition, the offset for a time, and deleting up to an offset.
 
 use mortarmq_shards::content::kafka::{Record, record_batch};
-use mortarmq_shards::messages::{AdminRequest, Query, QueryAnswer, Slice};
+use mortarmq_shards::messages::{Query, QueryAnswer, Slice};
 
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{ByTopic, Parsed, Reader, Writer};
@@ -82,8 +82,7 @@ async fn search(
 ) -> Outcome<Option<(i64, i64)>> {
     let appended_us =
         (time_ms.unwrap_or(0) as u64).saturating_sub(ends.time_lead_ms).saturating_mul(1000);
-    let answers =
-        port.query(AdminRequest::Query(vec![(location.1, Query::Locate(appended_us))])).await;
+    let answers = port.query([(location.1, Query::Locate(appended_us))]).await;
     let mut next = match answers.map_err(Fault::of_partition)?[..] {
         [QueryAnswer::Next(next)] => next.max(ends.trimmed + 1),
         _ => ends.trimmed + 1,
@@ -168,9 +167,7 @@ pub async fn delete_records(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> 
         let through = if offset == LATEST { Some(ends.last) } else { u64::try_from(offset).ok() };
         let through =
             through.filter(|sequence| *sequence <= ends.last).ok_or(Code::OffsetOutOfRange)?;
-        port.query(AdminRequest::Query(vec![(id, Query::Truncate(through))]))
-            .await
-            .map_err(Fault::of_partition)?;
+        port.query([(id, Query::Truncate(through))]).await.map_err(Fault::of_partition)?;
         Ok(through.max(ends.trimmed) as i64)
     });
     w.throttle(0)

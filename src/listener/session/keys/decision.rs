@@ -89,7 +89,7 @@ pub async fn place(
                 ) {
                     Ok(placed) => return Ok(placed),
                     Err(search) => {
-                        retries.searched(Some(port.ask(*search).await.map_err(for_writer)?))
+                        retries.searched(Some(port.query(search).await.map_err(for_writer)?))
                     }
                 }
             }

@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 
 use mortarmq::protocol::KeyHash;
-use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Extras, Query, QueryAnswer};
+use mortarmq_shards::messages::{Extras, Query, QueryAnswer};
 use mortarmq_shards::model::{DedupId, Hashes, Keys, Origin, PartitionId, Route};
 
 use super::Placed;
@@ -29,7 +29,7 @@ type Search = (u32, Origin, Option<DedupId>);
 
 impl Retries {
     /// The partition for a message, where `placed` is the choice of the topic's current hash. If a
-    /// search is needed first, returns its request, whose answer goes to [`Retries::searched`].
+    /// search is needed first, returns its queries, whose answers go to [`Retries::searched`].
     #[cold]
     pub fn place(
         &mut self,
@@ -38,7 +38,7 @@ impl Retries {
         origin: Origin,
         extras: Extras,
         unix_ms: u64,
-    ) -> Result<Placed, Box<AdminRequest>> {
+    ) -> Result<Placed, Vec<(PartitionId, Query)>> {
         // The caller's copy forgets the earlier hashes once they expire, and then stops coming here.
         if keys.former_until_ms <= unix_ms {
             keys.former = Hashes::default();
@@ -82,13 +82,13 @@ impl Retries {
         }
         self.search = Some((search, Vec::new()));
         let ask = |candidate| (name(candidate).1, Query::Repeat(stored(candidate), extras));
-        Err(AdminRequest::Query(candidates.iter().map(ask).collect()).into())
+        Err(candidates.iter().map(ask).collect())
     }
 
     /// Takes the answer to a search, or `None` if the request was refused.
-    pub fn searched(&mut self, answer: Option<AdminAnswer>) {
-        match (&mut self.search, answer) {
-            (Some((_, answers)), Some(AdminAnswer::QueryAnswers(given))) => *answers = given,
+    pub fn searched(&mut self, answers: Option<Vec<QueryAnswer>>) {
+        match (&mut self.search, answers) {
+            (Some((_, answers)), Some(given)) => *answers = given,
             _ => self.search = None,
         }
     }

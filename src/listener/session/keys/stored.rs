@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 
 use mortarmq::protocol::KeyHash;
 use mortarmq_shards::content::message::Messages;
-use mortarmq_shards::messages::{AdminRequest, Page, Query, QueryAnswer};
+use mortarmq_shards::messages::{Page, Query, QueryAnswer};
 use mortarmq_shards::model::{Hashes, KeyEvent, RequestError, Route, Side};
 
 use crate::listener::session::port::Port;
@@ -24,16 +24,16 @@ pub fn pages(answers: &[QueryAnswer]) -> impl Iterator<Item = &Page> {
 pub async fn sample(port: &Port, route: &Route) -> Result<KeyEvent, RequestError> {
     let read = |number, from| (route.topic.partition(number), Query::Read(from));
     let ends = (0..route.shards.len() as u16).map(|number| read(number, u64::MAX));
-    let ends = port.query(AdminRequest::Query(ends.collect())).await?;
+    let ends = port.query(ends).await?;
     let mut lasts: Vec<_> = (0..).zip(pages(&ends).map(|page| page.last)).collect();
     lasts.sort_unstable_by_key(|(_, last)| Reverse(*last));
     lasts.truncate(PARTITIONS_MAX);
-    let (numbers, reads): (Vec<_>, _) = (lasts.into_iter())
+    let (numbers, reads): (Vec<_>, Vec<_>) = (lasts.into_iter())
         .flat_map(|(number, last)| {
             [0, last.saturating_sub(NEWEST_MESSAGES)].map(|from| (number, read(number, from)))
         })
         .unzip();
-    Ok(infer(route, &numbers, &port.query(AdminRequest::Query(reads)).await?))
+    Ok(infer(route, &numbers, &port.query(reads).await?))
 }
 
 /// `numbers` has the partition of each page.
