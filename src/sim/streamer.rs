@@ -34,13 +34,13 @@ pub async fn stream(cluster: &Cluster, id: i64) {
                 Err(code) => assert!(cluster.is_ruined(), "{producer:?} got error {code}"),
             }
             is_unanswered = false;
-            if cluster.one_in(3) && is_reader(&mut client, &mut member).await? {
+            if cluster.one_in(3) && is_reader(cluster, &mut client, &mut member).await? {
                 read_and_commit(cluster, &mut client, &member).await?;
             }
         }
         // Whatever the storm did to the group, each member gets its turn again.
         while !cluster.is_ruined() {
-            if is_reader(&mut client, &mut member).await?
+            if is_reader(cluster, &mut client, &mut member).await?
                 && read_and_commit(cluster, &mut client, &member).await?
             {
                 break;
@@ -62,13 +62,21 @@ fn stored(cluster: &Cluster, offset: i64, value: &[u8]) {
 }
 
 /// Whether the group has given this member the partition. It joins again if it has to.
-async fn is_reader(client: &mut KafkaClient<'_>, member: &mut Membership) -> Result<bool, Lost> {
+async fn is_reader(
+    cluster: &Cluster,
+    client: &mut KafkaClient<'_>,
+    member: &mut Membership,
+) -> Result<bool, Lost> {
     match client.sync(member).await? {
         Ok(is_reader) => return Ok(is_reader),
         Err(code) if code == Code::UnknownMemberId as i16 => member.id.clear(),
         Err(_) => {}
     }
+    let told = cluster.world().oracle.streams.generation;
     let Ok(joined) = client.join(member, STREAMED).await? else { return Ok(false) };
+    assert!(joined.generation >= told || cluster.is_ruined(), "a generation was lost");
+    let latest = cluster.world().oracle.streams.generation.max(joined.generation);
+    cluster.world().oracle.streams.generation = latest;
     *member = joined;
     Ok(client.sync(member).await? == Ok(true))
 }

@@ -8,6 +8,8 @@ pub struct Streams {
     sequences: BTreeMap<Vec<u8>, u64>,
     /// The highest offset whose commit was answered.
     pub committed: i64,
+    /// The latest generation that a member was told of.
+    pub generation: i32,
 }
 
 impl Streams {
