@@ -9,7 +9,7 @@ use super::*;
 use crate::messages::ReplyTo;
 use crate::model::{
     CommittedOffset, ConnectionId, GroupId, GroupKind, GroupRules, Policy, RequestError, ShardId,
-    Start, TopicId,
+    Start, TICK_MS, TopicId,
 };
 use crate::state::catalog::{Catalog, Edit};
 use crate::state::{Command, ControlRecord, CursorKey, ShardState};
@@ -163,7 +163,7 @@ fn a_commit_from_no_member_is_taken_only_once_the_silent_ones_are_gone() {
     leader.sole_member(None);
     leader.wait(SESSION_MS - 1);
     assert_eq!(leader.error(commit(&manual)), Some(GroupError::UnknownMember));
-    leader.wait(1);
+    leader.wait(TICK_MS);
     assert_eq!(leader.error(commit(&manual)), None);
 }
 
