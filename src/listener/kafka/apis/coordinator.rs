@@ -106,11 +106,11 @@ pub async fn check_group<'a>(
 /// Gives a group to the token, unless it has an owner. That is durable before the coordinator hears
 /// of the member, and of two tokens that try at once the second is refused.
 pub async fn claim_group(port: &Port, group: &str) -> Outcome {
-    if port.token().principal.name.is_some()
-        && !port.catalog().await.owners.contains_key(&GroupKey::kafka(group))
-    {
-        let claim = AdminRequest::Owner(OwnerRequest::ClaimKafka(group.to_owned()));
-        port.ask(claim).await.map_err(Fault::of_group)?;
+    let has_owner = port.catalog().await.owners.contains_key(&GroupKey::kafka(group));
+    if has_owner || port.token().principal.name.is_none() {
+        // The token may have been let in while the group was open, just before another claimed it.
+        return check_group(port, group, []).await;
     }
-    Ok(())
+    let claim = AdminRequest::Owner(OwnerRequest::ClaimKafka(group.to_owned()));
+    port.ask(claim).await.map(drop).map_err(Fault::of_group)
 }
