@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Waker};
 
+use futures_lite::future::block_on;
 use mortarmq_storage::disk::SimDisk;
 
 use super::agent::Agent;
@@ -12,7 +13,7 @@ use super::health::CatalogStatus;
 use super::{DiskLimits, NodeOptions};
 use crate::messages::internal::ShardStatus;
 use crate::model::{GroupName, Member, Members, Now, Role};
-use crate::replica::{Background, ReplicaOptions};
+use crate::replica::{Background, Replica, ReplicaOptions};
 
 /// A shard that leads, with nothing wrong.
 pub const WELL: ShardStatus = ShardStatus {
@@ -79,9 +80,9 @@ pub fn log() -> CatalogLog {
         seed: 0,
         background: Background::inline(),
     };
-    let opening = CatalogLog::open(Rc::new(SimDisk::new(0)), options.of_group(GroupName::Catalog));
-    let mut log = futures_lite::future::block_on(opening).unwrap();
-    log.tick(Now::default());
+    let disk = Rc::new(SimDisk::new(0));
+    block_on(Replica::create(disk.clone(), &options)).unwrap();
+    let mut log = block_on(CatalogLog::open(disk, options.of_group(GroupName::Catalog))).unwrap();
     settle(&mut log);
     log
 }
@@ -89,6 +90,7 @@ pub fn log() -> CatalogLog {
 /// Commits what has been proposed.
 pub fn settle(log: &mut CatalogLog) {
     let is_idle = (0..1000).any(|_| {
+        log.tick(Now::default());
         log.poll(&mut Context::from_waker(Waker::noop()), Now::default()).unwrap();
         log.is_idle()
     });
