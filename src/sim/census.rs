@@ -9,7 +9,7 @@ use super::native::NativeClient;
 use super::operator::add_node;
 use super::socket::reconnecting;
 
-/// Counts the links, messages and catalog bytes of an idle cluster with three replicas and one topic.
+/// The cluster has three replicas of each shard, and one topic.
 pub fn census(nodes: u64, shards: u16) -> Tally {
     let cluster = &Cluster::calm(3);
     cluster.run(reconnecting(async || {

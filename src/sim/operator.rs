@@ -68,7 +68,8 @@ fn meddling(cluster: &Cluster) -> Value {
             "from": { "sequence": sequence }, "limit": 3,
         }),
         6 => json!({
-            "command": "explain message", "topic": TOPIC, "partition": partition, "sequence": sequence,
+            "command": "explain message", "topic": TOPIC, "partition": partition,
+            "sequence": sequence,
         }),
         7 if cluster.one_in(2) => json!({ "command": "leader transfer" }),
         8 => on_group("groups configure", cluster.draw(..3) as usize, json!({ "shared": often })),

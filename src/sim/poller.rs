@@ -97,11 +97,10 @@ pub async fn set_up(cluster: &Cluster, leases: &RefCell<Leases>) -> Result<(), L
         "deadLetterTargetArn": "arn:aws:sqs:us-east-1:dead:queued", "maxReceiveCount": ATTEMPTS
     });
     for (group, queue, policy) in [("dead", TARGET, json!({})), ("live", SOURCE, policy)] {
-        native
-            .admin(json!({ "command": "groups create", "topic": QUEUED, "group": group }))
-            .await??;
-        let share = json!({ "command": "groups configure", "topic": QUEUED, "group": group, "shared": true });
-        native.admin(share).await??;
+        let mut command = json!({ "command": "groups create", "topic": QUEUED, "group": group });
+        native.admin(command.clone()).await??;
+        (command["command"], command["shared"]) = ("groups configure".into(), true.into());
+        native.admin(command).await??;
         let attributes = json!({ "Attributes": { "RedrivePolicy": policy.to_string() } });
         let mut client = SqsClient::connect(cluster, "poller")?;
         client.call("SetQueueAttributes", queue, attributes).await?.map_err(|_| Lost)?;

@@ -7,7 +7,7 @@ use mortarmq::protocol::{
 };
 use mortarmq_shards::model::Origin;
 use mortarmq_shards::sim::workload::{
-    self, AGED, CAPPED, COMPACTED, DELAYS_MS, PARTITIONS, QUOTA_BYTES, TIMED, TOPIC,
+    self, CAPPED, COMPACTED, DELAYS_MS, PARTITIONS, QUOTA_BYTES, TIMED, TOPIC,
 };
 use serde_json::{Value, json};
 
@@ -125,14 +125,12 @@ async fn fill<'a>(
     Ok(client)
 }
 
-pub async fn fill_aged(cluster: &Cluster) {
-    let limits = json!({ "max_age_ms": 1_800_000, "max_bytes": 1 << 30 });
-    reconnecting(async || fill(cluster, AGED, limits.clone(), false).await.map(drop)).await
-}
-
-pub async fn fill_capped(cluster: &Cluster) {
-    let limits = json!({ "max_bytes": QUOTA_BYTES, "when_full": "refuse" });
-    reconnecting(async || fill(cluster, CAPPED, limits.clone(), false).await.map(drop)).await
+pub async fn fill_lasting(cluster: &Cluster, topic: &str) {
+    let limits = match topic {
+        CAPPED => json!({ "max_bytes": QUOTA_BYTES, "when_full": "refuse" }),
+        _ => json!({ "max_age_ms": 1_800_000, "max_bytes": 1 << 30 }),
+    };
+    reconnecting(async || fill(cluster, topic, limits.clone(), false).await.map(drop)).await
 }
 
 /// Keeps creating, filling and deleting topics.

@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::Mutex;
 
 use futures_lite::FutureExt;
-use mortarmq_shards::sim::workload::GROUPS;
+use mortarmq_shards::sim::workload::{AGED, CAPPED, GROUPS};
 use mortarmq_shards::sim::{History, Tally};
 
 use super::census::census;
@@ -13,6 +13,17 @@ use super::cluster::{Cluster, poll};
 use super::poller::{self, SOURCE, TARGET};
 use super::socket::reconnecting;
 use super::{consumer, operator, producer, streamer};
+
+/// What the first seeds must reach between them.
+const REACHED: &str = "\
+    power cut, wiped, bit flipped, file lost, damaged on several nodes, salvaged, \
+    messages given up, clock stepped, topic deleted, refused at its quota, cumulative ACK, \
+    slow links, went on without a minority, stopped by its disk, deduplicated, redriven, \
+    figures added up, ordered delivery, called in a shared group, scheduled, scheduled again, \
+    read held, record batches, offset commits, cancelled, node added, node removed, \
+    dead node removed, forced a new cluster, backup restored, taken dead letter, \
+    deleted by its handle, replica deleted, ended compacted, RPC link lost, \
+    lost a shard's leader, ended spread, ended with more shards, ended on nine nodes";
 
 type Task<'a> = Pin<Box<dyn Future<Output = ()> + 'a>>;
 
@@ -26,8 +37,8 @@ fn run(seed: u64) -> Tally {
         reconnecting(async || poller::set_up(cluster, leases).await).boxed_local(),
         producer::produce(cluster, 1).boxed_local(),
         producer::produce(cluster, 2).boxed_local(),
-        producer::fill_aged(cluster).boxed_local(),
-        producer::fill_capped(cluster).boxed_local(),
+        producer::fill_lasting(cluster, AGED).boxed_local(),
+        producer::fill_lasting(cluster, CAPPED).boxed_local(),
         producer::fill_and_delete(cluster).boxed_local(),
         producer::keep_keys(cluster).boxed_local(),
         producer::schedule(cluster).boxed_local(),
@@ -101,47 +112,7 @@ fn run_all(seeds: impl Iterator<Item = u64> + Send) -> Tally {
 #[test]
 fn no_fault_breaks_a_promise() {
     let total = run_all(0..500);
-    for what in [
-        "power cut",
-        "wiped",
-        "bit flipped",
-        "file lost",
-        "damaged on several nodes",
-        "salvaged",
-        "messages given up",
-        "clock stepped",
-        "topic deleted",
-        "refused at its quota",
-        "cumulative ACK",
-        "slow links",
-        "went on without a minority",
-        "stopped by its disk",
-        "deduplicated",
-        "redriven",
-        "figures added up",
-        "ordered delivery",
-        "called in a shared group",
-        "scheduled",
-        "scheduled again",
-        "read held",
-        "record batches",
-        "offset commits",
-        "cancelled",
-        "node added",
-        "node removed",
-        "dead node removed",
-        "forced a new cluster",
-        "backup restored",
-        "taken dead letter",
-        "deleted by its handle",
-        "replica deleted",
-        "ended compacted",
-        "RPC link lost",
-        "lost a shard's leader",
-        "ended spread",
-        "ended with more shards",
-        "ended on nine nodes",
-    ] {
+    for what in REACHED.split(", ") {
         assert!(total.contains_key(what), "no run had {what}");
     }
 }

@@ -1,4 +1,4 @@
-//! A backup that a client has read amid the faults. It is restored, to check what the new node holds.
+//! Restores a backup that a client has read amid the faults, and checks what the new node holds.
 
 use std::collections::VecDeque;
 use std::rc::Rc;

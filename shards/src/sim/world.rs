@@ -22,9 +22,10 @@ const IDLE_S: u64 = 10;
 pub type Tally = BTreeMap<&'static str, u64>;
 
 /// What a run is doing.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub enum Phase {
     /// Faults happen, and clients misbehave.
+    #[default]
     Storm,
     /// Until every node is healthy again.
     Lull,
@@ -40,6 +41,7 @@ pub enum Recruitment {
     Remove(u64),
 }
 
+#[derive(Default)]
 pub struct World {
     pub rng: fastrand::Rng,
     pub ms: u64,
@@ -79,21 +81,11 @@ impl World {
                 .map(|id| Node::found(*id, voters.clone(), spreads_leaders, &mut rng))
                 .collect(),
             rng,
-            ms: 0,
-            leaver: None,
             founders,
             last_id: founders as u64,
             fewest: founders,
             copies: founders,
-            callers: BTreeSet::new(),
-            network: Network::default(),
-            oracle: Oracle::default(),
-            phase: Phase::Storm,
-            applied: BTreeMap::new(),
-            may_wipe: false,
-            clocks_differed: false,
-            hopeless: BTreeSet::new(),
-            tally: Tally::new(),
+            ..Self::default()
         }
     }
 
@@ -220,8 +212,8 @@ impl World {
             && is_at_rest(&self.nodes)
     }
 
-    /// Starts the nodes that have been added, and takes away those that have been removed. A dead one
-    /// may come back first, and then runs until a peer tells it.
+    /// Starts the nodes that have been added, and takes away those that have been removed. A dead
+    /// one may come back first, and then runs until a peer tells it.
     fn start_and_stop_nodes(&mut self) {
         if self.nodes.iter().all(|node| node.revision() == 0) {
             return;
@@ -252,8 +244,8 @@ impl World {
         }
     }
 
-    /// A node may delete its replica only once the shard has committed a configuration in which that
-    /// node is not a voter.
+    /// A node may delete its replica only once the shard has committed a configuration in which
+    /// that node is not a voter.
     fn check_deletion(&self, id: u64, group: GroupName) {
         let replicas = self.nodes.iter().filter_map(|node| node.replica(group));
         let mut newest =
