@@ -197,4 +197,28 @@ pub struct Joined {
 impl AdminRequest {
     /// A hand-over to this node id changes nothing, and is answered with the leader's id.
     pub(crate) const WHOEVER_LEADS: u64 = u64::MAX;
+
+    /// The request as a client makes it. If it concerns a group, the controller has to know who
+    /// asks.
+    pub fn by(self, principal: &Arc<Principal>) -> Self {
+        let concerns_group = matches!(
+            self,
+            Self::Join { .. }
+                | Self::CreateGroup(..)
+                | Self::DeleteGroup { .. }
+                | Self::ConfigureGroup(..)
+                | Self::Seek(..)
+                | Self::Enrol(..)
+                | Self::Owner(_)
+        );
+        match concerns_group && !principal.is_anonymous() {
+            true => Self::By(principal.clone(), self.into()),
+            false => self,
+        }
+    }
+
+    /// The request itself, whoever makes it.
+    pub(crate) fn bare(&self) -> &Self {
+        if let Self::By(_, request) = self { request } else { self }
+    }
 }

@@ -1,22 +1,17 @@
-//! What the controller and the shards say to each other, and how all messages are addressed.
+//! How the messages within a node are addressed.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use bytes::Bytes;
-use mortarmq_storage::Range;
-use serde::{Deserialize, Serialize};
-
-use super::remote::{Disconnect, Reply, RpcClientMessage};
-use super::{CatalogSnapshot, Event, ReplyTo, ToController, ToShard};
-use crate::groups::messages::GroupNews;
-use crate::model::report::{Counters, PartitionReport, ProgressReport, ShardReport};
-use crate::model::{
-    ConnectionId, ElectionPolicy, GroupId, GroupStatus, Health, Map, MemberId, Members,
-    PartitionId, RequestError, Role, ShardId, Tier, TopicId,
+pub use super::control::{
+    Assignment, ControllerMessage, Figures, FromReplica, FromShard, Inventory, NodeStatus, Rest,
+    Scope, ShardMessage, ShardStatus, SnapshotMessage, Subscriber, TopicFigures,
 };
-use crate::state::{Command, Group, Tally, Topic};
-use crate::stored::backup::LogSnapshot;
+use super::remote::{Reply, RpcClientMessage, RpcRequest};
+use super::{
+    AdminRequest, CatalogSnapshot, Disconnect, Event, ReplyTo, ToConnection, ToController, ToShard,
+};
+use crate::model::{ConnectionId, GroupName, Health, Map, Members, ShardId};
 
 /// A message with its address.
 #[derive(Debug)]
@@ -50,6 +45,74 @@ pub enum Envelope {
     HangUp(u64),
 }
 
+impl Envelope {
+    /// For a leader on this node. The message gets the address at which its sender is reached.
+    pub(crate) fn for_leader(from: ReplyTo, request: RpcRequest) -> Self {
+        match request {
+            RpcRequest::Shard(shard, mut message) => {
+                if let Some(connection) = message.connection_mut() {
+                    *connection = from.connection;
+                }
+                Self::Shard(shard, ShardMessage::Client(from.correlation_id, message))
+            }
+            RpcRequest::Controller(mut message) => {
+                if let ToController::Ask(connection, _) | ToController::Closed(connection) =
+                    &mut message
+                {
+                    *connection = from.connection;
+                }
+                Self::Controller(ControllerMessage::Client(message))
+            }
+            RpcRequest::Order(shard, term, message) => Self::Shard(
+                shard,
+                ShardMessage::FromCatalogLeader(from.connection, term, Box::new(message)),
+            ),
+            RpcRequest::Disconnected(group, disconnect) => Self::for_disconnect(group, disconnect),
+        }
+    }
+
+    pub(crate) fn for_disconnect(group: GroupName, disconnect: Disconnect) -> Self {
+        match group {
+            GroupName::Shard(shard) => Self::Shard(shard, ShardMessage::Disconnected(disconnect)),
+            GroupName::Catalog => {
+                Self::Controller(ControllerMessage::Client(ToController::Disconnected(disconnect)))
+            }
+        }
+    }
+
+    /// The answer to a connection's request, wherever that is.
+    pub fn for_asker(to: ReplyTo, message: ToConnection) -> Self {
+        match to.connection.is_remote() {
+            true => Self::Reply(to, Reply::Client(message)),
+            false => Self::Core(to.connection.core, Event::Message(to.connection, message)),
+        }
+    }
+
+    /// News for a connection, which answers no request.
+    pub fn for_connection(to: ConnectionId, message: ToConnection) -> Self {
+        Self::for_asker(ReplyTo::new(to, ReplyTo::NO_ID), message)
+    }
+
+    /// From a connection to a shard's leader.
+    pub fn for_shard(from: ConnectionId, shard: ShardId, message: ToShard) -> Self {
+        Self::RpcClient(
+            from.core,
+            RpcClientMessage::Request(from, RpcRequest::Shard(shard, message)),
+        )
+    }
+
+    /// Likewise, to the controller. Only a report on this node is asked of its own.
+    pub fn for_controller(from: ConnectionId, message: ToController) -> Self {
+        match matches!(message, ToController::Ask(_, AdminRequest::Localize(..))) {
+            false => Self::RpcClient(
+                from.core,
+                RpcClientMessage::Request(from, RpcRequest::Controller(message)),
+            ),
+            true => Self::Controller(ControllerMessage::Client(message)),
+        }
+    }
+}
+
 /// What is to become of the node's replica of a shard. Each command waits for the one before.
 #[derive(Debug)]
 pub enum LifecycleCommand {
@@ -78,327 +141,4 @@ impl From<Broadcast> for Event {
             Broadcast::Map(map) => Self::Map(map),
         }
     }
-}
-
-/// Anything that a shard gets, but for the packets of its Raft group.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum ShardMessage {
-    /// From a connection, with the correlation id that its answer is to have.
-    Client(u64, ToShard),
-    /// The node's state, whenever it changes.
-    NodeStatus(NodeStatus),
-    /// The unsettled bytes that the other shards hold, of topics that have a quota.
-    UsageElsewhere(Vec<(TopicId, u64)>),
-    /// Commands with their serials, in order, which continue those sent to the same leader epoch.
-    Commands(u64, Vec<(u64, Command)>),
-    /// New owners for some of a group's partitions. Answered with [`FromShard::Assigned`].
-    Assign(Assignment),
-    /// Answered with [`FromShard::Figures`], for the first slice of the scope.
-    Collect(u64, Scope),
-    /// Answered with [`FromShard::Inventory`].
-    Inventory(u64),
-    /// Checkpoint, and end.
-    Stop,
-    /// The cluster's nodes, whenever they change.
-    Members(Arc<Members>),
-    /// About the pinned snapshot with this id.
-    PinnedSnapshot(u64, SnapshotMessage),
-    /// Answered with [`FromReplica::Described`].
-    Describe(u64),
-    /// A message from the controller that leads the catalog in this term. From
-    /// the first such message on, the shard reports to that controller.
-    FromCatalogLeader(ConnectionId, u64, Box<ShardMessage>),
-    /// This Kafka group has had no members and no offsets for a while.
-    ForgetGroup(String),
-    /// Asks the shard to report its status again.
-    ResendStatus,
-    /// All the members that there are. Any other has left.
-    AllMembers(BTreeSet<MemberId>),
-    /// Nothing more comes over a session.
-    Disconnected(Disconnect),
-}
-
-impl ShardMessage {
-    /// What the controller is told if the shard's leader is lost before it answers. The controller
-    /// sends the rest again by itself, when it is [`ControllerMessage::Rerouted`].
-    pub(crate) fn refusal(&self) -> Option<FromShard> {
-        match *self {
-            // The next leader is told of every member.
-            Self::Assign(Assignment { correlation_id: id, .. }) => {
-                (id != ReplyTo::NO_ID).then_some(FromShard::Assigned(id))
-            }
-            Self::PinnedSnapshot(_, SnapshotMessage::Read(id, ..)) => {
-                Some(FromShard::Batches(id, Err(RequestError::SnapshotEnded)))
-            }
-            Self::Client(..)
-            | Self::NodeStatus(_)
-            | Self::UsageElsewhere(_)
-            | Self::Commands(..)
-            | Self::Collect(..)
-            | Self::Inventory(_)
-            | Self::Stop
-            | Self::Members(_)
-            | Self::PinnedSnapshot(
-                _,
-                SnapshotMessage::Freeze | SnapshotMessage::Thaw | SnapshotMessage::Release,
-            )
-            | Self::Describe(_)
-            | Self::FromCatalogLeader(..)
-            | Self::ResendStatus
-            | Self::AllMembers(_)
-            | Self::ForgetGroup(_)
-            | Self::Disconnected(_) => None,
-        }
-    }
-}
-
-/// What a shard is to do for a backup.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum SnapshotMessage {
-    /// Keep what is applied now, and tell no client anything more. Answered with
-    /// [`FromShard::Frozen`].
-    Freeze,
-    /// Go on, and commit an entry. Answered with [`FromShard::Confirmed`].
-    Thaw,
-    /// With its correlation id and size. Answered with [`FromShard::Batches`].
-    Read(u64, Vec<Range>, usize),
-    /// The snapshot is no longer needed.
-    Release,
-}
-
-/// Anything that the controller gets from its own node.
-#[derive(Debug)]
-pub enum ControllerMessage {
-    /// From a connection.
-    Client(ToController),
-    /// From one of its replicas.
-    Shard(ShardId, FromReplica),
-    /// From a shard's leader, to the controller that leads the catalog.
-    FromCatalogLeader(ShardId, FromShard),
-    /// The node's superblock has this member list, durably.
-    Members(Arc<Members>),
-    /// What the probe with this correlation id found.
-    Probed(u64, Result<(), RequestError>),
-    /// Every executor has the catalog's snapshot with this index.
-    Installed(u64),
-    /// The log of a planned shard is made.
-    Bootstrapped(ShardId),
-    /// The session to a shard's leader has ended, or another has begun.
-    Rerouted(ShardId),
-    /// Another cluster has this node, which formed alone, as a member.
-    Claimed,
-    /// The node is about to stop, so another should lead.
-    HandOver,
-    /// No connection is left: hand over, stop the shards, and end.
-    Stop,
-}
-
-/// What the controller tells each shard of their node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct NodeStatus {
-    /// The shard's own tier.
-    pub tier: Tier,
-    /// Whether the shard has no leader, and this replica is to serve reads to any who ask.
-    pub stands_in: bool,
-    /// Whether the node hears a leader of the catalog.
-    pub has_catalog_leader: bool,
-    /// What the shard's replica does about leadership.
-    pub election_policy: ElectionPolicy,
-    /// Publishes wait once the shard's files reach this size.
-    pub disk_limit_bytes: u64,
-    /// How many bytes of settled messages to give up before their time.
-    pub early_trim_bytes: u64,
-    /// Whether clients keep any of its shards busy.
-    pub busy: bool,
-    /// How many shards share its memory.
-    pub shards: u16,
-}
-
-/// A group member and its connection, as a shard knows them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Subscriber {
-    /// The member.
-    pub member: MemberId,
-    /// Its connection.
-    pub connection: ConnectionId,
-}
-
-/// New owners.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Assignment {
-    /// Names it in the answer.
-    pub correlation_id: u64,
-    /// The group.
-    pub group: GroupId,
-    /// The group's membership epoch and assignment epoch.
-    pub epochs: (u32, u32),
-    /// Partitions, each with its new owner.
-    pub subscribers: Vec<(PartitionId, Option<Subscriber>)>,
-    /// Members that the shard may not know yet. In a shared group they need own nothing.
-    pub joined: Vec<Subscriber>,
-    /// A member that has left.
-    pub left: Option<MemberId>,
-}
-
-/// From a shard's replica to its own node's agent.
-#[derive(Debug)]
-pub enum FromReplica {
-    /// Its state, when that changes and a few times a second.
-    Status(ShardStatus),
-    /// The replicas that are in sync, while it leads.
-    InSync(BTreeSet<u64>),
-    /// Settled messages of these topics go before the node's `retention_ms`.
-    TrimmedEarly(Vec<TopicId>),
-    /// A report on the replica itself.
-    Described(u64, Box<ShardReport>),
-    /// It has ended.
-    Stopped,
-}
-
-/// From a shard to the catalog's leader.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum FromShard {
-    /// Its state, when that changes and about once a second.
-    ShardStatus(ShardStatus),
-    /// The command with this serial is committed.
-    CommandApplied(u64, Tally),
-    /// The unsettled bytes that it holds, of topics that have a quota. `None` if one has no longer.
-    Usage(Vec<(TopicId, Option<u64>)>),
-    /// A topic whose default age is a limit has messages that are not Kafka's. It is repeated until
-    /// that ends.
-    WrittenNatively(TopicId),
-    /// About the Kafka groups that it coordinates.
-    Groups(GroupNews),
-    /// The assignment with this correlation id is in effect.
-    Assigned(u64),
-    /// The answer to a report.
-    Figures(u64, Box<Figures>),
-    /// What it holds.
-    Inventory(u64, Box<Inventory>),
-    /// The status of its Raft group, whenever that changes.
-    GroupStatus(Option<GroupStatus>),
-    /// Its part of a snapshot, if it leads.
-    Frozen(u64, Option<LogSnapshot>),
-    /// Whether it stayed leader, and told clients nothing, until [`SnapshotMessage::Thaw`].
-    Confirmed(u64, bool),
-    /// The answer to a read from a pinned snapshot.
-    Batches(u64, Result<Vec<Bytes>, RequestError>),
-}
-
-impl FromShard {
-    /// That of the request that it answers, if the router waits for that.
-    pub(crate) fn correlation_id(&self) -> u64 {
-        match *self {
-            Self::Assigned(id) | Self::Batches(id, _) => id,
-            _ => ReplyTo::NO_ID,
-        }
-    }
-}
-
-/// What the catalog's commands have made of a shard.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "see `State`")]
-pub struct Inventory {
-    pub serial: u64,
-    pub topics: BTreeMap<TopicId, Topic>,
-    /// The topics that it has messages of, though a salvage lost the command that created them.
-    pub strays: BTreeMap<TopicId, Topic>,
-    pub groups: BTreeMap<GroupId, Group>,
-    /// How many times its log has been salvaged since this node started.
-    pub salvages: u64,
-}
-
-/// What a shard tells the controller of itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ShardStatus {
-    /// Its role in its Raft group.
-    pub role: Role,
-    /// The node that leads it, if one is known.
-    pub leader_id: Option<u64>,
-    /// Its leader epoch, while it takes writes.
-    pub serving: Option<u64>,
-    /// Whether it serves reads in place of a leader.
-    pub stands_in: bool,
-    /// The index of the last entry that it applied, up to a few ticks ago.
-    pub applied: u64,
-    /// The serial of the last command that it applied.
-    pub serial: u64,
-    /// The timeline that its new messages belong to.
-    pub timeline: u32,
-    /// Whether its figures are as new as any that it showed before.
-    pub current: bool,
-    /// Whether it has yet to win back its vote.
-    pub rejoining: bool,
-    /// Whether a follower is away or behind.
-    pub lagging: bool,
-    /// Whether its disk does not answer.
-    pub stalled: bool,
-    /// Whether it is freeing space.
-    pub reclaiming: bool,
-    /// Whether it knows of messages that it cannot read.
-    pub repairing: bool,
-    /// Whether clients keep it busy.
-    pub busy: bool,
-    /// The size of its messages, up to a second ago.
-    pub held_bytes: u64,
-    /// The size of its files.
-    pub disk_bytes: u64,
-    /// The free space of their file system.
-    pub disk_free_bytes: u64,
-}
-
-/// What a report still needs of a shard.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Scope {
-    /// The first partition.
-    pub from: PartitionId,
-    /// The topic at which to stop, which is left out.
-    pub until: TopicId,
-    /// Only groups of this name, and their topics.
-    pub group: Option<String>,
-    /// Whether to find the ages of the oldest unsettled messages, which can take the disk.
-    pub ages: bool,
-}
-
-impl Scope {
-    /// Every topic and group, without ages.
-    pub const ALL: Self =
-        Self { from: PartitionId(0), until: TopicId(u64::MAX), group: None, ages: false };
-}
-
-/// One slice of a shard's part of a report.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Figures {
-    /// Its partitions, in order.
-    pub topics: Vec<TopicFigures>,
-    /// What follows them.
-    pub rest: Rest,
-}
-
-/// What follows a slice of figures.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Rest {
-    /// More, which has to be asked for.
-    More(Scope),
-    /// Only the shard itself, and its samples of end-to-end latency, each with its count.
-    End(Box<ShardReport>, Vec<(u64, u64)>),
-}
-
-/// Some of a topic's partitions on one shard, as they were at one moment.
-#[derive(Debug, Default, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "see `TopicReport` and `GroupReport`")]
-pub struct TopicFigures {
-    /// The first of the partitions.
-    pub first: PartitionId,
-    pub counters: Counters,
-    pub deduplicated: u64,
-    pub disk_bytes: u64,
-    pub unsettled_bytes: u64,
-    /// The messages that are not due yet.
-    pub scheduled: u64,
-    pub unread: u64,
-    pub damaged: Vec<(u16, u64, u64)>,
-    pub partitions: Vec<PartitionReport>,
-    /// In the order of the groups.
-    pub groups: Vec<(GroupId, ProgressReport)>,
 }

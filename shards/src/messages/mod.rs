@@ -9,6 +9,8 @@
 mod admin;
 mod ask;
 mod cluster;
+mod connection;
+mod control;
 mod delivery;
 pub(crate) mod driver;
 mod fence;
@@ -26,199 +28,14 @@ mod wire;
 pub use admin::{AdminAnswer, AdminRequest, Definition, Joined};
 pub use ask::{ReplyTo, ShardAnswer, ShardRequest};
 pub use cluster::{BackupRequest, ClusterStatus, MemberStatus, Wait};
+pub use connection::{Disconnect, Event, ToConnection, ToController, ToShard};
 pub use delivery::{CreditGrant, Next, Notice, NoticeKind, Run};
 pub use fence::Fence;
 pub use fetch::{Fetch, Slice, Slices};
 pub use owners::OwnerRequest;
 pub use query::{Committer, Page, Query, QueryAnswer, Rank, Scheduled, Stage, Standing};
 pub use queues::{Census, MADE_FOR_QUEUE, QueueChange, QueueRequest, Take, Taken};
-pub use remote::Disconnect;
 pub use requests::{AckKind, Disposition, Extras, Op, Outcome, Publish, Requests};
 
 pub use crate::state::catalog::{Catalog, Group, GroupKey, Topic};
 pub use snapshot::CatalogSnapshot;
-
-use std::sync::Arc;
-
-use serde::{Deserialize, Serialize};
-
-use crate::model::{
-    ConnectionId, GroupId, Health, Map, MemberId, Origin, PartitionId, RequestError, ShardId,
-    Window,
-};
-
-/// From a connection to a shard.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum ToShard {
-    /// Publishes, ACKs and NACKs. Each gets one [`ToConnection::Answers`], in the order sent.
-    Requests(Requests),
-    /// Credit for one round of deliveries. Each gets one [`ToConnection::Delivered`], at once.
-    GrantCredit(CreditGrant),
-    /// A member that was called cannot grant credit now, so another should be called. It grants
-    /// credit when it can.
-    Pass(MemberId),
-    /// The member gives back what it holds of a revoked partition.
-    Yield {
-        /// The old owner.
-        member: MemberId,
-        /// The partition.
-        partition: PartitionId,
-        /// The epoch that the revoking notice named.
-        ownership_epoch: u64,
-    },
-    /// The broker stopped reading the member's connection, or went on. Leases that end meanwhile
-    /// spend no attempt.
-    Unread {
-        /// The member.
-        member: MemberId,
-        /// Whether reading has stopped.
-        stopped: bool,
-    },
-    /// The member is gone. It goes to every shard of the topic, after the member's last requests.
-    Detach {
-        /// The member.
-        member: MemberId,
-        /// Whether its connection was lost, which spends an attempt, rather than left or closed by
-        /// the broker's own stop or change of role.
-        lost: bool,
-    },
-    /// Each gets one [`ToConnection::Fetched`].
-    Fetch(Fetch),
-    /// Asks for one [`ToConnection::Appended`], once any of these partitions has more than this
-    /// sequence. It replaces the connection's last watch.
-    Watch(ConnectionId, Vec<(PartitionId, u64)>),
-    /// Each gets one [`ToConnection::Taken`], at once.
-    Take(Take),
-    /// The connection no longer waits to take, so another may have to be told instead.
-    StopWaiting(ConnectionId),
-    /// A connection has closed, so its retry fences and its watch can go.
-    Closed(ConnectionId),
-    /// From an RPC client: the publishes that a connection has to send again before any later ones,
-    /// since they were refused elsewhere. `None` says that they are too many to remember.
-    Fenced(ConnectionId, Option<Vec<(PartitionId, Origin)>>),
-    /// Any other request. Each gets one [`ToConnection::ShardAnswer`], in any order.
-    Ask(ReplyTo, ShardRequest),
-}
-
-impl ToShard {
-    /// The connection that it names.
-    pub(crate) fn connection_mut(&mut self) -> Option<&mut ConnectionId> {
-        match self {
-            Self::Requests(Requests { connection, .. })
-            | Self::GrantCredit(CreditGrant { connection, .. })
-            | Self::Fetch(Fetch { connection, .. })
-            | Self::Take(Take { connection, .. })
-            | Self::Ask(ReplyTo { connection, .. }, _)
-            | Self::Watch(connection, _)
-            | Self::StopWaiting(connection)
-            | Self::Closed(connection)
-            | Self::Fenced(connection, _) => Some(connection),
-            Self::Pass(_) | Self::Yield { .. } | Self::Unread { .. } | Self::Detach { .. } => None,
-        }
-    }
-}
-
-/// From a connection to the controller.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum ToController {
-    /// Gets one [`ToConnection::Answer`]. A connection has at most one outstanding.
-    Ask(ConnectionId, AdminRequest),
-    /// A member's window changed; for reports only.
-    Resized(MemberId, Window),
-    /// A member left its group.
-    Leave(MemberId),
-    /// A connection that once asked to join has closed: all its members leave, pending ones too.
-    Closed(ConnectionId),
-    /// The same for all that came over a session.
-    Disconnected(Disconnect),
-}
-
-/// From a shard or the controller to a connection.
-///
-/// A message for a member can arrive before the [`AdminAnswer::Joined`] that names it.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum ToConnection {
-    /// The outcomes of the oldest unanswered [`Requests`] to `shard`, one for each op.
-    Answers {
-        /// The shard that answers.
-        shard: ShardId,
-        /// The outcomes, in the order of the ops.
-        outcomes: Vec<Outcome>,
-    },
-    /// The shard has messages for the member. It says so again only after a
-    /// [`ToConnection::Delivered`] with [`Next::Idle`] or [`Next::Loading`].
-    Ready {
-        /// The member.
-        member: MemberId,
-        /// The shard to grant credit to.
-        shard: ShardId,
-    },
-    /// The same in a shared group, where others wait their turn: grant credit at once, or pass.
-    Called {
-        /// The member.
-        member: MemberId,
-        /// The sender.
-        shard: ShardId,
-    },
-    /// Ends a credit grant. Credit that the runs did not use is the connection's again.
-    Delivered {
-        /// The member.
-        member: MemberId,
-        /// The shard that had the credit grant.
-        shard: ShardId,
-        /// The deliveries.
-        runs: Vec<Run>,
-        /// Nothing else may be delivered to the member until these have ended.
-        alone: bool,
-        /// What else the shard has for the member.
-        next: Next,
-    },
-    /// Deliveries ended, for any reason, so their credit can be returned.
-    Ended {
-        /// The member.
-        member: MemberId,
-        /// The shard that had made them.
-        shard: ShardId,
-        /// How many deliveries.
-        count: u32,
-        /// The bytes of their values.
-        value_bytes: u64,
-    },
-    /// A partition came to the member, or is being taken from it.
-    Notice(Notice),
-    /// The member's topic or group was deleted.
-    Expelled(MemberId),
-    /// The answer to [`ToShard::Fetch`].
-    Fetched(Slices),
-    /// Another fetch would have something new to say.
-    Appended,
-    /// The answer to [`ToShard::Take`].
-    Taken(Result<Taken, RequestError>),
-    /// This shard may have messages of this group now. Others wait their turn: take, or stop
-    /// waiting.
-    Available(ShardId, GroupId),
-    /// The answer to [`ToController::Ask`].
-    Answer(Result<AdminAnswer, RequestError>),
-    /// From an RPC client, to one that has asked to join: what this shard gave out up to this
-    /// leader epoch is void.
-    Lost(ShardId, u64),
-    /// Likewise: this shard is within reach now, and may have messages.
-    Reached(ShardId),
-    /// Likewise: this shard, or else the controller, has forgotten the connection's members.
-    Forgotten(Option<ShardId>),
-    /// The answer to the [`ToShard::Ask`] with this correlation id.
-    ShardAnswer(u64, Result<ShardAnswer, RequestError>),
-}
-
-/// What an executor's connections are told.
-#[derive(Debug)]
-pub enum Event {
-    /// A message for one connection, which may have closed since.
-    Message(ConnectionId, ToConnection),
-    /// The catalog from now on.
-    Catalog(Arc<CatalogSnapshot>),
-    /// The node's health changed.
-    Health(Health),
-    /// The leaders, whenever they change.
-    Map(Arc<Map>),
-}

@@ -1,11 +1,8 @@
-//! Requests about who owns a group, and requests that are made in a principal's name.
-
-use std::sync::Arc;
+//! Requests about who owns a group.
 
 use serde::{Deserialize, Serialize};
 
-use super::AdminRequest;
-use crate::model::{Principal, Start};
+use crate::model::Start;
 
 /// A change of a group's owner.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -32,30 +29,4 @@ pub enum OwnerRequest {
     /// Frees the name of a Kafka group that has no members and no offsets. Answered with
     /// [`super::AdminAnswer::Done`].
     Release(String),
-}
-
-impl AdminRequest {
-    /// The request as a client makes it. If it concerns a group, the controller has to know who
-    /// asks.
-    pub fn by(self, principal: &Arc<Principal>) -> Self {
-        let concerns_group = matches!(
-            self,
-            Self::Join { .. }
-                | Self::CreateGroup(..)
-                | Self::DeleteGroup { .. }
-                | Self::ConfigureGroup(..)
-                | Self::Seek(..)
-                | Self::Enrol(..)
-                | Self::Owner(_)
-        );
-        match concerns_group && !principal.is_anonymous() {
-            true => Self::By(principal.clone(), self.into()),
-            false => self,
-        }
-    }
-
-    /// The request itself, whoever makes it.
-    pub(crate) fn bare(&self) -> &Self {
-        if let Self::By(_, request) = self { request } else { self }
-    }
 }

@@ -8,6 +8,8 @@
 //!
 //! Neither end ever waits for the other before it reads, so two nodes cannot deadlock.
 
+#[cfg(test)]
+mod golden;
 mod in_flight;
 mod rpc_server;
 mod send_buffer;
@@ -84,20 +86,19 @@ impl RpcClient {
     /// the sender's task and pass the message on at once, with [`RpcClient::poll_local`].
     pub fn accept(&mut self, message: RpcClientMessage) {
         match message {
-            RpcClientMessage::Shard(from, shard, message) => {
-                self.send(from, RpcRequest::Shard(shard, message))
-            }
-            RpcClientMessage::Controller(from, message) => {
-                match message {
-                    ToController::Ask(_, ref request)
-                        if matches!(request.bare(), AdminRequest::Join { .. }) =>
+            RpcClientMessage::Request(from, request) => {
+                match &request {
+                    RpcRequest::Controller(ToController::Ask(_, asked))
+                        if matches!(asked.bare(), AdminRequest::Join { .. }) =>
                     {
                         _ = self.subscribers.insert(from)
                     }
-                    ToController::Closed(_) => _ = self.subscribers.remove(&from),
+                    RpcRequest::Controller(ToController::Closed(_)) => {
+                        _ = self.subscribers.remove(&from)
+                    }
                     _ => {}
                 }
-                self.send(from, RpcRequest::Controller(message));
+                self.send(from, request);
             }
             RpcClientMessage::Order(shard, term, message) => {
                 let from = ConnectionId::new(self.core, CATALOG_LEADER);

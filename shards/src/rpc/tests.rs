@@ -47,7 +47,7 @@ fn pair() -> (RpcClient, RpcServer) {
 }
 
 fn send(rpc_client: &mut RpcClient, message: ToShard) {
-    rpc_client.accept(RpcClientMessage::Shard(CLIENT, SHARD, message));
+    rpc_client.accept(RpcClientMessage::Request(CLIENT, RpcRequest::Shard(SHARD, message)));
 }
 
 fn ask(rpc_client: &mut RpcClient, correlation_id: u64) {
