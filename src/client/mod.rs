@@ -169,7 +169,14 @@ impl Client {
                     }
                 },
             };
-            match watched(&self.dialer, connection.epoch, connection.call(request, take)).await {
+            match watched(
+                &self.dialer,
+                connection.epoch,
+                repeatable,
+                connection.call(request, take),
+            )
+            .await
+            {
                 Err(error)
                     if error.is_transient()
                         && (repeatable || error.code() == Some(ErrorCode::STALE_LEADER_EPOCH)) =>

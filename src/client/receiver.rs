@@ -134,7 +134,7 @@ impl Receiver {
             if let Reply::Subscribed(member) = reply { Some(member) } else { None }
         };
         let member =
-            watched(&self.dialer, connection.epoch, connection.call(request, member)).await?;
+            watched(&self.dialer, connection.epoch, true, connection.call(request, member)).await?;
         (self.topic_id, self.generation) = (Some(topic.id), self.generation + 1);
         Ok(Session {
             connection,

@@ -27,7 +27,8 @@ pub(super) async fn reach(
     known: Option<u16>,
 ) -> Result<(Connection, Topic), Error> {
     let mut connection = dialer.dial().await?;
-    let topic = watched(dialer, connection.epoch, connection.call(lookup(name), declared)).await?;
+    let topic =
+        watched(dialer, connection.epoch, true, connection.call(lookup(name), declared)).await?;
     if known.is_some_and(|id| id != topic.id) {
         let message = "the topic was deleted and made again; start afresh with the new one";
         return Err(

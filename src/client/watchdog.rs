@@ -53,13 +53,18 @@ impl Watchdog {
     }
 }
 
-/// Waits for an answer, unless the node falls silent or is replaced.
+/// Waits for an answer, unless the node falls silent or is replaced. A request that is not
+/// `repeatable` gains nothing by moving to a new leader, which it may itself have chosen.
 pub(super) async fn watched<T>(
     dialer: &Arc<Dialer>,
     epoch: Option<u64>,
+    repeatable: bool,
     answer: impl Future<Output = Result<T, Error>>,
 ) -> Result<T, Error> {
     let mut watchdog = Watchdog::new(dialer.clone());
+    if !repeatable {
+        watchdog.trusted += SILENCE / 3;
+    }
     let outcome = tokio::select! {
         biased;
         outcome = answer => outcome,

@@ -4,12 +4,12 @@ use std::time::Instant;
 
 use nix::sys::signal::Signal;
 
-use crate::rig::{Cluster, Traffic, until};
+use crate::rig::{Cluster, SINGLE, Traffic, until};
 
 /// With `--nocapture` it prints how long writes took to resume.
 #[test]
 fn nothing_acknowledged_is_lost_or_doubled() {
-    let mut cluster = Cluster::start(&[]);
+    let mut cluster = Cluster::start(&[SINGLE]);
     cluster.ok("topics create t --partitions 4");
     let traffic = Traffic::start(&cluster.servers);
     for round in 0..20 {
