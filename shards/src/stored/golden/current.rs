@@ -171,8 +171,11 @@ fn the_bytes_of_members_and_backups_are_pinned() {
     };
     pins(
         &encode(&Edit::Members(members.clone())),
-        "07 03 0101 010170 0163 01017a 02 010166 0109 00000000 00 00 00",
+        "07 03 0101 010170 0163 01017a 02 010166 0109 00000000 00 00 01 0000000000",
     );
+    // Format 2 stored no assignments while one node led everything.
+    let unassigned = hex::decode("030101010170016301017a02010166010900000000000000").unwrap();
+    assert_eq!(crate::stored::decode(&unassigned), Some(members.clone()));
     let progress = NodeProgress {
         is_whole: true,
         is_repairing: false,
@@ -186,7 +189,11 @@ fn the_bytes_of_members_and_backups_are_pinned() {
     let (is_forced, fate) = (true, Some(NodeFate::Superseded(5)));
     let superblock =
         Superblock { lineage, is_forced, fate, ..Superblock::new(2, vec![2], BOOTSTRAPPED) };
-    assert!(superblock.encode().ends_with(",\"later\":\"0100000000000000000000010701010205\"}\n"));
+    assert!(
+        superblock
+            .encode()
+            .ends_with(",\"later\":\"01000000000000000000010000000000010701010205\"}\n")
+    );
     assert_eq!(Superblock::decode(superblock.encode().as_bytes()), Ok(Some(superblock)));
     let sample =
         Catalog { members: Some(members), configuration: Some(configuration), ..catalog() };
