@@ -1,39 +1,34 @@
 //! Partitions, delivery, the catalog and their replication, and the executors that run them.
 //!
-//! The modules are listed from the bottom up, and each imports only those before it. The
-//! exception is [`groups`], which has its own files at each level. Everything below [`runtime`] is a
-//! state machine: messages and the time go in, effects come out.
+//! Each folder is named for something that the broker does, and holds its values, messages, state
+//! and bytes. `shard` and `controller` join those into the two kinds of state machine: messages and
+//! the time go in, effects come out. Only [`runtime`] and [`backup`] do I/O.
 
-pub mod model;
-
+pub mod backup;
+pub mod catalog;
+pub mod cluster;
 pub mod content;
-
+mod controller;
 pub mod groups;
-
-mod state;
-
+pub mod messages;
+pub mod model;
+pub mod partition;
+pub mod queues;
+mod replication;
+pub mod reports;
+mod rpc;
+#[expect(clippy::disallowed_types, reason = "it gives the state machines the time")]
+pub mod runtime;
+mod shard;
+#[cfg(feature = "sim")]
+#[doc(hidden)]
+pub mod sim;
 pub mod stored;
 
 pub use mortarmq_storage::FORMAT;
 
-pub mod messages;
-
-mod replica;
-
-mod shard;
-
-mod controller;
-
-mod rpc;
-
-mod new_cluster;
-
-#[expect(clippy::disallowed_types, reason = "it gives the state machines the time")]
-pub mod runtime;
-
-#[cfg(feature = "sim")]
 #[doc(hidden)]
-pub mod sim;
-
-#[doc(hidden)]
-pub use self::rpc::parse_untrusted as parse_untrusted_message;
+pub use self::{
+    replication::parse_untrusted as parse_untrusted_packet,
+    rpc::parse_untrusted as parse_untrusted_message,
+};

@@ -7,8 +7,8 @@ use bytes::Bytes;
 use indicatif::ProgressBar;
 use mortarmq::client::{self, Client};
 use mortarmq::protocol::ErrorCode;
+use mortarmq_shards::backup::{self, BackupError, Failed, Range, Source, Summary};
 use mortarmq_shards::model::ShardId;
-use mortarmq_shards::runtime::backup::{self, BackupError, Failed, Range, Source, Summary};
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 
@@ -43,7 +43,7 @@ pub fn run(command: Backup, global: &Global, style: Style) -> Outcome {
             }
         }
         Backup::Restore { dir, data_dir } => {
-            let summary = backup::restore(&dir, &data_dir, &follow(bar()))?;
+            let summary = mortarmq_shards::backup::restore(&dir, &data_dir, &follow(bar()))?;
             tell(
                 "mortarmq: start it as node 1, without `peers`, `join` or `shards`. What came after the backup \
                  is lost, and its sequences are used again, so restart every client",
@@ -81,8 +81,9 @@ async fn create(dir: PathBuf, global: &Global, style: Style) -> Outcome {
         // Its token may allow fewer connections.
         clients.extend(connect(&global.server, global).await.ok().map(blocking));
     }
-    let created =
-        tokio::task::spawn_blocking(move || backup::create(&dir, &mut clients, &follow(bar())));
+    let created = tokio::task::spawn_blocking(move || {
+        mortarmq_shards::backup::create(&dir, &mut clients, &follow(bar()))
+    });
     match created.await.expect("a panic ends the process") {
         Ok((summary, fetched)) => print(summary, ("fetched_bytes", fetched), style),
         Err(Failed::Source(error)) => Err(error.into()),

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use mortarmq::client::{Client, Error};
-use mortarmq_shards::model::settings;
+use mortarmq_shards::catalog::settings;
 use serde_json::{Value, json};
 
 use super::failure::Outcome;

@@ -7,7 +7,8 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use mortarmq_shards::FORMAT;
-use mortarmq_shards::runtime::{JOIN_NOTICE, NodeError, Superblock, host, inspect};
+use mortarmq_shards::runtime::{JOIN_NOTICE, NodeError, host, inspect};
+use mortarmq_shards::stored::superblock::Superblock;
 use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, TMPFS_MAGIC, statfs};
 use serde_json::json;
 

@@ -1,8 +1,9 @@
 //! The steps of `backup create`. Those that carry its contents answer with bare bytes.
 
-use mortarmq_shards::messages::{AdminAnswer, AdminRequest, BackupRequest};
+use mortarmq_shards::backup::{Range, StreamId};
+use mortarmq_shards::catalog::{AdminAnswer, AdminRequest};
+use mortarmq_shards::cluster::BackupRequest;
 use mortarmq_shards::model::ShardId;
-use mortarmq_shards::runtime::backup::{Range, StreamId};
 use serde_json::json;
 
 use super::query::mismatch;

@@ -2,8 +2,11 @@
 
 use mortarmq::protocol::ErrorCode;
 use mortarmq::protocol::KeyHash;
-use mortarmq_shards::messages::{AdminAnswer, AdminRequest, ClusterStatus, MemberStatus, Topic};
-use mortarmq_shards::model::{Lead, MemberPhase, Order, RequestError, ScaleChange};
+use mortarmq_shards::catalog::{AdminAnswer, AdminRequest, Topic};
+use mortarmq_shards::cluster::{
+    ClusterStatus, Lead, MemberPhase, MemberStatus, Order, ScaleChange,
+};
+use mortarmq_shards::model::RequestError;
 use mortarmq_shards::runtime::JOIN_NOTICE;
 use serde_json::{Value, json};
 

@@ -1,8 +1,10 @@
 //! Checks who may run a command and where, and runs it.
 
 use mortarmq_shards::FORMAT;
-use mortarmq_shards::messages::{AdminAnswer, AdminRequest, BackupRequest};
-use mortarmq_shards::model::{Limit, Order, RequestError, RulesChange};
+use mortarmq_shards::catalog::{AdminAnswer, AdminRequest};
+use mortarmq_shards::cluster::{BackupRequest, Order};
+use mortarmq_shards::model::{Limit, RequestError};
+use mortarmq_shards::partition::deliver::RulesChange;
 
 use super::grammar::{self, Command};
 use super::listing::{View, list};

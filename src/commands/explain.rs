@@ -1,9 +1,11 @@
 //! `explain`: where a message stands with each group, and what holds a group back.
 
-use mortarmq_shards::messages::{Catalog, GroupKey, Query, QueryAnswer, Stage, Standing, Topic};
-use mortarmq_shards::model::report::{GroupReport, Holding, MemberReport, ProgressReport};
-use mortarmq_shards::model::{Ownership, Principal, QueueName};
-use mortarmq_shards::model::{Reason, RequestError, Tier};
+use mortarmq_shards::catalog::{Catalog, GroupKey, Topic};
+use mortarmq_shards::cluster::{Reason, Tier};
+use mortarmq_shards::model::{Ownership, Principal, RequestError};
+use mortarmq_shards::partition::query::{Query, QueryAnswer, Stage, Standing};
+use mortarmq_shards::queues::QueueName;
+use mortarmq_shards::reports::{GroupReport, Holding, MemberReport, ProgressReport};
 use serde_json::{Value, json};
 
 use super::listing::View;

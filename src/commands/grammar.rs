@@ -2,9 +2,10 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use mortarmq::protocol::{ErrorCode, KeyHash, validate_existing, validate_group};
-use mortarmq_shards::messages::Rank;
-use mortarmq_shards::model::settings::{self, Unit};
-use mortarmq_shards::model::{LimitsChange, RulesChange, ScaleChange, WhenFull};
+use mortarmq_shards::catalog::settings::{self, LimitsChange, Unit, WhenFull};
+use mortarmq_shards::cluster::ScaleChange;
+use mortarmq_shards::partition::deliver::RulesChange;
+use mortarmq_shards::partition::query::Rank;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 

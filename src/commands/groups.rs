@@ -1,8 +1,10 @@
 //! `groups create`, and the commands that show or change a group's rules and its owner.
 
 use mortarmq::protocol::ErrorCode;
-use mortarmq_shards::messages::{AdminAnswer, AdminRequest, OwnerRequest};
-use mortarmq_shards::model::{GroupKind, GroupRules, RequestError, RulesChange, Start};
+use mortarmq_shards::catalog::{AdminAnswer, AdminRequest};
+use mortarmq_shards::groups::OwnerRequest;
+use mortarmq_shards::model::RequestError;
+use mortarmq_shards::partition::deliver::{GroupKind, GroupRules, RulesChange, Start};
 
 use super::grammar::{ConfigureGroup, CreateGroup, End};
 use super::query::{ask, mismatch};

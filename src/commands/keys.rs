@@ -1,8 +1,10 @@
 //! Finds out what a topic's stored keys mean for a setting, so that a command can refuse or warn.
 
 use mortarmq::protocol::{ErrorCode, KeyHash};
-use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Query, Topic};
-use mortarmq_shards::model::{Hashes, KeyEvent, Keys, RequestError, Route};
+use mortarmq_shards::catalog::{AdminAnswer, AdminRequest, Topic};
+use mortarmq_shards::model::{RequestError, Route};
+use mortarmq_shards::partition::publish::{Hashes, KeyEvent, Keys};
+use mortarmq_shards::partition::query::Query;
 use serde_json::{Value, json};
 
 use super::query::ask;

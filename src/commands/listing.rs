@@ -4,8 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use mortarmq::protocol::ErrorCode;
-use mortarmq_shards::model::report::{Filter, GroupReport, Report, ShardReport, TopicReport};
-use mortarmq_shards::model::{Health, Ownership, QueueName, RequestError};
+use mortarmq_shards::cluster::Health;
+use mortarmq_shards::model::{Ownership, RequestError};
+use mortarmq_shards::queues::QueueName;
+use mortarmq_shards::reports::{Filter, GroupReport, Report, ShardReport, TopicReport};
 
 use super::rejected::{Outcome, Rejected};
 use crate::auth::{Grant, Token};

@@ -1,10 +1,10 @@
 //! `peek` and `dlq list`: one page of a partition's stored messages, filtered.
 
 use mortarmq::protocol::Headers;
-use mortarmq_shards::content::letter::{DEAD_LETTER_HEADERS, labels};
 use mortarmq_shards::content::message::{Content, Message, Messages};
-use mortarmq_shards::messages::{Page, Query, QueryAnswer};
 use mortarmq_shards::model::Route;
+use mortarmq_shards::partition::deliver::letter::{DEAD_LETTER_HEADERS, labels};
+use mortarmq_shards::partition::query::{Page, Query, QueryAnswer};
 use serde_json::{Value, json};
 
 use super::grammar::{self, Peek, Point};

@@ -1,8 +1,8 @@
 //! How a command asks the controller, and a topic's partitions.
 
 use mortarmq::protocol::ErrorCode;
-use mortarmq_shards::messages::{Query, QueryAnswer};
 use mortarmq_shards::model::{RequestError, Route};
+use mortarmq_shards::partition::query::{Query, QueryAnswer};
 
 use super::rejected::{Outcome, Rejected};
 use crate::listener::Port;

@@ -1,8 +1,10 @@
 //! `groups seek` and `dlq redrive`: the commands that deliver messages again.
 
 use mortarmq::protocol::ErrorCode;
-use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Query, QueryAnswer, Topic};
-use mortarmq_shards::model::{RequestError, Route, RulesChange, Seek};
+use mortarmq_shards::catalog::{AdminAnswer, AdminRequest, Topic};
+use mortarmq_shards::model::{RequestError, Route};
+use mortarmq_shards::partition::deliver::{RulesChange, Seek};
+use mortarmq_shards::partition::query::{Query, QueryAnswer};
 use serde_json::json;
 
 use super::grammar::{Point, Redrive, SeekGroup};

@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use mortarmq::protocol::{ErrorCode, MAX_FRAME_BYTES};
 
-use mortarmq_shards::model::{Health, RequestError, Route};
+use mortarmq_shards::cluster::Health;
+use mortarmq_shards::model::{RequestError, Route};
 use serde::Serialize;
 use serde_json::json;
 

@@ -1,7 +1,7 @@
 //! `scheduled list` and `scheduled cancel`.
 
 use mortarmq::protocol::ErrorCode;
-use mortarmq_shards::messages::{Query, QueryAnswer, Scheduled};
+use mortarmq_shards::partition::query::{Query, QueryAnswer, Scheduled};
 use serde_json::{Value, json};
 
 use super::message_json::field;

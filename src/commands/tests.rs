@@ -1,8 +1,8 @@
 use std::sync::Arc;
 
-use mortarmq_shards::messages::{AdminAnswer, AdminRequest};
-use mortarmq_shards::model::report::Report;
+use mortarmq_shards::catalog::{AdminAnswer, AdminRequest};
 use mortarmq_shards::model::{Route, ShardId, TopicId};
+use mortarmq_shards::reports::Report;
 use serde_json::{Value, json};
 
 use super::rejected::{Outcome, Rejected};

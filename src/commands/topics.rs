@@ -1,8 +1,7 @@
 //! `topics create` and `topics configure`, which can take more than one request.
 
 use mortarmq::protocol::{NameError, validate_topic};
-use mortarmq_shards::messages::{AdminAnswer, AdminRequest};
-
+use mortarmq_shards::catalog::{AdminAnswer, AdminRequest};
 use mortarmq_shards::model::RequestError;
 
 use super::grammar::ConfigureTopic;

@@ -1,6 +1,6 @@
 //! What an operator is told of the messages that every group has started after.
 
-use mortarmq_shards::model::report::TopicReport;
+use mortarmq_shards::reports::TopicReport;
 
 /// A name as a shell has to be given it.
 pub fn shell_word(name: &str) -> String {

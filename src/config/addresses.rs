@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use mortarmq_shards::model::{Member, Members};
+use mortarmq_shards::cluster::{Member, Members};
 use mortarmq_shards::runtime::MemberList;
 
 use super::settings::Config;

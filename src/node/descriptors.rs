@@ -1,7 +1,8 @@
 //! Works out how many file descriptors the node has.
 
 use mortarmq_shards::runtime::descriptors::Descriptors;
-use mortarmq_shards::runtime::{NodeError, Superblock, host};
+use mortarmq_shards::runtime::{NodeError, host};
+use mortarmq_shards::stored::superblock::Superblock;
 use nix::sys::resource::Resource;
 
 use crate::config::Config;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use mortarmq_shards::model::report::Filter;
+use mortarmq_shards::reports::Filter;
 use mortarmq_shards::runtime::{Core, sleep};
 
 use crate::auth::near_misses;

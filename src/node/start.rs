@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mortarmq_shards::model::Health;
+use mortarmq_shards::cluster::Health;
 use mortarmq_shards::runtime::{
     Cluster, Core, Node, NodeError, Secrets, Settings, Tls, host, sleep,
 };

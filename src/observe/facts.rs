@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use mortarmq_shards::model::Health;
+use mortarmq_shards::cluster::Health;
 
 #[derive(Clone, Copy, Debug)]
 pub struct NodeFacts {

@@ -1,9 +1,11 @@
 //! Reports for the tests to render.
 
-use mortarmq_shards::model::report::{
+use mortarmq_shards::cluster::{Health, Role, Tier};
+use mortarmq_shards::model::{MemberId, ShardId};
+use mortarmq_shards::partition::deliver::Window;
+use mortarmq_shards::reports::{
     Counters, GroupReport, MemberReport, PartitionReport, ProgressReport, Report, TopicReport,
 };
-use mortarmq_shards::model::{Health, MemberId, Role, ShardId, Tier, Window};
 
 use super::facts::NodeFacts;
 

@@ -1,7 +1,7 @@
 //! `/healthz`, from the health that the controller last announced.
 
 use hyper::StatusCode;
-use mortarmq_shards::model::{Health, Tier};
+use mortarmq_shards::cluster::{Health, Tier};
 use serde::Serialize;
 
 use super::page::{Page, error, json};

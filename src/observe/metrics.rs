@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use glommio::yield_if_needed;
-use mortarmq_shards::model::report::{GroupReport, PartitionReport, Report, TopicReport};
+use mortarmq_shards::reports::{GroupReport, PartitionReport, Report, TopicReport};
 
 use super::chunks::Chunks;
 use super::exposition::{self, describe};

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use mortarmq_shards::model::report::{Filter, Report};
+use mortarmq_shards::reports::{Filter, Report};
 use mortarmq_shards::runtime::Core;
 use tokio::sync::Notify;
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use mortarmq_shards::model::report::{Filter, Report};
+use mortarmq_shards::reports::{Filter, Report};
 use mortarmq_shards::runtime::Core;
 use tokio::sync::{Semaphore, oneshot};
 

@@ -1,7 +1,7 @@
 //! What a request for `/stats` asks for.
 
 use hyper::StatusCode;
-use mortarmq_shards::model::report::{Filter, ShardReport};
+use mortarmq_shards::reports::{Filter, ShardReport};
 use serde_json::json;
 
 use super::page::{self, Page};

@@ -1,6 +1,6 @@
 //! The name of each state of a topic or a group, the same in `/stats` and the ADMIN commands.
 
-use mortarmq_shards::model::report::{GroupReport, TopicReport};
+use mortarmq_shards::reports::{GroupReport, TopicReport};
 
 pub fn topic_state(topic: &TopicReport) -> &'static str {
     if topic.ready { "active" } else { "creating" }

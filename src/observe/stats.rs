@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use mortarmq::protocol::KeyHash;
-use mortarmq_shards::model::report::{
+use mortarmq_shards::catalog::settings::{self, TopicLimits, Unit};
+use mortarmq_shards::partition::deliver::GroupRules;
+use mortarmq_shards::reports::{
     GroupReport, Holding, MemberReport, PartitionReport, ProgressReport, Report, ShardReport,
     TopicReport,
 };
-use mortarmq_shards::model::settings::{self, Unit};
-use mortarmq_shards::model::{GroupRules, TopicLimits};
 use serde::Serialize;
 use serde_json::{Value, json};
 

@@ -4,8 +4,8 @@
 use std::fmt::Write;
 
 use glommio::yield_if_needed;
-use mortarmq_shards::model::Role;
-use mortarmq_shards::model::report::{GroupReport, Report, ShardReport, TopicReport};
+use mortarmq_shards::cluster::Role;
+use mortarmq_shards::reports::{GroupReport, Report, ShardReport, TopicReport};
 
 use super::chunks::Chunks;
 use super::exposition::{describe, label};

@@ -7,8 +7,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use futures_lite::future::block_on;
-use mortarmq_shards::messages::{AdminAnswer, AdminRequest, ToConnection, ToController};
-use mortarmq_shards::model::{ConnectionId, Health};
+use mortarmq_shards::catalog::{AdminAnswer, AdminRequest};
+use mortarmq_shards::cluster::Health;
+use mortarmq_shards::messages::{ToConnection, ToController};
+use mortarmq_shards::model::ConnectionId;
 use mortarmq_shards::runtime::MemberList;
 use mortarmq_shards::sim::{Node, policy};
 use tokio::sync::watch;

@@ -118,7 +118,7 @@ impl Origin {
     }
 
     #[inline(always)]
-    pub(super) fn take(previous: Self, input: &mut &[u8]) -> Option<Self> {
+    pub(crate) fn take(previous: Self, input: &mut &[u8]) -> Option<Self> {
         match take_varint(input)? {
             0 => {
                 let producer = u64::from_le_bytes(input.split_off(..8)?.try_into().ok()?);

@@ -1,9 +1,7 @@
 //! The bytes of messages, inside the log's batches. Like those of [`crate::stored`], they belong to
 //! a format.
 
-pub(crate) mod envelope;
 pub mod kafka;
-pub mod letter;
 pub mod message;
 pub mod sparse;
 pub mod sqs;

@@ -3,28 +3,19 @@
 
 use std::sync::Arc;
 
-use super::catalog_feed::NodeFacts;
-use super::catalog_log::CatalogLog;
-use super::cluster::{Cluster, Outlook};
-use super::directory::Adverts;
-use super::disk_space::{DiskLimits, DiskSpace};
-use super::health::{CatalogStatus, HealthMonitor, Observation};
-use super::leader_table::LeaderTable;
-use super::nodes::{NodeOptions, Nodes};
 use super::outgoing::Outgoing;
-use super::releases::Releases;
-use super::remote_stats::{Here, RemoteStats};
-use super::replicas::Replicas;
 use super::shard_views::ShardViews;
-use crate::messages::internal::{Broadcast, Envelope, FromReplica, NodeStatus, ShardStatus};
-use crate::model::report::{Filter, Report};
-use crate::model::{
-    ConnectionId, ElectionPolicy, GroupName, Heartbeat, Lead, Map, MemberPhase, Members, Reason,
-    Role, ShardId, TICK_MS, Tier,
+use crate::catalog::{Catalog, CatalogLog, NodeFacts};
+use crate::cluster::{
+    Adverts, CatalogStatus, Cluster, DiskLimits, DiskSpace, HealthMonitor, Heartbeat, Lead,
+    LeaderTable, Map, MemberPhase, Members, NodeOptions, Nodes, Observation, Outlook, Reason,
+    Release, Releases, Replicas, Role, Tier,
 };
-use crate::state::catalog::Catalog;
-use crate::stored::hello::Release;
-use crate::stored::peer::{NodeProgress, PeerMessage, Room};
+use crate::messages::internal::{Broadcast, Envelope};
+use crate::messages::{FromReplica, NodeStatus, ShardStatus};
+use crate::model::{ConnectionId, GroupName, ShardId, TICK_MS};
+use crate::replication::{ElectionPolicy, NodeProgress, PeerMessage, Room};
+use crate::reports::{Filter, Here, RemoteStats, Report};
 
 const HEARTBEAT_TICKS: u64 = 500 / TICK_MS;
 /// A node with less room than this says how much it has at every tick.
@@ -396,7 +387,7 @@ impl Agent {
 mod tests {
     use super::*;
     use crate::controller::fixtures::{self, LEADING, WELL};
-    use crate::messages::internal::ShardMessage;
+    use crate::messages::ShardMessage;
 
     const SHARD: ShardId = ShardId(0);
     const LEADERLESS: CatalogStatus = CatalogStatus { leading: false, leader_id: None, ..LEADING };

@@ -5,23 +5,20 @@
 //! gets an error from their own RPC client.
 
 use super::agent::Agent;
-use super::balancer::Balancer;
-use super::catalog_log::CatalogLog;
-use super::collector::{Collector, ReportContext};
-use super::membership::Memberships;
 use super::outgoing::Outgoing;
-use super::owners::Owners;
 use super::quota_usage::QuotaUsage;
-use super::reconcile::Reconciler;
 use super::requests::{RequestContext, Requests, ages};
 use super::shard_views::ShardViews;
-use super::snapshots::{BackupSnapshots, SnapshotContext};
+use crate::backup::{BackupSnapshots, SnapshotContext};
+use crate::catalog::{AdminRequest, Catalog, CatalogLog, Edit, GroupKey, Reconciler};
+use crate::cluster::{Balancer, Lead};
 use crate::groups::idle::CatalogTime;
 use crate::groups::table::GroupTable;
-use crate::messages::internal::{Envelope, FromShard, ShardMessage};
-use crate::messages::{AdminRequest, ToConnection, ToController};
-use crate::model::{ConnectionId, Lead, Now, Policy, RequestError, ShardId, TICK_MS};
-use crate::state::catalog::{Catalog, Edit, GroupKey};
+use crate::groups::{Memberships, Owners};
+use crate::messages::internal::Envelope;
+use crate::messages::{FromShard, ShardMessage, ToConnection, ToController};
+use crate::model::{ConnectionId, Now, Policy, RequestError, ShardId, TICK_MS};
+use crate::reports::{Collector, ReportContext};
 
 const STEER_TICKS: u64 = 200 / TICK_MS;
 const REMIND_TICKS: u64 = 500 / TICK_MS;
@@ -340,10 +337,10 @@ impl CatalogLeader {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::catalog::AdminAnswer;
     use crate::controller::fixtures::{self, WELL, settle};
-    use crate::messages::internal::{Inventory, ShardStatus};
     use crate::messages::remote::Reply;
-    use crate::messages::{AdminAnswer, Event};
+    use crate::messages::{Event, Inventory, ShardStatus};
 
     const SHARD: ShardId = ShardId(0);
     const ASKER: ConnectionId = ConnectionId::new(0, 1);

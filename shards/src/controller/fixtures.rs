@@ -8,12 +8,11 @@ use futures_lite::future::block_on;
 use mortarmq_storage::disk::SimDisk;
 
 use super::agent::Agent;
-use super::catalog_log::CatalogLog;
-use super::health::CatalogStatus;
-use super::{DiskLimits, NodeOptions};
-use crate::messages::internal::ShardStatus;
-use crate::model::{GroupName, Member, Members, Now, Role};
-use crate::replica::{Background, Replica, ReplicaOptions};
+use crate::catalog::CatalogLog;
+use crate::cluster::{CatalogStatus, DiskLimits, Member, Members, NodeOptions, Role};
+use crate::messages::ShardStatus;
+use crate::model::{GroupName, Now};
+use crate::replication::{Background, Replica, ReplicaOptions};
 
 /// A shard that leads, with nothing wrong.
 pub const WELL: ShardStatus = ShardStatus {

@@ -10,21 +10,16 @@ use mortarmq_storage::disk::Disk;
 
 use super::agent::Agent;
 use super::catalog_leader::{CatalogLeader, Host};
-use super::catalog_log::CatalogLog;
-use super::cluster::Outlook;
-use super::disk_space::DiskLimits;
-use super::health::CatalogStatus;
-use super::nodes::NodeOptions;
 use super::outgoing::Outgoing;
 use super::shard_views::ShardViews;
+use crate::catalog::{AdminAnswer, AdminRequest, CatalogLog};
+use crate::cluster::{CatalogStatus, DiskLimits, Lead, NodeOptions, Outlook, Release, Role};
 use crate::messages::driver::{Driver, Outbox};
-use crate::messages::internal::{ControllerMessage, Envelope};
-use crate::messages::{AdminAnswer, AdminRequest, ToController};
+use crate::messages::internal::Envelope;
+use crate::messages::{ControllerMessage, ToController};
 use crate::model::clock::Clock;
-use crate::model::{GroupName, Lead, Now, Policy, RequestError, Role, TICK_MS};
-use crate::replica::ReplicaOptions;
-use crate::stored::hello::Release;
-use crate::stored::peer::{Packet, PeerMessage};
+use crate::model::{GroupName, Now, Policy, RequestError, TICK_MS};
+use crate::replication::{Packet, PeerMessage, ReplicaOptions};
 
 /// How long a stopping node tries to hand its leadership over.
 const HAND_OVER_MS: u64 = 2000;
@@ -95,8 +90,8 @@ impl Controller {
         }
     }
 
-    #[cfg(any(test, feature = "sim"))]
-    pub fn parts(&self) -> (&crate::replica::Replica, &crate::state::catalog::Catalog) {
+    #[cfg(feature = "sim")]
+    pub fn parts(&self) -> (&crate::replication::Replica, &crate::catalog::Catalog) {
         (self.log.replica(), self.log.catalog())
     }
 

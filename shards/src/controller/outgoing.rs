@@ -1,8 +1,9 @@
 //! The messages that the controller has yet to send, and the correlation ids that tie answers to
 //! them.
 
-use crate::messages::internal::{Envelope, ShardMessage};
-use crate::messages::{AdminAnswer, ReplyTo, ToConnection};
+use crate::catalog::AdminAnswer;
+use crate::messages::internal::Envelope;
+use crate::messages::{ReplyTo, ShardMessage, ToConnection};
 use crate::model::{ConnectionId, RequestError, ShardId};
 
 #[derive(Debug, Default)]

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::outgoing::Outgoing;
-use crate::messages::internal::ShardMessage;
+use crate::messages::ShardMessage;
 use crate::model::{ShardId, TopicId};
 
 #[derive(Debug, Default)]

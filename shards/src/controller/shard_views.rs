@@ -1,12 +1,13 @@
 //! What the catalog's leader knows of each shard's leader, and what it has told it.
 
-use super::membership::Memberships;
 use super::outgoing::Outgoing;
-use crate::messages::internal::{ShardMessage, ShardStatus};
-use crate::model::{GroupStatus, Lead, Now, ShardId, TICK_MS};
-use crate::replica::STALLED_MS;
-use crate::state::Timelines;
-use crate::state::catalog::{Catalog, Edit};
+use crate::catalog::{Catalog, Edit};
+use crate::cluster::Lead;
+use crate::groups::Memberships;
+use crate::messages::{ShardMessage, ShardStatus};
+use crate::model::{Now, ShardId, TICK_MS};
+use crate::partition::Timelines;
+use crate::replication::{GroupStatus, STALLED_MS};
 
 #[derive(Debug)]
 pub struct ShardViews {
@@ -169,10 +170,10 @@ impl ShardViews {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::catalog::Edit;
     use crate::controller::fixtures::WELL;
     use crate::messages::internal::Envelope;
-    use crate::state::Command;
-    use crate::state::catalog::Edit;
+    use crate::shard::Command;
 
     const SHARD: ShardId = ShardId(0);
 

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use super::messages::GenerationId;
 use crate::model::RequestError;
-use crate::state::{ControlRecord, CursorKey, ShardState};
+use crate::shard::{ControlRecord, CursorKey, ShardState};
 
 /// The generations that the shard's leader has recorded, until those records are committed.
 #[derive(Debug, Default)]

@@ -6,9 +6,10 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::{GroupId, Properties};
-use crate::state::Command;
-use crate::state::catalog::{Edit, Topic};
+use crate::catalog::{Edit, Topic};
+use crate::model::GroupId;
+use crate::partition::deliver::Properties;
+use crate::shard::Command;
 
 /// The property that says since when, by the catalog's clock, the group has not used the topic.
 const IDLE_SINCE: &str = "idle.since";
@@ -147,8 +148,9 @@ impl IdleClocks {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Route, ShardId, Start, TopicId};
-    use crate::state::catalog::Catalog;
+    use crate::catalog::Catalog;
+    use crate::model::{Route, ShardId, TopicId};
+    use crate::partition::deliver::Start;
 
     const DAY_MS: u64 = 86_400_000;
     const TOPIC: TopicId = TopicId(1);

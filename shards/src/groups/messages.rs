@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::model::report::MemberReport;
 use crate::model::{GroupId, ShardId};
+use crate::reports::MemberReport;
 
 /// Who a request says that it is from.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

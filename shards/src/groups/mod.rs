@@ -1,5 +1,8 @@
-//! Kafka's consumer groups. Each has its coordinator in a shard, whose log holds all that the
-//! members were told, so a new leader goes on in the same generation.
+//! Who is in each group, and who owns it.
+//!
+//! The catalog's leader keeps the `membership` of native groups, and checks groups' `owners`. A Kafka
+//! group has its coordinator in a shard, whose log holds all that the members were told, so a new
+//! leader goes on in the same generation.
 //!
 //! | File | Job |
 //! |---|---|
@@ -18,16 +21,17 @@ pub(crate) mod coordinator;
 pub(crate) mod fences;
 mod group;
 pub(crate) mod idle;
-pub(crate) mod messages;
-pub(crate) mod slots;
+mod membership;
+pub mod messages;
+mod owner_requests;
+mod owners;
+pub mod slots;
 pub(crate) mod state;
 mod stored;
 pub(crate) mod table;
 #[cfg(test)]
 mod tests;
 
-pub use self::messages::{
-    Claim, Generation, GenerationId, GroupAnswer, GroupError, GroupRequest, GroupSummary,
-    GroupView, MemberView, Profile, RebalancePhase,
-};
-pub use self::slots::CoordinatorSlots;
+pub(crate) use self::membership::{Applicant, Memberships};
+pub use self::owner_requests::OwnerRequest;
+pub(crate) use self::owners::Owners;

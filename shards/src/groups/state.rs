@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 
 use super::messages::{GroupSummary, GroupView, MemberView, Profile, RebalancePhase};
-use crate::model::report::MemberReport;
-use crate::model::{MemberId, Window};
+use crate::model::MemberId;
+use crate::partition::deliver::Window;
+use crate::reports::MemberReport;
 
 /// The memory that a group or a member takes besides its strings.
 pub const OVERHEAD_BYTES: usize = 512;
@@ -19,7 +20,7 @@ pub struct GroupStates(pub(super) BTreeMap<String, GroupState>);
 pub struct GroupState {
     pub phase: RebalancePhase,
     pub generation: i32,
-    /// See [`super::GenerationId`]. It is `None` before the first generation.
+    /// See [`super::messages::GenerationId`]. It is `None` before the first generation.
     pub generation_number: Option<u64>,
     pub protocol_type: String,
     pub protocol: String,

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::idle::{CatalogTime, IdleClocks};
 use super::messages::{GroupNews, GroupSummary};
+use crate::catalog::{Catalog, Edit};
 use crate::model::ShardId;
-use crate::state::catalog::{Catalog, Edit};
 
 /// A group with no members and no offsets is forgotten after this long, and its name is free again.
 const UNUSED_MS: u64 = 600_000;

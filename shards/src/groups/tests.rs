@@ -3,16 +3,17 @@ use bytes::Bytes;
 use super::coordinator::Coordinator;
 use super::fences::CommitFences;
 use super::idle::CatalogTime;
+use super::messages::{
+    Claim, Generation, GenerationId, GroupAnswer, GroupError, GroupRequest, Profile,
+};
+use super::slots::CoordinatorSlots;
 use super::state::GroupStates;
 use super::table::GroupTable;
-use super::*;
+use crate::catalog::{Catalog, Edit};
 use crate::messages::ReplyTo;
-use crate::model::{
-    CommittedOffset, ConnectionId, GroupId, GroupKind, GroupRules, Policy, RequestError, ShardId,
-    Start, TICK_MS, TopicId,
-};
-use crate::state::catalog::{Catalog, Edit};
-use crate::state::{Command, ControlRecord, CursorKey, ShardState};
+use crate::model::{ConnectionId, GroupId, Policy, RequestError, ShardId, TICK_MS, TopicId};
+use crate::partition::deliver::{CommittedOffset, GroupKind, GroupRules, Start};
+use crate::shard::{Command, ControlRecord, CursorKey, ShardState};
 use crate::stored::{decode, encode};
 
 const SHARD: ShardId = ShardId(0);

@@ -6,9 +6,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::query::{Query, QueryAnswer};
-use crate::groups::{GroupAnswer, GroupRequest};
+use crate::groups::messages::{GroupAnswer, GroupRequest};
 use crate::model::{ConnectionId, PartitionId};
+use crate::partition::query::{Query, QueryAnswer};
 
 /// Names a request: who sent it, and which of theirs it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

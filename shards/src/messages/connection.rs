@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    AdminAnswer, AdminRequest, CatalogSnapshot, CreditGrant, Fetch, Next, Notice, Outcome, ReplyTo,
-    Requests, Run, ShardAnswer, ShardRequest, Slices, Take, Taken,
-};
-use crate::model::{
-    ConnectionId, GroupId, Health, Map, MemberId, Origin, PartitionId, RequestError, ShardId,
-    Window,
-};
+use super::ask::{ReplyTo, ShardAnswer, ShardRequest};
+use crate::catalog::{AdminAnswer, AdminRequest, CatalogSnapshot};
+use crate::cluster::{Health, Map};
+use crate::model::{ConnectionId, GroupId, MemberId, Origin, PartitionId, RequestError, ShardId};
+use crate::partition::deliver::{CreditGrant, Next, Notice, Run, Window};
+use crate::partition::fetch::{Fetch, Slices};
+use crate::partition::publish::{Outcome, Requests};
+use crate::queues::{Take, Taken};
 
 /// From a connection to a shard.
 #[derive(Debug, Serialize, Deserialize)]

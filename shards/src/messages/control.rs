@@ -7,15 +7,15 @@ use bytes::Bytes;
 use mortarmq_storage::Range;
 use serde::{Deserialize, Serialize};
 
-use super::{Disconnect, ReplyTo, ToController, ToShard};
+use super::ask::ReplyTo;
+use super::connection::{Disconnect, ToController, ToShard};
+use crate::backup::LogSnapshot;
+use crate::cluster::{Members, Role, Tier};
 use crate::groups::messages::GroupNews;
-use crate::model::report::{Counters, PartitionReport, ProgressReport, ShardReport};
-use crate::model::{
-    ConnectionId, ElectionPolicy, GroupId, GroupStatus, MemberId, Members, PartitionId,
-    RequestError, Role, ShardId, Tier, TopicId,
-};
-use crate::state::{Command, Group, Tally, Topic};
-use crate::stored::backup::LogSnapshot;
+use crate::model::{ConnectionId, GroupId, MemberId, PartitionId, RequestError, ShardId, TopicId};
+use crate::replication::{ElectionPolicy, GroupStatus};
+use crate::reports::{Counters, PartitionReport, ProgressReport, ShardReport};
+use crate::shard::{Command, Group, Tally, Topic};
 
 /// Anything that a shard gets, but for the packets of its Raft group.
 #[derive(Debug, Serialize, Deserialize)]

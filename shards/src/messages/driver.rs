@@ -5,10 +5,10 @@ use std::task::Context;
 
 use mortarmq_storage::Result;
 
-use crate::messages::internal::Envelope;
+use super::internal::Envelope;
+use crate::cluster::Release;
 use crate::model::Now;
-use crate::stored::hello::Release;
-use crate::stored::peer::Packet;
+use crate::replication::Packet;
 
 /// The due time of a driver that has nothing to do.
 pub const NEVER_MS: u64 = u64::MAX / 1000;

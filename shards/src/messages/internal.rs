@@ -3,15 +3,13 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-pub use super::control::{
-    Assignment, ControllerMessage, Figures, FromReplica, FromShard, Inventory, NodeStatus, Rest,
-    Scope, ShardMessage, ShardStatus, SnapshotMessage, Subscriber, TopicFigures,
-};
+use super::ask::ReplyTo;
+use super::connection::{Disconnect, Event, ToConnection, ToController, ToShard};
+use super::control::{ControllerMessage, ShardMessage};
 use super::remote::{Reply, RpcClientMessage, RpcRequest};
-use super::{
-    AdminRequest, CatalogSnapshot, Disconnect, Event, ReplyTo, ToConnection, ToController, ToShard,
-};
-use crate::model::{ConnectionId, GroupName, Health, Map, Members, ShardId};
+use crate::catalog::{AdminRequest, CatalogSnapshot};
+use crate::cluster::{Health, Map, Members};
+use crate::model::{ConnectionId, GroupName, ShardId};
 
 /// A message with its address.
 #[derive(Debug)]

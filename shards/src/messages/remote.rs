@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::ask::ReplyTo;
+use super::connection::{Disconnect, ToConnection, ToController, ToShard};
 use super::control::{FromShard, ShardMessage};
-use super::{Disconnect, ReplyTo, ToConnection, ToController, ToShard};
-use crate::model::{ConnectionId, GroupName, Map, ShardId};
+use crate::cluster::Map;
+use crate::model::{ConnectionId, GroupName, ShardId};
 
 /// Anything that an executor's RPC client gets from its own node.
 #[derive(Debug)]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::RequestError;
+use super::error::RequestError;
 use super::names::DLQ_SUFFIX;
 
 /// What a principal may do with a topic.

@@ -5,7 +5,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::Now;
+use mortarmq_storage::layout;
+
+use super::time::Now;
 
 /// Clocks that differ by less than this are taken to agree, so that displayed times do not jitter.
 pub const TOLERANCE_US: u64 = 250_000;
@@ -18,6 +20,8 @@ pub struct Reading {
     pub ahead_us: i64,
 }
 
+layout! { struct Reading { time_us: u64, ahead_us: i64 } }
+
 /// What a log remembers of the clock across a stop of all members.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Readings {
@@ -25,6 +29,8 @@ pub struct Readings {
     /// The last `ahead_us` of each node that has led, by node id.
     pub ahead_us: BTreeMap<u64, i64>,
 }
+
+layout! { struct Readings { last: Reading, ahead_us: BTreeMap<u64, i64> } }
 
 impl Readings {
     pub fn record(&mut self, node_id: u64, reading: Reading) {

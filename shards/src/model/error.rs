@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::ages::Age;
+use crate::partition::retain::Age;
 
 /// A refused request. Its text names the cause and what to do next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! The identifiers that the broker assigns, as types that cannot be mixed up.
 
+use mortarmq_storage::layout;
 use sha2::{Digest, Sha256};
 
 use std::fmt;
@@ -274,6 +275,14 @@ pub const LEADER_EPOCH_SHIFT: u32 = 40;
 /// The first 128 bits of the SHA-256 digest of a dedup id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct DedupId(pub(crate) [u8; 16]);
+
+layout! { struct TopicId(u64) }
+layout! { struct PartitionId(u64) }
+layout! { struct BucketId(u64) }
+layout! { struct LayerId(u64) }
+layout! { struct GroupId(u64) }
+layout! { struct ShardId(u16) }
+layout! { struct DedupId([u8; 16]) }
 
 impl DedupId {
     /// Hashes the id that a client gave.

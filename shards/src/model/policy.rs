@@ -1,6 +1,6 @@
 //! The configured values that a leader decides by.
 
-use super::GroupRules;
+use crate::partition::deliver::GroupRules;
 
 /// The most shards that a node can have.
 pub const MAX_SHARDS: u16 = 256;

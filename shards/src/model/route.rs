@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{RequestError, ShardId, TopicId};
+use mortarmq_storage::layout;
+
+use super::error::RequestError;
+use super::ids::{ShardId, TopicId};
 
 /// How to reach a topic's partitions. It holds until the topic is deleted.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,6 +19,8 @@ pub struct Route {
     /// The shard of each partition.
     pub shards: Arc<[ShardId]>,
 }
+
+layout! { struct Route { topic: TopicId, wire_id: u16, name: Arc<str>, shards: Arc<[ShardId]> } }
 
 impl Route {
     /// Checks the count that a client expects, which is 0 for any.

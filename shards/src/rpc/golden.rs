@@ -13,14 +13,13 @@ use serde::de::value::{Error, MapDeserializer, SeqDeserializer};
 use serde::de::{self, DeserializeOwned, DeserializeSeed, IntoDeserializer, Visitor};
 
 use super::tests::batch;
-use crate::messages::internal::{FromShard, ShardMessage};
+use crate::catalog::{AdminAnswer, AdminRequest};
+use crate::cluster::Hello;
 use crate::messages::remote::{Reply, RpcRequest};
-use crate::messages::{
-    AdminAnswer, AdminRequest, QueryAnswer, ReplyTo, ShardAnswer, ShardRequest, ToConnection,
-};
+use crate::messages::{FromShard, ReplyTo, ShardAnswer, ShardMessage, ShardRequest, ToConnection};
 use crate::model::RequestError;
-use crate::stored::hello::Hello;
-use crate::stored::peer::{Holdings, PeerMessage, PinnedHead};
+use crate::partition::query::QueryAnswer;
+use crate::replication::{Holdings, PeerMessage, PinnedHead};
 
 /// Enough for variants that are chosen at random to all come up.
 const VALUES_PER_TYPE: usize = 3000;

@@ -8,16 +8,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use fnv::FnvHashMap;
 
 use super::send_buffer::SendBuffer;
-use crate::messages::fence_table::FenceTable;
-use crate::messages::internal::{ControllerMessage, Envelope, FromShard, ShardMessage};
+use crate::catalog::AdminRequest;
+use crate::messages::internal::Envelope;
 use crate::messages::remote::{Reply, RpcRequest};
 use crate::messages::{
-    AdminRequest, Next, Op, Outcome, Publish, ReplyTo, Requests, ToConnection, ToController,
-    ToShard,
+    ControllerMessage, FromShard, ReplyTo, ShardMessage, ToConnection, ToController, ToShard,
 };
 use crate::model::{
     ConnectionId, GroupId, GroupName, MemberId, Origin, PartitionId, RequestError, ShardId,
 };
+use crate::partition::deliver::Next;
+use crate::partition::publish::{FenceTable, Op, Outcome, Publish, Requests};
 
 /// The correlation ids that the router gives begin here, above those that a connection chooses.
 const FIRST_ID: u64 = 1 << 48;

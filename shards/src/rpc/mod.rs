@@ -27,13 +27,14 @@ use mortarmq_storage::Result;
 pub use self::rpc_server::RpcServer;
 use self::send_buffer::{SendBuffer, unpack};
 use self::session::{Link, Session};
+use crate::catalog::AdminRequest;
+use crate::cluster::{Map, Release};
 use crate::messages::driver::{Driver, NEVER_MS, Outbox};
-use crate::messages::internal::{ControllerMessage, Envelope};
+use crate::messages::internal::Envelope;
 use crate::messages::remote::{Reply, RpcClientMessage, RpcRequest};
-use crate::messages::{AdminRequest, ReplyTo, ToConnection, ToController};
-use crate::model::{ConnectionId, GroupName, Map, Now};
-use crate::stored::hello::Release;
-use crate::stored::peer::{BadFrame, Packet};
+use crate::messages::{ControllerMessage, ReplyTo, ToConnection, ToController};
+use crate::model::{ConnectionId, GroupName, Now};
+use crate::replication::{BadFrame, Packet};
 
 /// The key under which the controller's own messages travel. No connection has it.
 const CATALOG_LEADER: usize = usize::MAX - 2;

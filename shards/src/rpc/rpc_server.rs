@@ -6,13 +6,13 @@ use std::task::Context;
 use mortarmq_storage::Result;
 
 use super::send_buffer::{SendBuffer, unpack};
+use crate::cluster::Release;
 use crate::messages::driver::{Driver, NEVER_MS, Outbox};
 use crate::messages::internal::Envelope;
 use crate::messages::remote::{Reply, RpcRequest};
 use crate::messages::{Disconnect, ReplyTo};
 use crate::model::{GroupName, Now};
-use crate::stored::hello::Release;
-use crate::stored::peer::Packet;
+use crate::replication::Packet;
 
 pub struct RpcServer {
     /// The number that those executors have on their nodes.

@@ -14,7 +14,7 @@ use crate::messages::internal::Envelope;
 use crate::messages::remote::RpcRequest;
 use crate::messages::{ReplyTo, ToConnection};
 use crate::model::ConnectionId;
-use crate::stored::peer::{Packet, PeerMessage};
+use crate::replication::{Packet, PeerMessage};
 use crate::stored::{decode, encode};
 
 /// A packet takes no more messages once it is this large.

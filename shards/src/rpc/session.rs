@@ -6,9 +6,10 @@ use fnv::FnvHashMap;
 
 use super::in_flight::InFlight;
 use super::send_buffer::SendBuffer;
-use crate::messages::internal::{ControllerMessage, Envelope};
+use crate::catalog::AdminRequest;
+use crate::messages::internal::Envelope;
 use crate::messages::remote::{Reply, RpcRequest};
-use crate::messages::{AdminRequest, Disconnect, ReplyTo, ToController, ToShard};
+use crate::messages::{ControllerMessage, Disconnect, ReplyTo, ToController, ToShard};
 use crate::model::{ConnectionId, GroupName, RequestError};
 
 /// A message waits this long for a new leader, which is enough for an election. After that it is

@@ -4,16 +4,16 @@ use mortarmq_storage::record::{Batch, BatchHeader, PayloadWriter, batches};
 
 use super::session::WINDOW_BYTES;
 use super::*;
+use crate::cluster::{Lead, Tier};
 use crate::content::message::{Content, Position};
-use crate::messages::internal::ShardMessage;
-use crate::messages::{
-    CreditGrant, Event, Fetch, Next, Op, Outcome, Publish, Query, QueryAnswer, Requests, Run,
-    ShardAnswer, ShardRequest, Slice, Take, Taken, ToShard,
-};
-use crate::model::{
-    GroupId, Lead, MemberId, Origin, PartitionId, RequestError, ShardId, Tier, TopicId,
-};
-use crate::stored::peer::PeerMessage;
+use crate::messages::{Event, ShardAnswer, ShardMessage, ShardRequest, ToShard};
+use crate::model::{GroupId, MemberId, Origin, PartitionId, RequestError, ShardId, TopicId};
+use crate::partition::deliver::{CreditGrant, Next, Run};
+use crate::partition::fetch::{Fetch, Slice};
+use crate::partition::publish::{Op, Outcome, Publish, Requests};
+use crate::partition::query::{Query, QueryAnswer};
+use crate::queues::{Take, Taken};
+use crate::replication::PeerMessage;
 use crate::stored::{decode, encode};
 
 const SHARD: ShardId = ShardId(0);

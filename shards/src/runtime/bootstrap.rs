@@ -2,18 +2,21 @@
 
 use std::time::Duration;
 
+use super::core::Core;
 use super::data_dir::DataDir;
-use super::error::removed;
+use super::error::{NodeError, removed};
 use super::member_list::JOIN_NOTICE;
-use super::superblock::{Superblock, check_shards};
-use super::{Core, GroupName, NodeError, peers, raising, random, sleep};
-use crate::model::ShardId;
-use crate::model::bootstrap::{Identity, Phase, next};
-use crate::replica::Replica;
-use crate::runtime::Settings;
-use crate::stored::hello::{Hello, Lineage};
-use crate::stored::superblock::NodeFate;
-use crate::{FORMAT, new_cluster};
+use super::random::random;
+use super::settings::Settings;
+use super::superblock::check_shards;
+use super::timer::sleep;
+use super::{peers, raising};
+use crate::FORMAT;
+use crate::backup::new_cluster;
+use crate::cluster::{Hello, Identity, Lineage, Phase, next};
+use crate::model::{GroupName, ShardId};
+use crate::replication::Replica;
+use crate::stored::superblock::{NodeFate, Superblock};
 
 const PAUSE: Duration = Duration::from_millis(50);
 

@@ -14,16 +14,18 @@ use super::driver_task::{DriverTask, TaskHost};
 use super::inbox::Inbox;
 use super::peers::{LinkKind, Preamble};
 use super::replica_slot::ReplicaSlot;
-use super::{GroupName, NodeShared};
+use super::shared::NodeShared;
+use crate::catalog::{AdminAnswer, AdminRequest, CatalogSnapshot};
+use crate::cluster::{Health, Map, Phase};
 use crate::messages::driver::Driver;
-use crate::messages::internal::{ControllerMessage, Envelope, LifecycleCommand, ShardMessage};
+use crate::messages::internal::{Envelope, LifecycleCommand};
 use crate::messages::remote::{Reply, RpcClientMessage};
-use crate::messages::{AdminAnswer, AdminRequest, Event, ToConnection, ToController, ToShard};
-use crate::messages::{CatalogSnapshot, ReplyTo};
-use crate::model::bootstrap::Phase;
-use crate::model::report::{Filter, Report};
-use crate::model::{ConnectionId, Health, Map, Now, ShardId};
-use crate::replica::Background;
+use crate::messages::{
+    ControllerMessage, Event, ReplyTo, ShardMessage, ToConnection, ToController, ToShard,
+};
+use crate::model::{ConnectionId, GroupName, Now, ShardId};
+use crate::replication::Background;
+use crate::reports::{Filter, Report};
 use crate::rpc::RpcClient;
 
 /// Connection keys from this one up identify the reports that an executor itself waits for. No real
@@ -95,7 +97,7 @@ impl Core {
         let router = RpcClient::new(
             shared.settings.node_id,
             (index, index == shared.admin),
-            super::random(),
+            super::random::random(),
         );
         let core = Self(Rc::new(Inner {
             index,

@@ -6,17 +6,19 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::superblock::{COPIES, Superblock};
-use super::{GroupName, NodeError};
+use super::error::NodeError;
+use super::superblock::COPIES;
+use crate::model::GroupName;
+use crate::stored::superblock::Superblock;
 
 /// The file that is there while a backup is being restored.
-pub(super) const RESTORING: &str = "restoring";
+pub(crate) const RESTORING: &str = "restoring";
 
 /// How the name of a directory starts while it is being deleted.
 const DISCARDED: &str = "discarded-";
 
 /// Makes a directory and any above it, and syncs their parents so that they survive a crash.
-pub(super) fn create_durably(path: &Path) -> std::io::Result<()> {
+pub(crate) fn create_durably(path: &Path) -> std::io::Result<()> {
     let new: Vec<_> = path.ancestors().take_while(|path| !path.exists()).collect();
     fs::create_dir_all(path)?;
     new.iter()
@@ -51,7 +53,7 @@ impl DataDir {
     }
 
     /// Makes a directory if there is none, and locks it.
-    pub(super) fn create(path: &Path) -> Result<Self, NodeError> {
+    pub(crate) fn create(path: &Path) -> Result<Self, NodeError> {
         create_durably(path).map_err(NodeError::io("create", path))?;
         Self::lock(path)
     }
@@ -61,7 +63,7 @@ impl DataDir {
         self.path.join(group.to_string())
     }
 
-    pub(super) fn create_group(&self, group: GroupName) -> Result<PathBuf, NodeError> {
+    pub(crate) fn create_group(&self, group: GroupName) -> Result<PathBuf, NodeError> {
         let path = self.group(group);
         fs::create_dir_all(&path)
             .and_then(|()| self.lock.sync_all())
@@ -71,8 +73,10 @@ impl DataDir {
 
     /// Takes a group's directory away in one step, and says whether there was one.
     pub(super) fn discard(&self, group: GroupName) -> Result<bool, NodeError> {
-        let (path, aside) =
-            (self.group(group), self.path.join(format!("{DISCARDED}{:016x}", super::random())));
+        let (path, aside) = (
+            self.group(group),
+            self.path.join(format!("{DISCARDED}{:016x}", super::random::random())),
+        );
         match fs::rename(&path, aside).and_then(|()| self.lock.sync_all()) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(false),
             renamed => renamed.map_err(NodeError::io("remove", &path))?,
@@ -113,22 +117,22 @@ impl DataDir {
     }
 
     /// Whether a restore has begun here, and not ended.
-    pub(super) fn is_restoring(&self) -> bool {
+    pub(crate) fn is_restoring(&self) -> bool {
         self.path.join(RESTORING).exists()
     }
 
-    pub(super) fn set_restoring(&self, is_restoring: bool) -> Result<(), NodeError> {
+    pub(crate) fn set_restoring(&self, is_restoring: bool) -> Result<(), NodeError> {
         let path = self.path.join(RESTORING);
         let changed = if is_restoring { fs::write(&path, "") } else { fs::remove_file(&path) };
         changed.and_then(|()| self.lock.sync_all()).map_err(NodeError::io("write", &path))
     }
 
-    pub(super) fn has_logs(&self) -> bool {
+    pub(crate) fn has_logs(&self) -> bool {
         self.group(GroupName::Catalog).exists()
     }
 
     /// Removes the logs of a node that has never voted.
-    pub(super) fn clear(&self) -> Result<(), NodeError> {
+    pub(crate) fn clear(&self) -> Result<(), NodeError> {
         let shards = (0..crate::model::MAX_SHARDS)
             .map(|shard| GroupName::Shard(crate::model::ShardId(shard)));
         for path in shards
@@ -146,7 +150,7 @@ impl DataDir {
         Superblock::read(&self.path)
     }
 
-    pub(super) fn set_superblock(&self, superblock: &Superblock) -> Result<(), NodeError> {
+    pub(crate) fn set_superblock(&self, superblock: &Superblock) -> Result<(), NodeError> {
         let text = superblock.encode();
         let scratch = self.path.join("node.new");
         for name in COPIES {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::inbox::Inbox;
 use super::peers::{Arrival, Links};
-use super::{Sleep, sleep};
+use super::timer::{Sleep, sleep};
 use crate::messages::driver::{Driver, Outbox};
 use crate::messages::internal::Envelope;
 use crate::model::Now;

@@ -7,12 +7,18 @@ use std::time::Duration;
 
 use mortarmq_storage::disk::{BLOCK_BYTES, DirectDisk};
 
-use super::core::{Parcel, RpcServerTask};
-use super::peers::{LinkKind, Links};
-use super::{Core, GroupName, NodeError, bootstrap, peers, random, sleep};
-use crate::controller::{Controller, DiskLimits, NodeOptions};
-use crate::messages::internal::{ControllerMessage, Envelope};
-use crate::replica::ReplicaOptions;
+use super::bootstrap;
+use super::core::{Core, Parcel, RpcServerTask};
+use super::error::NodeError;
+use super::peers::{self, LinkKind, Links};
+use super::random::random;
+use super::timer::sleep;
+use crate::cluster::{DiskLimits, NodeOptions};
+use crate::controller::Controller;
+use crate::messages::ControllerMessage;
+use crate::messages::internal::Envelope;
+use crate::model::GroupName;
+use crate::replication::ReplicaOptions;
 use crate::rpc::RpcServer;
 use crate::stored::superblock::NodeFate;
 

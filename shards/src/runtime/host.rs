@@ -6,7 +6,8 @@ use std::path::Path;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 
-use super::{DataDir, NodeError};
+use super::data_dir::DataDir;
+use super::error::NodeError;
 
 /// Glommio refuses to start with less.
 const MEMLOCK_MIN_BYTES: u64 = 512 << 10;

@@ -8,12 +8,14 @@ use mortarmq_storage::disk::DirectDisk;
 use mortarmq_storage::record::Batch;
 use mortarmq_storage::{Error, Log, OnDamage, Options, Range};
 
-use super::{DataDir, GroupName, NodeError, host};
-use crate::model::bootstrap::Phase;
-use crate::model::{PartitionId, Policy, ShardId};
-use crate::replica::{Machine, restore};
+use super::data_dir::DataDir;
+use super::error::NodeError;
+use super::host;
+use crate::catalog::Catalog;
+use crate::cluster::Phase;
+use crate::model::{GroupName, PartitionId, Policy, ShardId};
+use crate::replication::{Machine, restore};
 use crate::shard::Shard;
-use crate::state::catalog::Catalog;
 
 /// What a walk comes across.
 #[allow(missing_docs, reason = "the variants' comments describe their fields")]

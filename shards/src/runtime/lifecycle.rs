@@ -5,12 +5,16 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::core::Core;
+use super::error::NodeError;
 use super::peers::{self, LinkKind};
 use super::replica_slot::ReplicaSlot;
-use super::{Core, NodeError, sleep};
-use crate::messages::internal::{ControllerMessage, Envelope, LifecycleCommand};
-use crate::model::{GroupName, Members, Policy, ShardId};
-use crate::replica::Replica;
+use super::timer::sleep;
+use crate::cluster::Members;
+use crate::messages::ControllerMessage;
+use crate::messages::internal::{Envelope, LifecycleCommand};
+use crate::model::{GroupName, Policy, ShardId};
+use crate::replication::Replica;
 use crate::shard::{ReplicatedShard, Shard};
 
 impl Core {
@@ -62,7 +66,7 @@ impl Core {
             (GroupName::Shard(shard), &self.0.shared.settings, self.shard_count());
         let (disk, cpu) = (self.disk(group)?, settings.cores[usize::from(self.index())]);
         let options =
-            crate::replica::ReplicaOptions { members, ..self.replica_options(group, shards) };
+            crate::replication::ReplicaOptions { members, ..self.replica_options(group, shards) };
         let driver =
             ReplicatedShard::open(disk.clone(), options, (shard, shards), settings.policy, cpu)
                 .await?;

@@ -4,8 +4,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, PoisonError, RwLock};
 
-use super::Superblock;
-use crate::model::Members;
+use crate::cluster::Members;
+use crate::stored::superblock::Superblock;
 
 /// The warning for a node that would bootstrap a second cluster if it lost its data.
 pub const JOIN_NOTICE: &str = "has neither `peers` nor `join`, so with an empty data_dir it would form a \

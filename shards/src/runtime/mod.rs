@@ -1,6 +1,5 @@
 //! Runs a node on pinned glommio executors. This is the only part of the crate that does I/O.
 
-pub mod backup;
 mod bootstrap;
 mod core;
 mod data_dir;
@@ -35,16 +34,15 @@ use nix::unistd::Pid;
 
 pub use self::core::Core;
 pub use self::data_dir::DataDir;
+pub(crate) use self::data_dir::{RESTORING, create_durably};
 pub use self::error::NodeError;
 pub use self::member_list::{JOIN_NOTICE, MemberList};
 use self::peers::{Contact, Contacts};
 pub use self::peers::{Secret, Secrets};
-use self::random::random;
+pub(crate) use self::random::random;
 pub use self::settings::{BoxedStream, Cluster, Duplex, Settings, Tls};
 use self::shared::NodeShared;
-pub use self::superblock::Superblock;
 pub use self::timer::{Sleep, sleep};
-use crate::model::GroupName;
 
 /// How many batches of messages a channel between two executors holds.
 const CHANNEL_BATCHES: usize = 64;

@@ -7,8 +7,11 @@ use std::time::Duration;
 
 use mortarmq_storage::FORMAT;
 
-use super::{Core, NodeError, peers, sleep};
-use crate::model::MemberPhase;
+use super::core::Core;
+use super::error::NodeError;
+use super::peers;
+use super::timer::sleep;
+use crate::cluster::MemberPhase;
 
 const PAUSE: Duration = Duration::from_millis(25);
 /// How many rounds pass between two lines in the log.

@@ -4,7 +4,8 @@ use std::cell::Cell;
 
 use super::driver_task::DriverTask;
 use super::inbox::Inbox;
-use crate::messages::internal::{LifecycleCommand, ShardMessage};
+use crate::messages::ShardMessage;
+use crate::messages::internal::LifecycleCommand;
 
 #[derive(Default)]
 pub(super) struct ReplicaSlot {

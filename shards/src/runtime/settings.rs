@@ -8,10 +8,12 @@ use std::sync::Arc;
 use futures_lite::future::BoxedLocal;
 use futures_lite::{AsyncRead, AsyncWrite};
 
+use super::descriptors::Descriptors;
+use super::member_list::MemberList;
+use super::peers::Secrets;
+use super::random::random;
+use crate::cluster::Identity;
 use crate::model::Policy;
-use crate::model::bootstrap::Identity;
-use crate::runtime::descriptors::Descriptors;
-use crate::runtime::{MemberList, Secrets, random};
 
 /// Where a node runs and keeps its data.
 #[derive(Clone)]

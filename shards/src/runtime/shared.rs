@@ -7,10 +7,13 @@ use std::time::Instant;
 
 use futures_util::task::AtomicWaker;
 
+use super::data_dir::DataDir;
+use super::error::NodeError;
 use super::peers::Contacts;
+use super::settings::Settings;
 use super::watchdog::Watchdog;
-use super::{DataDir, NodeError, Settings, Superblock};
-use crate::model::bootstrap::Phase;
+use crate::cluster::Phase;
+use crate::stored::superblock::Superblock;
 
 pub(super) struct NodeShared {
     pub settings: Settings,

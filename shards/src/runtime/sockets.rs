@@ -9,7 +9,7 @@ use glommio::net::TcpStream;
 use nix::errno::Errno;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
-use super::sleep;
+use super::timer::sleep;
 
 /// Binds a port. Glommio's own `bind` would let a second broker share it in silence.
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {

@@ -5,12 +5,9 @@ use std::path::Path;
 
 use mortarmq_storage::{Error, FORMAT};
 
-use super::NodeError;
-use super::error::removed;
-use crate::model::Members;
-use crate::model::bootstrap::Phase;
-use crate::stored::superblock::NodeFate;
-pub use crate::stored::superblock::Superblock;
+use super::error::{NodeError, removed};
+use crate::cluster::{Members, Phase};
+use crate::stored::superblock::{NodeFate, Superblock};
 
 pub(super) const COPIES: [&str; 2] = ["node.a", "node.b"];
 

@@ -10,13 +10,16 @@ use mortarmq_storage::record::{Batch, BatchHeader, PayloadWriter, Record, batche
 use mortarmq_storage::{Entry, HardState, Log, OnDamage, Options};
 
 use super::leadership::Leadership;
-use super::proposal::Proposal;
+use super::record::{Command, ControlRecord, CursorKey};
+use super::state::ShardState;
+use crate::cluster::Tier;
 use crate::content::message::{Content, origins};
-use crate::messages::internal::{Envelope, Subscriber};
-use crate::messages::{CreditGrant, Event, Op, Outcome, Publish, Requests, ToConnection};
-use crate::model::{ConnectionId, GroupId, MemberId, Origin, PartitionId, Start, Tier, TopicId};
-pub use crate::replica::fixtures::at;
-use crate::state::{Command, ControlRecord, CursorKey, ShardState};
+use crate::messages::internal::Envelope;
+use crate::messages::{Event, Subscriber, ToConnection};
+use crate::model::{ConnectionId, GroupId, MemberId, Origin, PartitionId, TopicId};
+use crate::partition::deliver::{CreditGrant, Start};
+use crate::partition::publish::{Op, Outcome, Proposal, Publish, Requests};
+use crate::replication::fixtures::at;
 use crate::stored::decode;
 
 pub const TOPIC: TopicId = TopicId(1);

@@ -1,6 +1,7 @@
 //! Whether a shard can commit, and if not, which error says why.
 
-use crate::model::{Reason, RequestError, Tier};
+use crate::cluster::{Reason, Tier};
+use crate::model::RequestError;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum LeaderPhase {

@@ -1,8 +1,10 @@
 //! The messages that a shard has yet to send, in order.
 
-use crate::messages::internal::{ControllerMessage, Envelope, FromReplica, FromShard};
+use crate::messages::internal::Envelope;
 use crate::messages::remote::Reply;
-use crate::messages::{ReplyTo, ShardAnswer, ToConnection};
+use crate::messages::{
+    ControllerMessage, FromReplica, FromShard, ReplyTo, ShardAnswer, ToConnection,
+};
 use crate::model::{ConnectionId, RequestError, ShardId};
 
 #[derive(Debug)]

@@ -5,14 +5,15 @@ mod scheduling;
 use bytes::Bytes;
 use mortarmq_storage::{Entry, Error, Log, Range};
 
-use super::Shard;
 use super::fixtures::{PARTITION, TOPIC, append, commands, empty_log, outcomes, publishes};
-use crate::messages::internal::ShardMessage;
-use crate::messages::{Outcome, ToShard};
-use crate::model::{Policy, RequestError, ShardId, TopicLimits, WhenFull};
-use crate::new_cluster::TERM_MARGIN;
-use crate::replica::Machine;
-use crate::state::Command;
+use super::machine::Shard;
+use super::record::Command;
+use crate::backup::TERM_MARGIN;
+use crate::catalog::settings::{TopicLimits, WhenFull};
+use crate::messages::{ShardMessage, ToShard};
+use crate::model::{Policy, RequestError, ShardId};
+use crate::partition::publish::Outcome;
+use crate::replication::Machine;
 
 struct Rig {
     shard: Shard,
@@ -28,7 +29,7 @@ impl Rig {
     fn serving_on(log: Log) -> Self {
         let shard = Shard::new(ShardId(0), Policy::default(), 1 << 20, 0);
         let mut rig = Self { shard, log, index: 0 };
-        rig.shard.set_tier(crate::model::Tier::Healthy);
+        rig.shard.set_tier(crate::cluster::Tier::Healthy);
         rig.shard.lead(1);
         rig.commit();
         rig.shard.handle(ShardMessage::Commands(1, commands()));

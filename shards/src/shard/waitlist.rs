@@ -8,9 +8,9 @@ use std::collections::VecDeque;
 
 use fnv::{FnvHashMap, FnvHashSet};
 
-use crate::messages::internal::ShardMessage;
-use crate::messages::{Disconnect, Requests, ShardRequest, ToShard};
+use crate::messages::{Disconnect, ShardMessage, ShardRequest, ToShard};
 use crate::model::{ConnectionId, MemberId, TopicId};
+use crate::partition::publish::Requests;
 
 /// Its methods take `applied`, the serial of the last command that the shard has applied.
 #[derive(Debug, Default)]

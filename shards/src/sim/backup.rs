@@ -13,12 +13,11 @@ use super::node::Node;
 use super::oracle::Promises;
 use super::settings::{STEP_MS, groups};
 use super::world::World;
+use crate::backup::{ClusterSnapshot, TERM_MARGIN, restore_log};
+use crate::catalog::Catalog;
+use crate::cluster::{Identity, Phase};
 use crate::model::ShardId;
-use crate::model::bootstrap::{Identity, Phase};
-use crate::new_cluster::{TERM_MARGIN, restore_log};
-use crate::state::ShardState;
-use crate::state::catalog::Catalog;
-use crate::stored::backup::ClusterSnapshot;
+use crate::shard::ShardState;
 use crate::stored::decode;
 use crate::stored::superblock::Superblock;
 

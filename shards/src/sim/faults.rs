@@ -3,7 +3,7 @@
 use super::calls::End;
 use super::damage::Damage;
 use super::world::World;
-use crate::model::Role;
+use crate::cluster::Role;
 
 pub const HOUR_MS: i64 = 3_600_000;
 

@@ -7,7 +7,7 @@ use super::limp::Limp;
 use super::node::Node;
 use super::settings::{FAULTS_MS, RECOVERY_MS, SHARDS, STEP_MS};
 use super::world::{Phase, Tally, World};
-use crate::model::Role;
+use crate::cluster::Role;
 use crate::stored::superblock::Superblock;
 
 /// How often the operator of a ruined cluster looks for what to salvage.

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::node::Node;
 use super::world::World;
-use crate::model::{GroupName, Role};
+use crate::cluster::Role;
+use crate::model::GroupName;
 
 /// How long the others get to notice, and to commit a few messages.
 const PATIENCE_MS: u64 = 30_000;

@@ -1,9 +1,10 @@
 //! Whether the nodes are what their member list says that they should be.
 
 use super::node::Node;
-use crate::model::placement::{self, Site};
-use crate::model::{GroupName, Member, MemberPhase, Members, ShardId};
-use crate::replica::Replica;
+use crate::cluster::placement::{self, Site};
+use crate::cluster::{Member, MemberPhase, Members};
+use crate::model::{GroupName, ShardId};
+use crate::replication::Replica;
 
 /// The newest member list that any node has.
 pub fn newest(nodes: &[Node]) -> Members {

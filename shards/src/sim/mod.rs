@@ -3,34 +3,34 @@
 //! Its clients are in the broker's crate, with the sessions that they speak to.
 
 // What everything here agrees on.
-mod settings;
-pub mod workload;
-
-// The network, and a node.
-mod calls;
-mod network;
-mod node;
-mod process;
-mod replica_slot;
-mod slot;
-
-// What clients were told, and the checks against it.
-mod membership;
-mod oracle;
-mod plans;
-mod streams;
-mod writes;
-
-// The cluster, and what happens to it.
 mod backup;
+mod calls;
 mod damage;
 mod faults;
 mod history;
 mod limp;
+mod membership;
+mod network;
+mod node;
+mod oracle;
+mod plans;
+mod process;
+mod replica_slot;
+mod settings;
+mod slot;
+mod streams;
+pub mod workload;
 mod world;
+mod writes;
 
 pub use self::backup::Backup;
 pub use self::history::History;
 pub use self::node::Node;
 pub use self::settings::{SHARDS, peer_address, policy};
 pub use self::world::{Recruitment, Tally, World};
+
+// The network, and a node.
+
+// What clients were told, and the checks against it.
+
+// The cluster, and what happens to it.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::calls::{Calls, End};
 use crate::model::GroupName;
-use crate::stored::peer::Packet;
+use crate::replication::Packet;
 
 /// From a node, to a node, for a Raft group.
 type Link = (u64, u64, GroupName);

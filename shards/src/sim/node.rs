@@ -12,17 +12,16 @@ use super::network::Network;
 use super::process::{Process, Turn};
 use super::settings::{SHARDS, groups, peer_address, policy};
 use super::slot::nudge;
-use crate::controller::{Controller, DiskLimits, NodeOptions};
-use crate::messages::internal::{Broadcast, ControllerMessage, Envelope, LifecycleCommand};
+use crate::backup::new_cluster;
+use crate::catalog::Catalog;
+use crate::cluster::{DiskLimits, Health, Identity, Member, Members, NodeOptions, Phase, Release};
+use crate::controller::Controller;
+use crate::messages::internal::{Broadcast, Envelope, LifecycleCommand};
 use crate::messages::remote::{Reply, RpcClientMessage};
-use crate::messages::{Event, ToConnection, ToController, ToShard};
-use crate::model::bootstrap::{Identity, Phase};
-use crate::model::{ConnectionId, GroupName, Health, Member, Members, Now, ShardId};
-use crate::new_cluster;
-use crate::replica::{Background, Replica, ReplicaOptions, Task};
+use crate::messages::{ControllerMessage, Event, ToConnection, ToController, ToShard};
+use crate::model::{ConnectionId, GroupName, Now, ShardId};
+use crate::replication::{Background, Replica, ReplicaOptions, Task};
 use crate::shard::Shard;
-use crate::state::catalog::Catalog;
-use crate::stored::hello::Release;
 use crate::stored::superblock::Superblock;
 
 /// Small enough that a short run rotates, reclaims and repacks, and reads from the disk.

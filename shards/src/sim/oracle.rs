@@ -13,11 +13,12 @@ use super::workload::{
     value,
 };
 use super::writes::Writes;
-use crate::model::{Origin, PartitionId, TopicId};
-
 use crate::content::kafka::as_native;
 use crate::content::message::Messages;
-use crate::state::{Bucket, Partition, ShardState, Slot};
+use crate::model::{Origin, PartitionId, TopicId};
+use crate::partition::Partition;
+use crate::partition::schedule::{Bucket, Slot};
+use crate::shard::ShardState;
 
 /// A partition's number, and a sequence.
 type Position = (u16, u64);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::workload::DELAYS_MS;
-use crate::state::Partition;
+use crate::partition::Partition;
 
 #[derive(Clone, Copy, Debug)]
 struct Job {

@@ -8,11 +8,11 @@ use super::calls::End;
 use super::network::{Arrival, Network};
 use super::replica_slot::ReplicaSlot;
 use super::slot::Slot;
+use crate::cluster::Release;
 use crate::controller::Controller;
 use crate::messages::internal::Envelope;
 use crate::model::{GroupName, Now, ShardId};
 use crate::rpc::{RpcClient, RpcServer};
-use crate::stored::hello::Release;
 
 /// The node, the moment, and the outside world.
 pub struct Turn<'a> {

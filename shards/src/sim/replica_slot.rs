@@ -9,9 +9,10 @@ use mortarmq_storage::disk::SimDisk;
 use super::settings::policy;
 use super::slot::{Slot, nudge};
 use crate::messages::driver::{Driver, Outbox};
-use crate::messages::internal::{ControllerMessage, Envelope, LifecycleCommand, ShardMessage};
+use crate::messages::internal::{Envelope, LifecycleCommand};
+use crate::messages::{ControllerMessage, ShardMessage};
 use crate::model::{Now, ShardId};
-use crate::replica::{Replica, ReplicaOptions, Task};
+use crate::replication::{Replica, ReplicaOptions, Task};
 use crate::shard::{ReplicatedShard, Shard};
 
 #[derive(Default)]

@@ -9,10 +9,10 @@ use std::task::{Context, Poll, Wake, Waker};
 use mortarmq_storage::Result;
 
 use super::network::Arrival;
+use crate::cluster::Release;
 use crate::messages::driver::{Driver, Outbox};
 use crate::model::Now;
-use crate::replica::Task;
-use crate::stored::hello::Release;
+use crate::replication::Task;
 
 struct Flag(AtomicBool);
 

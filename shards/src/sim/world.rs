@@ -9,8 +9,9 @@ use super::network::Network;
 use super::node::Node;
 use super::oracle::{Oracle, describe};
 use super::settings::STEP_MS;
-use crate::model::{GroupName, MemberPhase, Members, PartitionId, Tier};
-use crate::replica::Replica;
+use crate::cluster::{MemberPhase, Members, Tier};
+use crate::model::{GroupName, PartitionId};
+use crate::replication::Replica;
 use crate::stored::encode;
 use crate::stored::superblock::Superblock;
 

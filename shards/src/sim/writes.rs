@@ -8,7 +8,7 @@ use mortarmq_storage::Log;
 use crate::content::kafka::as_native;
 use crate::content::message::Messages;
 use crate::model::PartitionId;
-use crate::state::ShardState;
+use crate::shard::ShardState;
 
 /// A key and its value. An empty value deletes the key.
 type Write = (u8, Vec<u8>);

@@ -1,26 +1,15 @@
-//! Every byte that a node stores or sends to another, apart from messages and the log's own
-//! framing.
+//! What all stored bytes have in common. A type's own layout stands beside the type, or in the
+//! `stored.rs` of its folder.
 //!
 //! Only the newest format is written. `old` reads what earlier ones wrote, and `golden` pins the
 //! bytes of each. A record that a release has stored keeps its number, its fields and its effect,
 //! since replicas replay such records from different checkpoints. To change one, give the new
 //! record a new number.
 
-pub mod backup;
-mod catalog;
-pub(crate) mod entry;
 #[cfg(test)]
 mod golden;
-pub(crate) mod hello;
-mod limits;
-mod members;
-mod old;
-pub mod peer;
-mod queues;
-mod shard;
-pub(crate) mod superblock;
-mod tables;
-mod window;
+pub(crate) mod old;
+pub mod superblock;
 
 use bytes::Bytes;
 pub(crate) use mortarmq_storage::layout::decode;
@@ -74,12 +63,12 @@ pub(crate) fn encode(value: &impl Serialize) -> Bytes {
     layout::encode(value, Vec::new()).into()
 }
 
-fn encode_state(state: &impl Serialize) -> Bytes {
+pub(crate) fn encode_state(state: &impl Serialize) -> Bytes {
     layout::encode(&(FORMAT, state), STATE_MARK.to_vec()).into()
 }
 
 /// The reverse of [`encode_state`]. No bytes stand for the state before the first entry.
-fn decode_state<State: DeserializeOwned + Default>(
+pub(crate) fn decode_state<State: DeserializeOwned + Default>(
     bytes: &[u8],
     read_old: fn(&[u8]) -> Option<State>,
 ) -> Option<State> {

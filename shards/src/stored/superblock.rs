@@ -7,11 +7,8 @@
 use mortarmq_storage::{FORMAT, layout};
 use serde::{Deserialize, Serialize};
 
-use super::hello::Lineage;
 use super::{decode, encode};
-
-use crate::model::Members;
-use crate::model::bootstrap::{Identity, Phase};
+use crate::cluster::{Identity, Lineage, Members, Phase};
 
 const MAGIC: &str = "MORTNODE";
 

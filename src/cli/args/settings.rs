@@ -2,7 +2,7 @@
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
-use mortarmq_shards::model::settings::{self, Unit};
+use mortarmq_shards::catalog::settings::{self, Unit};
 use serde_json::{Value, json};
 
 use crate::cli::units::{self, Setting};

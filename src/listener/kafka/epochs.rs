@@ -5,8 +5,8 @@
 //! back if need be.
 
 use mortarmq_shards::content::kafka::set_leader_epoch;
-use mortarmq_shards::messages::Slice;
-use mortarmq_shards::model::Forks;
+use mortarmq_shards::partition::Forks;
+use mortarmq_shards::partition::fetch::Slice;
 
 use super::fault::{Code, Outcome};
 use super::port::Port;

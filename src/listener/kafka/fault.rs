@@ -1,7 +1,7 @@
 //! Kafka's error codes, and how the broker's errors map to them.
 
 use mortarmq_shards::content::kafka::BadBatch;
-use mortarmq_shards::groups::GroupError;
+use mortarmq_shards::groups::messages::GroupError;
 use mortarmq_shards::model::{Limit, RequestError};
 
 use super::codec::Writer;

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use mortarmq_shards::messages::{
-    CatalogSnapshot, Fetch, Query, Slice, ToConnection, ToShard, Topic,
-};
+use mortarmq_shards::catalog::{CatalogSnapshot, Topic};
+use mortarmq_shards::messages::{ToConnection, ToShard};
 use mortarmq_shards::model::names::OFFSETS_TOPIC;
 use mortarmq_shards::model::{PartitionId, RequestError, ShardId};
+use mortarmq_shards::partition::fetch::{Fetch, Slice};
+use mortarmq_shards::partition::query::Query;
 
 use super::apis::internal;
 use super::codec::ByTopic;

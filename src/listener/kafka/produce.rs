@@ -3,9 +3,10 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use futures_util::FutureExt;
+use mortarmq_shards::catalog::AdminRequest;
 use mortarmq_shards::content::kafka::{Producer, RecordBatch};
-use mortarmq_shards::messages::{AdminRequest, Op, Publish, Requests};
 use mortarmq_shards::model::{Origin, RequestError, ShardId};
+use mortarmq_shards::partition::publish::{Op, Publish, Requests};
 
 use super::apis::message_max_bytes;
 use super::codec::{ByName, ByTopic, Parsed, Reader};

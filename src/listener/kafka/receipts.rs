@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use mortarmq_shards::messages::{self, ToShard};
+use mortarmq_shards::messages::ToShard;
 use mortarmq_shards::model::ShardId;
 
 use super::codec::ByName;
@@ -74,7 +74,11 @@ impl Receipts {
         self.pending.push_back(PendingProduce { header, is_answered, topics, shards, bytes });
     }
 
-    pub fn receive(&mut self, shard: ShardId, outcomes: Vec<messages::Outcome>) {
+    pub fn receive(
+        &mut self,
+        shard: ShardId,
+        outcomes: Vec<mortarmq_shards::partition::publish::Outcome>,
+    ) {
         let pending = self.pending.iter_mut().find(|request| request.shards.contains(&shard));
         let pending = pending.expect("a shard answers each request once");
         pending.shards.retain(|other| *other != shard);
@@ -84,10 +88,12 @@ impl Receipts {
         );
         for ((_, receipt), outcome) in awaited.zip(outcomes) {
             *receipt = match outcome {
-                messages::Outcome::Appended { first, trimmed } => {
+                mortarmq_shards::partition::publish::Outcome::Appended { first, trimmed } => {
                     Ok(BatchReceipt::Stored(first as i64 - 1, trimmed as i64))
                 }
-                messages::Outcome::Refused(error) => Err(Fault::of_partition(error)),
+                mortarmq_shards::partition::publish::Outcome::Refused(error) => {
+                    Err(Fault::of_partition(error))
+                }
                 other => unreachable!("{other:?} does not answer a batch"),
             };
         }

@@ -5,8 +5,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mortarmq_shards::messages::{Outcome, ToConnection};
+use mortarmq_shards::messages::ToConnection;
 use mortarmq_shards::model::{ConnectionId, RequestError};
+use mortarmq_shards::partition::publish::Outcome;
 
 use super::apis;
 use super::codec::{Malformed, Parsed};

@@ -8,8 +8,10 @@ use mortarmq::protocol::{
     DeclareOptions, Declared, ErrorCode, NameError, validate_existing, validate_lookup,
     validate_topic,
 };
-use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Joined, QueryAnswer, ToConnection};
+use mortarmq_shards::catalog::{AdminAnswer, AdminRequest, Joined};
+use mortarmq_shards::messages::ToConnection;
 use mortarmq_shards::model::{RequestError, Route};
+use mortarmq_shards::partition::query::QueryAnswer;
 
 use crate::auth::Grant;
 use crate::commands::Rejected;

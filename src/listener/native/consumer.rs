@@ -9,10 +9,11 @@ use mortarmq::protocol::{
     self, Ack, DeliveryRef, ErrorCode, MemberState, Nack, NackReason, Op, Reply, Request,
     Subscribe, Subscribed, validate_group,
 };
-use mortarmq_shards::messages::{
-    AckKind, AdminRequest, Joined, Notice, ToConnection, ToController,
-};
-use mortarmq_shards::model::{ConnectionId, MemberId, RequestError, Route, Start};
+use mortarmq_shards::catalog::{AdminRequest, Joined};
+use mortarmq_shards::messages::{ToConnection, ToController};
+use mortarmq_shards::model::{ConnectionId, MemberId, RequestError, Route};
+use mortarmq_shards::partition::deliver::{Notice, Start};
+use mortarmq_shards::partition::publish::AckKind;
 
 use super::credit::window;
 use super::notices::Notices;

@@ -1,7 +1,7 @@
 //! A subscription's window: what is in flight, and when ended deliveries give their credit back.
 
 use mortarmq::protocol::CreditWindow;
-use mortarmq_shards::model::Window;
+use mortarmq_shards::partition::deliver::Window;
 
 // The credit of ended deliveries is returned in batches, so that credit grants are not tiny: at
 // this many messages, this many bytes or this age, or sooner if the window is nearly used up.

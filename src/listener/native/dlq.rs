@@ -2,9 +2,9 @@
 //! made it stand alone.
 
 use mortarmq::protocol::{ErrorCode, Publish};
-use mortarmq_shards::content::letter::original;
 use mortarmq_shards::content::message::Content;
 use mortarmq_shards::model::{DedupId, Origin};
+use mortarmq_shards::partition::deliver::letter::original;
 
 use crate::commands::Rejected;
 

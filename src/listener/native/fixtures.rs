@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use mortarmq::protocol::{ANY_PARTITION, Frame, Publish, PublishOptions, Reply, Response};
-use mortarmq_shards::messages::{
-    AdminAnswer, AdminRequest, Catalog, CatalogSnapshot, Joined, Notice, NoticeKind, Outcome,
-    ToConnection, ToController, Topic,
+use mortarmq_shards::catalog::{
+    AdminAnswer, AdminRequest, Catalog, CatalogSnapshot, Joined, Topic,
 };
-use mortarmq_shards::model::{
-    ConnectionId, GroupId, Health, Keys, MemberId, Role, Route, ShardId, Tier, TopicId,
-};
+use mortarmq_shards::cluster::{Health, Role, Tier};
+use mortarmq_shards::messages::{ToConnection, ToController};
+use mortarmq_shards::model::{ConnectionId, GroupId, MemberId, Route, ShardId, TopicId};
+use mortarmq_shards::partition::deliver::{Notice, NoticeKind};
+use mortarmq_shards::partition::publish::{Keys, Outcome};
 
 use crate::auth::Token;
 use crate::listener::session::budget::Account;

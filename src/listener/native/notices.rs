@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use mortarmq_shards::messages::Notice;
+use mortarmq_shards::partition::deliver::Notice;
 
 /// Clients need not answer notices, so beyond this many the oldest is forgotten.
 const OPEN_MAX: usize = 8192;

@@ -2,10 +2,9 @@
 
 use mortarmq::protocol::{self, ANY_PARTITION, ErrorCode, Op, Publish, PublishOptions};
 use mortarmq_shards::content::message::Content;
-use mortarmq_shards::messages::{Extras, Fence, Query, QueryAnswer};
-use mortarmq_shards::model::{
-    DedupId, KeyEvent, Origin, PartitionId, RequestError, Route, TopicId,
-};
+use mortarmq_shards::model::{DedupId, Origin, PartitionId, RequestError, Route, TopicId};
+use mortarmq_shards::partition::publish::{Extras, Fence, KeyEvent};
+use mortarmq_shards::partition::query::{Query, QueryAnswer};
 
 use super::dlq;
 use super::replies::Replies;

@@ -6,8 +6,9 @@ use std::collections::VecDeque;
 use mortarmq::protocol::{
     self, DURABILITY_QUORUM, ErrorCode, KeyHash, Op, Published, PublishedOptions, Reply,
 };
-use mortarmq_shards::messages::Outcome;
-use mortarmq_shards::model::{ConnectionId, RequestError, ShardId, Tier};
+use mortarmq_shards::cluster::Tier;
+use mortarmq_shards::model::{ConnectionId, RequestError, ShardId};
+use mortarmq_shards::partition::publish::Outcome;
 
 use crate::commands::Rejected;
 use crate::listener::session::context::Context;

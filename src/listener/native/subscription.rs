@@ -10,12 +10,11 @@ use fnv::FnvHashMap;
 use mortarmq::protocol::{
     self, CreditMode, CreditWindow, DeliveryRef, Headers, Msg, MsgOptions, Response,
 };
-use mortarmq_shards::messages::{
-    AckKind, CreditGrant, Disposition, Joined, Next, Notice, NoticeKind, Run, ToController, ToShard,
-};
-use mortarmq_shards::model::{
-    ConnectionId, MemberId, Origin, PartitionId, RequestError, ShardId, Window,
-};
+use mortarmq_shards::catalog::Joined;
+use mortarmq_shards::messages::{ToController, ToShard};
+use mortarmq_shards::model::{ConnectionId, MemberId, Origin, PartitionId, RequestError, ShardId};
+use mortarmq_shards::partition::deliver::{CreditGrant, Next, Notice, NoticeKind, Run, Window};
+use mortarmq_shards::partition::publish::{AckKind, Disposition};
 
 use super::credit::{Credit, window};
 use crate::listener::session::budget::Account;

@@ -5,10 +5,10 @@ use mortarmq::protocol::{
     DeliveryRef, Heartbeat, MemberState, NoticeKind, Pull, Request, Start, Subscribe,
     SubscribeOptions, Subscribed, VERSION,
 };
-use mortarmq_shards::messages::{
-    AdminAnswer, Catalog, CatalogSnapshot, Next, ToConnection, ToController, ToShard,
-};
+use mortarmq_shards::catalog::{AdminAnswer, Catalog, CatalogSnapshot};
+use mortarmq_shards::messages::{ToConnection, ToController, ToShard};
 use mortarmq_shards::model::ShardId;
+use mortarmq_shards::partition::deliver::Next;
 
 use super::fixtures::{
     ID, MEMBER, catalog, context, describe, joined, publish, revoke, route, snapshot, stored,

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use mortarmq_shards::messages::CatalogSnapshot;
+use mortarmq_shards::catalog::CatalogSnapshot;
 
 /// The snapshot is behind an `Rc`, so that taking it touches no memory that other cores write.
 #[derive(Default)]

@@ -4,8 +4,9 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
+use mortarmq_shards::cluster::{Health, Map};
 use mortarmq_shards::messages::{Event, ToConnection};
-use mortarmq_shards::model::{ConnectionId, Health, Map};
+use mortarmq_shards::model::ConnectionId;
 
 use super::budget::Budget;
 use super::catalog::LocalCatalog;

@@ -4,8 +4,9 @@
 use std::rc::Rc;
 
 use fnv::FnvHashMap;
-use mortarmq_shards::messages::CatalogSnapshot;
-use mortarmq_shards::model::{Keys, RequestError, Route};
+use mortarmq_shards::catalog::CatalogSnapshot;
+use mortarmq_shards::model::{RequestError, Route};
+use mortarmq_shards::partition::publish::Keys;
 
 use super::catalog::LocalCatalog;
 
@@ -81,7 +82,7 @@ impl RoundRobin {
 
 #[cfg(test)]
 mod tests {
-    use mortarmq_shards::messages::Catalog;
+    use mortarmq_shards::catalog::Catalog;
     use mortarmq_shards::model::ShardId;
 
     use super::*;

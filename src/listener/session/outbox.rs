@@ -8,11 +8,10 @@ use std::sync::Arc;
 use futures_util::future::LocalBoxFuture;
 
 use mortarmq_shards::content::message::Content;
-use mortarmq_shards::messages::{
-    self, Disposition, Extras, Op, Outcome, Requests, ToController, ToShard,
-};
-use mortarmq_shards::model::report::{Filter, Report};
+use mortarmq_shards::messages::{ToController, ToShard};
 use mortarmq_shards::model::{ConnectionId, Origin, PartitionId, ShardId};
+use mortarmq_shards::partition::publish::{Disposition, Extras, Op, Outcome, Requests};
+use mortarmq_shards::reports::{Filter, Report};
 
 pub enum Outgoing {
     Shard(ShardId, ToShard),
@@ -65,7 +64,8 @@ impl Outbox {
             batch.contents.reserve(share_bytes);
         }
         let content_bytes = content.encode(&mut batch.contents);
-        let publish = messages::Publish { partition, origin, content_bytes };
+        let publish =
+            mortarmq_shards::partition::publish::Publish { partition, origin, content_bytes };
         batch.ops.push(extras.map_or(Op::Publish(publish), |extras| Op::Job(publish, extras)));
     }
 

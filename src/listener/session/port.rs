@@ -13,14 +13,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{self, Poll, Wake, Waker};
 
 use futures_util::FutureExt;
+use mortarmq_shards::catalog::{AdminAnswer, AdminRequest, CatalogSnapshot, Topic};
+use mortarmq_shards::cluster::{Health, Map};
 use mortarmq_shards::messages::{
-    AdminAnswer, AdminRequest, CatalogSnapshot, Query, QueryAnswer, ReplyTo, ShardAnswer,
-    ShardRequest, ToConnection, ToController, ToShard, Topic,
+    ReplyTo, ShardAnswer, ShardRequest, ToConnection, ToController, ToShard,
 };
-use mortarmq_shards::model::report::{Filter, Report};
-use mortarmq_shards::model::{
-    ConnectionId, Health, Map, PartitionId, RequestError, Route, ShardId, TopicId,
-};
+use mortarmq_shards::model::{ConnectionId, PartitionId, RequestError, Route, ShardId, TopicId};
+use mortarmq_shards::partition::query::{Query, QueryAnswer};
+use mortarmq_shards::reports::{Filter, Report};
 
 use super::budget::{Account, Budget};
 use super::catalog::LocalCatalog;

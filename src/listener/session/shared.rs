@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use mortarmq_shards::model::{Health, Policy};
+use mortarmq_shards::cluster::Health;
+use mortarmq_shards::model::Policy;
 use tokio::sync::watch;
 
 use super::table::ConnectionTable;

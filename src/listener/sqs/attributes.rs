@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use mortarmq_shards::messages::QueueChange;
-use mortarmq_shards::model::{AGE_IS_DEFAULT, QueueName};
+use mortarmq_shards::partition::retain::AGE_IS_DEFAULT;
+use mortarmq_shards::queues::{QueueChange, QueueName};
 use serde::Deserialize;
 use serde_json::{Value, json};
 

@@ -1,7 +1,11 @@
 //! Runs bytes through a session, for the tests and the fuzzer.
 
-use mortarmq_shards::messages::{Group, Next, Outcome, Taken, ToConnection, ToController, ToShard};
-use mortarmq_shards::model::{GroupId, GroupKind, GroupRules, RequestError};
+use mortarmq_shards::catalog::Group;
+use mortarmq_shards::messages::{ToConnection, ToController, ToShard};
+use mortarmq_shards::model::{GroupId, RequestError};
+use mortarmq_shards::partition::deliver::{GroupKind, GroupRules, Next};
+use mortarmq_shards::partition::publish::Outcome;
+use mortarmq_shards::queues::Taken;
 
 use super::session::SqsSession;
 use crate::listener::native::fixtures::{self, ID, catalog, route, snapshot, stored};

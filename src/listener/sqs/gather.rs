@@ -3,8 +3,11 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use mortarmq_shards::content::message::Message;
-use mortarmq_shards::messages::{AckKind, Next, Run, Take, Taken, ToConnection, ToShard};
+use mortarmq_shards::messages::{ToConnection, ToShard};
 use mortarmq_shards::model::{DedupId, GroupId, RequestError, Route, ShardId};
+use mortarmq_shards::partition::deliver::{Next, Run};
+use mortarmq_shards::partition::publish::AckKind;
+use mortarmq_shards::queues::{Take, Taken};
 
 use super::handle::Handle;
 use super::queue::Writes;

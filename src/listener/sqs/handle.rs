@@ -4,8 +4,9 @@
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use hmac::{Hmac, KeyInit, Mac};
-use mortarmq_shards::messages::{AckKind, Disposition, Op};
-use mortarmq_shards::model::{GroupId, MemberId, PartitionId, Properties, ShardId};
+use mortarmq_shards::model::{GroupId, MemberId, PartitionId, ShardId};
+use mortarmq_shards::partition::deliver::Properties;
+use mortarmq_shards::partition::publish::{AckKind, Disposition, Op};
 use sha2::Sha256;
 
 use super::queue::{Queue, Writes};

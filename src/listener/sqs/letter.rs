@@ -1,8 +1,9 @@
 //! Recovers the original message from a dead letter that came through a dead-letter subscription.
 
-use mortarmq_shards::content::letter::original;
 use mortarmq_shards::content::message::{Content, each_header};
-use mortarmq_shards::model::{PartitionId, QueueName};
+use mortarmq_shards::model::PartitionId;
+use mortarmq_shards::partition::deliver::letter::original;
+use mortarmq_shards::queues::QueueName;
 
 use super::gather::Delivery;
 use super::queue::Queue;

@@ -6,8 +6,11 @@
 
 use std::collections::BTreeMap;
 
-use mortarmq_shards::messages::{AckKind, Extras, Op, Publish, Query, QueryAnswer};
-use mortarmq_shards::model::{DedupId, Origin, QueueName, RequestError, Role};
+use mortarmq_shards::cluster::Role;
+use mortarmq_shards::model::{DedupId, Origin, RequestError};
+use mortarmq_shards::partition::publish::{AckKind, Extras, Op, Publish};
+use mortarmq_shards::partition::query::{Query, QueryAnswer};
+use mortarmq_shards::queues::QueueName;
 use serde::{Deserialize, Serialize};
 
 use super::gather::{Delivery, GatherOptions, gather};

@@ -1,6 +1,6 @@
 //! A queue's URL and its ARN. In each, the account id field holds the group's name.
 
-use mortarmq_shards::model::QueueName;
+use mortarmq_shards::queues::QueueName;
 
 pub const DEFAULT_GROUP: &str = QueueName::DEFAULT_GROUP;
 pub const DEFAULT_REGION: &str = "us-east-1";

@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use mortarmq_shards::messages::{
-    self, AdminAnswer, AdminRequest, Catalog, CatalogSnapshot, Census, GroupKey, Op, Query,
-    QueryAnswer, QueueChange, QueueRequest, Requests, ToConnection, ToShard, Topic,
+use mortarmq_shards::catalog::{
+    AdminAnswer, AdminRequest, Catalog, CatalogSnapshot, GroupKey, Topic,
 };
-use mortarmq_shards::model::{
-    GroupId, GroupRules, PartitionId, Properties, QueueName, RequestError, Route, ShardId,
-};
+use mortarmq_shards::messages::{ToConnection, ToShard};
+use mortarmq_shards::model::{GroupId, PartitionId, RequestError, Route, ShardId};
+use mortarmq_shards::partition::deliver::{GroupRules, Properties};
+use mortarmq_shards::partition::publish::{Op, Requests};
+use mortarmq_shards::partition::query::{Query, QueryAnswer};
+use mortarmq_shards::queues::{Census, QueueChange, QueueName, QueueRequest};
 
 use crate::listener::session::port::Port;
 
@@ -184,7 +186,10 @@ impl Writes {
     }
 
     /// The outcomes in order, once each is durable or refused.
-    pub async fn commit(self, port: &Port) -> Vec<Result<messages::Outcome, RequestError>> {
+    pub async fn commit(
+        self,
+        port: &Port,
+    ) -> Vec<Result<mortarmq_shards::partition::publish::Outcome, RequestError>> {
         let (count, mut answers) = (self.by_shard.len(), BTreeMap::new());
         for (shard, (ops, contents)) in self.by_shard {
             port.tell_shard(
@@ -204,7 +209,7 @@ impl Writes {
             .and_then(Iterator::next)
             .expect("each op has an outcome")
         {
-            messages::Outcome::Refused(error) => Err(error),
+            mortarmq_shards::partition::publish::Outcome::Refused(error) => Err(error),
             outcome => Ok(outcome),
         };
         self.order.into_iter().map(next).collect()

@@ -6,7 +6,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use mortarmq_shards::messages::{CatalogSnapshot, Event, ToConnection, ToController};
+use mortarmq_shards::catalog::CatalogSnapshot;
+use mortarmq_shards::messages::{Event, ToConnection, ToController};
 use mortarmq_shards::model::{ConnectionId, RequestError};
 use mortarmq_shards::runtime::{Core, sleep};
 use tokio::sync::watch;

@@ -3,9 +3,10 @@
 
 use std::rc::Rc;
 
-use mortarmq_shards::messages::{AdminAnswer, ToConnection};
+use mortarmq_shards::catalog::AdminAnswer;
+use mortarmq_shards::messages::ToConnection;
 use mortarmq_shards::model::RequestError;
-use mortarmq_shards::model::report::Filter;
+use mortarmq_shards::reports::Filter;
 use mortarmq_shards::runtime::Core;
 
 use super::mailbox::Mailboxes;

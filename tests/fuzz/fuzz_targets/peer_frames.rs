@@ -4,6 +4,6 @@
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let frame = [&crc32fast::hash(input).to_le_bytes(), input].concat();
-    mortarmq_shards::stored::peer::parse_untrusted(&frame);
+    mortarmq_shards::parse_untrusted_packet(&frame);
     mortarmq_shards::parse_untrusted_message(input);
 });

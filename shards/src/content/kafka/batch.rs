@@ -4,8 +4,9 @@ use std::borrow::Cow;
 
 use mortarmq_storage::record::Batch;
 
+use super::compression;
+use super::error::BadBatch;
 use super::record::{Record, Records};
-use super::{BadBatch, compression};
 
 pub(super) const MARKER: [u8; 2] = [0x80, 0];
 

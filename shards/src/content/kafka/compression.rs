@@ -4,7 +4,7 @@ use std::io::Read;
 
 use futures_lite::future::yield_now;
 
-use super::{BATCH_MAX_BYTES, BadBatch};
+use super::error::{BATCH_MAX_BYTES, BadBatch};
 
 const SLICE_BYTES: usize = 128 << 10;
 const BROKEN: BadBatch = BadBatch::Invalid("its records cannot be decompressed");

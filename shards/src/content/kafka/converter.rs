@@ -3,9 +3,9 @@
 use mortarmq_storage::record::Batch;
 use serde::{Deserialize, Serialize};
 
-use super::record::put_field;
+use super::batch::{BatchWriter, record_batch};
+use super::record::{Record, put_field};
 use super::view::as_record;
-use super::{BatchWriter, Record, record_batch};
 use crate::content::message::{Message, Messages, each_header};
 use crate::content::sparse::Sparse;
 

@@ -16,7 +16,8 @@ pub use self::batch::{BatchWriter, Producer, RecordBatch, record_batch, set_lead
 pub use self::converter::Converter;
 pub use self::error::{BATCH_MAX_BYTES, BadBatch};
 pub use self::record::{Record, Records};
-pub(super) use self::record::{put_signed, take_signed};
+pub(crate) use self::record::{put_signed, take_signed};
 pub use self::view::as_native;
 pub(crate) use self::view::key_and_value;
+
 pub use mortarmq_storage::record::{put_varint, take_varint};

@@ -14,8 +14,8 @@ use mortarmq_storage::record::{
     Batch, BatchHeader, PayloadWriter, batches, put_varint, take_varint,
 };
 
-use super::record::{put_field, put_signed, take_field, take_signed};
-use super::{Record, record_batch};
+use super::batch::record_batch;
+use super::record::{Record, put_field, put_signed, take_field, take_signed};
 use crate::content::message::{Content, is_native, put_header};
 use crate::content::sparse::{Sparse, Survivor};
 use crate::model::Origin;

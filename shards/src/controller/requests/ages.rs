@@ -2,10 +2,12 @@
 //! or that an unsettled message stays.
 
 use super::planned::Plan;
-use crate::messages::{AdminRequest, QueueChange, QueueRequest};
-use crate::model::{AGE_IS_DEFAULT, DefaultAge, QueueName, RequestError, TopicLimits};
-use crate::state::Command;
-use crate::state::catalog::{Catalog, Edit, Group, Topic};
+use crate::catalog::settings::TopicLimits;
+use crate::catalog::{AdminRequest, Catalog, Edit, Group, Topic};
+use crate::model::RequestError;
+use crate::partition::retain::{AGE_IS_DEFAULT, DefaultAge};
+use crate::queues::{QueueChange, QueueName, QueueRequest};
+use crate::shard::Command;
 
 /// The edit that ends a topic's default age as a limit, if it is one.
 pub fn end_default_limit(topic: &Topic) -> Option<Edit> {

@@ -2,23 +2,17 @@
 
 use super::admission::{Need, NodeState};
 use super::planned::Then;
+use crate::catalog::{AdminAnswer, AdminRequest, CatalogLog, Edit, Joined};
+use crate::cluster::{Cluster, Lead, MemberPhase, Members, Order, Outlook, ScaleChange};
 use crate::controller::agent::Agent;
-use crate::controller::catalog_log::CatalogLog;
-use crate::controller::cluster::{Cluster, Outlook};
-use crate::controller::collector::Collector;
-use crate::controller::membership::{Applicant, Memberships};
 use crate::controller::outgoing::Outgoing;
-use crate::controller::owners::Owners;
 use crate::controller::shard_views::ShardViews;
 use crate::groups::table::GroupTable;
+use crate::groups::{Applicant, Memberships, Owners};
 use crate::messages::internal::Envelope;
-use crate::messages::{AdminAnswer, AdminRequest, Joined};
-use crate::model::{
-    ConnectionId, GroupName, Lead, MemberPhase, Members, Order, Policy, RequestError, Route,
-    ScaleChange, ShardId,
-};
-use crate::state::catalog::Edit;
-use crate::state::{Command, Tally};
+use crate::model::{ConnectionId, GroupName, Policy, RequestError, Route, ShardId};
+use crate::reports::Collector;
+use crate::shard::{Command, Tally};
 
 /// The longest wait for a commit, or for a shard to read from its disk.
 pub const PATIENCE_MS: u64 = 10_000;

@@ -1,10 +1,13 @@
 //! Plans the requests about a dead-letter topic that stands alone.
 
 use super::planned::{Plan, Then};
-use crate::messages::AdminAnswer;
-use crate::model::{DefaultAge, Properties, QueueName, RequestError, TopicId, TopicLimits};
-use crate::state::Command;
-use crate::state::catalog::{Catalog, Edit, Topic};
+use crate::catalog::settings::TopicLimits;
+use crate::catalog::{AdminAnswer, Catalog, Edit, Topic};
+use crate::model::{RequestError, TopicId};
+use crate::partition::deliver::Properties;
+use crate::partition::retain::DefaultAge;
+use crate::queues::QueueName;
+use crate::shard::Command;
 
 /// Kafka's default age is only a retention here. As a limit it would drop the broker's own dead
 /// letters.

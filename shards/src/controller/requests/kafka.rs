@@ -2,15 +2,14 @@
 
 use super::owners::{catalog_only, with_edit};
 use super::planned::{Plan, Then, change_properties, first_limits};
-use crate::groups::CoordinatorSlots;
-use crate::messages::{AdminAnswer, Definition};
+use crate::catalog::settings::TopicLimits;
+use crate::catalog::{AdminAnswer, Catalog, Definition, Edit, Topic};
+use crate::groups::slots::CoordinatorSlots;
 use crate::model::names::collides;
-use crate::model::{
-    GroupKind, GroupRules, Keys, Policy, Properties, RequestError, Route, Start, TopicId,
-    TopicLimits,
-};
-use crate::state::Command;
-use crate::state::catalog::{Catalog, Edit, Topic};
+use crate::model::{Policy, RequestError, Route, TopicId};
+use crate::partition::deliver::{GroupKind, GroupRules, Properties, Start};
+use crate::partition::publish::Keys;
+use crate::shard::Command;
 
 fn edit(route: &Route, edits: Vec<Edit>, answer: AdminAnswer) -> Plan {
     Plan::Shards(route.clone(), Some(Edit::All(edits)), Then::Answer(answer))

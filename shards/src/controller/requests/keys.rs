@@ -1,10 +1,10 @@
 //! Plans the change that follows from a writer's keys, or from an operator's choice of a key hash.
 
 use super::planned::{Plan, Then};
-use crate::messages::AdminAnswer;
-use crate::model::{KeyEvent, Keys, Policy, RequestError, Route, TopicId};
-use crate::state::Command;
-use crate::state::catalog::{Catalog, Edit, Topic};
+use crate::catalog::{AdminAnswer, Catalog, Edit, Topic};
+use crate::model::{Policy, RequestError, Route, TopicId};
+use crate::partition::publish::{KeyEvent, Keys};
+use crate::shard::Command;
 
 /// The catalog takes one edit at a time, so of two first writers, one sees what the other decided.
 pub fn plan(

@@ -1,11 +1,11 @@
 //! Sees each request through: the catalog's commit, the shards' commits, and the answer.
 
 mod admission;
-pub(super) mod ages;
+pub(crate) mod ages;
 mod context;
 mod dlqs;
 mod kafka;
-pub(super) mod keys;
+mod keys;
 mod owners;
 mod plan;
 mod planned;
@@ -14,15 +14,17 @@ mod queues;
 use std::collections::{BTreeMap, VecDeque};
 
 use self::admission::{Admission, Need, admit};
+pub use self::ages::log_ended_default_limits;
 pub use self::context::RequestContext;
 use self::context::{PATIENCE_MS, Stage};
+pub use self::keys::log_split_keys;
 use self::owners::Planner;
 use self::plan::plan;
 use self::planned::{Plan, Then};
 use super::outgoing::Outgoing;
-use crate::messages::{AdminAnswer, AdminRequest};
+use crate::catalog::{AdminAnswer, AdminRequest};
 use crate::model::{ConnectionId, RequestError, ShardId};
-use crate::state::Tally;
+use crate::shard::Tally;
 
 /// While so many requests wait, edits are spaced out, or their syncs would delay those of messages.
 /// A longer queue is worked off at once, to stay within `PATIENCE_MS`.

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::planned::{Plan, Then};
-use crate::controller::owners::Owners;
-use crate::messages::{AdminAnswer, AdminRequest, OwnerRequest};
-use crate::model::{Limit, Principal, QueueName, RequestError, Route, TopicId};
-use crate::state::catalog::{Edit, GroupKey};
+use crate::catalog::{AdminAnswer, AdminRequest, Edit, GroupKey};
+use crate::groups::{OwnerRequest, Owners};
+use crate::model::{Limit, Principal, RequestError, Route, TopicId};
+use crate::queues::QueueName;
 
 /// As many as there can be groups, and as many again for Kafka's that have not committed yet.
 const OWNERS_MAX: usize = 2 * 65_535;

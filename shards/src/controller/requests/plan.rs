@@ -2,12 +2,14 @@
 
 use super::planned::{Plan, Then, first_limits};
 use super::{dlqs, kafka, keys, queues};
-use crate::controller::membership::Applicant;
-use crate::messages::{AdminAnswer, AdminRequest};
+use crate::catalog::settings::TopicLimits;
+use crate::catalog::{AdminAnswer, AdminRequest, Catalog, Edit, Group, Topic};
+use crate::groups::Applicant;
 use crate::model::names::DLQ_SUFFIX;
-use crate::model::{GroupKind, GroupRules, Keys, Policy, RequestError, Route, TopicLimits};
-use crate::state::Command;
-use crate::state::catalog::{Catalog, Edit, Group, Topic};
+use crate::model::{Policy, RequestError, Route};
+use crate::partition::deliver::{GroupKind, GroupRules};
+use crate::partition::publish::Keys;
+use crate::shard::Command;
 
 fn group(topic: &Topic, name: &str) -> Result<Group, RequestError> {
     topic.groups.get(name).copied().ok_or(RequestError::UnknownGroup)

@@ -1,10 +1,12 @@
 //! What is to be done for a request, and what the planners of all kinds of request share.
 
-use crate::controller::membership::Applicant;
-use crate::messages::AdminAnswer;
-use crate::model::report::Filter;
-use crate::model::{Order, Policy, Properties, Route, ScaleChange, TopicLimits, WhenFull};
-use crate::state::catalog::Edit;
+use crate::catalog::settings::{TopicLimits, WhenFull};
+use crate::catalog::{AdminAnswer, Edit};
+use crate::cluster::{Order, ScaleChange};
+use crate::groups::Applicant;
+use crate::model::{Policy, Route};
+use crate::partition::deliver::Properties;
+use crate::reports::Filter;
 
 #[allow(clippy::large_enum_variant, reason = "there is one at a time")]
 pub enum Plan {

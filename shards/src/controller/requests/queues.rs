@@ -1,14 +1,11 @@
 //! Plans the requests about queues.
 
 use super::planned::{Plan, Then, change_properties};
-use crate::messages::{
-    AdminAnswer, AdminRequest, Definition, MADE_FOR_QUEUE, QueueChange, QueueRequest,
-};
-use crate::model::{
-    GroupId, GroupKind, GroupRules, QueueName, RequestError, Route, ShardId, Start, TopicId,
-};
-use crate::state::Command;
-use crate::state::catalog::{Catalog, Edit, Group, Topic};
+use crate::catalog::{AdminAnswer, AdminRequest, Catalog, Definition, Edit, Group, Topic};
+use crate::model::{GroupId, RequestError, Route, ShardId, TopicId};
+use crate::partition::deliver::{GroupKind, GroupRules, Start};
+use crate::queues::{MADE_FOR_QUEUE, QueueChange, QueueName, QueueRequest};
+use crate::shard::Command;
 
 /// The edits of one request.
 struct Draft<'a> {

@@ -9,11 +9,13 @@ use glommio::net::{AcceptedTcpStream, TcpStream};
 
 use super::calling::call;
 use super::connection::{Greeted, HANDSHAKE, carry, cluster, complain, handshake, within};
+use super::contact::Contact;
 use super::handshake::{Preamble, parse_preamble};
-use super::{Contact, LinkKind};
-use crate::runtime::core::Parcel;
-use crate::runtime::{BoxedStream, Core, sockets};
-use crate::stored::hello::Hello;
+use super::subject::LinkKind;
+use crate::cluster::Hello;
+use crate::runtime::core::{Core, Parcel};
+use crate::runtime::settings::BoxedStream;
+use crate::runtime::sockets;
 
 /// How long a peer's address gets to show which process is behind it. The caller's handshake waits.
 const CALL_BACK: Duration = Duration::from_millis(1500);

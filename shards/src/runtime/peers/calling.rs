@@ -6,13 +6,19 @@ use std::time::{Duration, Instant};
 use futures_lite::AsyncWriteExt;
 
 use super::connection::{Greeted, HANDSHAKE, carry, cluster, complain, handshake, within};
+use super::contact::Contact;
 use super::handshake::{Refused, preamble};
-use super::{Contact, LinkKind, Secret};
-use crate::messages::internal::{ControllerMessage, Envelope};
-use crate::model::bootstrap::Phase;
-use crate::model::{RequestError, Role};
-use crate::runtime::{BoxedStream, Core, GroupName, NodeError, Settings, sleep, sockets};
-use crate::stored::hello::Hello;
+use super::secrets::Secret;
+use super::subject::LinkKind;
+use crate::cluster::{Hello, Phase, Role};
+use crate::messages::ControllerMessage;
+use crate::messages::internal::Envelope;
+use crate::model::{GroupName, RequestError};
+use crate::runtime::core::Core;
+use crate::runtime::error::NodeError;
+use crate::runtime::settings::{BoxedStream, Settings};
+use crate::runtime::sockets;
+use crate::runtime::timer::sleep;
 
 /// The wait between two calls doubles from the first of these to the second.
 const REDIAL: Duration = Duration::from_millis(100);

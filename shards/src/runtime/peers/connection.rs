@@ -8,10 +8,15 @@ use std::time::{Duration, Instant};
 use futures_lite::FutureExt;
 
 use super::handshake::{Handshake, Preamble, Refused};
-use super::{LinkKind, Links, Secret, link, meeting};
-use crate::model::bootstrap::Phase;
-use crate::runtime::{BoxedStream, Cluster, Core, Settings, Superblock, sleep};
-use crate::stored::hello::{Hello, Lineage, Process, Release};
+use super::link::Links;
+use super::secrets::Secret;
+use super::subject::LinkKind;
+use super::{link, meeting};
+use crate::cluster::{Hello, Lineage, Phase, Process, Release};
+use crate::runtime::core::Core;
+use crate::runtime::settings::{BoxedStream, Cluster, Settings};
+use crate::runtime::timer::sleep;
+use crate::stored::superblock::Superblock;
 
 pub(super) const HANDSHAKE: Duration = Duration::from_secs(3);
 

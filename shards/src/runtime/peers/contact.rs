@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use glommio::net::TcpStream;
 
-use crate::model::Members;
+use crate::cluster::Members;
 
 /// How long each of a name's addresses gets to accept a connection.
 const CONNECT: Duration = Duration::from_secs(1);

@@ -16,12 +16,12 @@ use futures_lite::{AsyncReadExt, AsyncWriteExt};
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-use super::LinkKind;
 use super::secrets::Secret;
-use crate::model::ShardId;
-use crate::model::bootstrap::Phase;
-use crate::runtime::{BoxedStream, GroupName, random};
-use crate::stored::hello::Hello;
+use super::subject::LinkKind;
+use crate::cluster::{Hello, Phase};
+use crate::model::{GroupName, ShardId};
+use crate::runtime::random::random;
+use crate::runtime::settings::BoxedStream;
 use crate::stored::{decode, encode};
 
 const MAGIC: &[u8; 8] = b"MORTPEER";

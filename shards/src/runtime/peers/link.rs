@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use futures_lite::io::{BufReader, split};
 use futures_lite::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, FutureExt};
 
-use crate::runtime::BoxedStream;
+use crate::cluster::Release;
+use crate::replication::{BadFrame, MAX_FRAME_BYTES, Packet};
 use crate::runtime::inbox::Inbox;
-use crate::stored::hello::Release;
-use crate::stored::peer::{BadFrame, MAX_FRAME_BYTES, Packet};
+use crate::runtime::settings::BoxedStream;
 
 /// Past either of these, packets for a slow peer are dropped, and Raft sends them again.
 const QUEUED_MAX_BYTES: usize = 48 << 20;
@@ -173,7 +173,7 @@ pub(super) async fn run(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::stored::peer::PeerMessage;
+    use crate::replication::PeerMessage;
 
     #[test]
     fn a_link_goes_on_after_a_message_that_it_does_not_know() {

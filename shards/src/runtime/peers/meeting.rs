@@ -3,14 +3,13 @@
 
 use std::sync::Arc;
 
-use crate::messages::internal::{ControllerMessage, Envelope};
-use crate::model::bootstrap::Phase;
-use crate::model::{Health, MemberPhase, Members};
-use crate::runtime::core::Parcel;
-use crate::runtime::error::removed;
+use crate::cluster::{Health, Hello, MemberPhase, Members, Phase};
+use crate::messages::ControllerMessage;
+use crate::messages::internal::Envelope;
+use crate::runtime::core::{Core, Parcel};
+use crate::runtime::error::{NodeError, removed};
+use crate::runtime::member_list::JOIN_NOTICE;
 use crate::runtime::superblock::superseded;
-use crate::runtime::{Core, JOIN_NOTICE, NodeError};
-use crate::stored::hello::Hello;
 use crate::stored::superblock::NodeFate;
 
 pub(super) fn learn(core: &Core, theirs: &Hello) {

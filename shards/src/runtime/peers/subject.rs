@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use crate::model::{GroupName, Members};
+use crate::cluster::Members;
+use crate::model::GroupName;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum LinkKind {

@@ -1,13 +1,13 @@
 //! Passes each incoming message to the part that deals with it.
 
 use super::Shard;
-use crate::messages::internal::{FromShard, ShardMessage};
-use crate::messages::{Disconnect, ReplyTo, Requests, Take, Taken, ToConnection, ToShard};
+use crate::messages::{Disconnect, FromShard, ReplyTo, ShardMessage, ToConnection, ToShard};
 use crate::model::RequestError;
-use crate::shard::fetches::FetchContext;
-use crate::shard::intake::Destination;
-use crate::shard::salvage;
-use crate::state::{Command, ControlRecord};
+use crate::partition::fetch::FetchContext;
+use crate::partition::publish::{Destination, Requests};
+use crate::partition::retain::salvage;
+use crate::queues::{Take, Taken};
+use crate::shard::record::{Command, ControlRecord};
 use std::collections::BTreeSet;
 
 impl Shard {

@@ -6,12 +6,14 @@ use mortarmq_storage::{Entry, Log, Range, Result};
 use super::Shard;
 use crate::content::kafka::record_batch;
 use crate::content::message::origins;
-use crate::messages::internal::FromShard;
-use crate::model::{Configuration, PartitionId, StreamKind};
-use crate::replica::Machine;
-use crate::shard::pieces::Pieces;
-use crate::shard::{default_limits, salvage};
-use crate::state::{Change, Command, ControlRecord, CursorKey, ScheduledSeqs, ShardState};
+use crate::messages::FromShard;
+use crate::model::{PartitionId, StreamKind};
+use crate::partition::Pieces;
+use crate::partition::retain::{default_limits, salvage};
+use crate::partition::schedule::ScheduledSeqs;
+use crate::replication::{Configuration, Machine};
+use crate::shard::record::{Command, ControlRecord, CursorKey};
+use crate::shard::state::{Change, ShardState};
 use crate::stored::{Decoded, decode_entry};
 
 impl Shard {

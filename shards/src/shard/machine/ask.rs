@@ -1,8 +1,9 @@
 //! Passes each general request to the part of the shard that answers it.
 
 use super::Shard;
-use crate::messages::{Query, ReplyTo, ShardRequest};
+use crate::messages::{ReplyTo, ShardRequest};
 use crate::model::PartitionId;
+use crate::partition::query::Query;
 
 impl Shard {
     /// Each request gets one `self.out.answer`, now or later.

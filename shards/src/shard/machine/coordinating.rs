@@ -1,10 +1,9 @@
 //! Joins the coordinator of Kafka's groups to the shard's log and its outgoing messages.
 
 use super::Shard;
-use crate::groups::GroupRequest;
-use crate::messages::internal::FromShard;
-use crate::messages::{ReplyTo, ShardAnswer};
-use crate::state::ControlRecord;
+use crate::groups::messages::GroupRequest;
+use crate::messages::{FromShard, ReplyTo, ShardAnswer};
+use crate::shard::record::ControlRecord;
 
 impl Shard {
     pub(super) fn ask_coordinator(&mut self, reply_to: ReplyTo, request: GroupRequest) {

@@ -11,26 +11,26 @@ mod retiring;
 use bytes::Bytes;
 use mortarmq_storage::{Log, Range};
 
-use super::cache::{Purpose, Read, ReadResult};
-use super::dispatch::Dispatcher;
-use super::exclusive::Exclusive;
-use super::fetches::Fetches;
-use super::figures::FigureSource;
-use super::intake::{Intake, Recall, Waiter};
 use super::leadership::Leadership;
 use super::outgoing::Outgoing;
-use super::proposal::Proposal;
-use super::queries::{Queries, QueryContext, QueryReply};
-use super::quota::Quotas;
-use super::salvage;
-use super::scheduler::Scheduler;
+use super::record::ControlRecord;
+use super::state::ShardState;
 use super::waitlist::Waitlist;
+use crate::cluster::Tier;
 use crate::groups::coordinator::Coordinator;
 use crate::groups::fences::CommitFences;
-use crate::messages::internal::ShardMessage;
-use crate::messages::{ReplyTo, ShardAnswer};
-use crate::model::{Now, PartitionId, Policy, RequestError, ShardId, Tier, TopicId};
-use crate::state::{ControlRecord, ShardState, Step};
+use crate::messages::{ReplyTo, ShardAnswer, ShardMessage};
+use crate::model::{Now, PartitionId, Policy, RequestError, ShardId, TopicId};
+use crate::partition::compact::Step;
+use crate::partition::deliver::{Dispatcher, ReadResult};
+use crate::partition::fetch::Fetches;
+use crate::partition::publish::{Intake, Proposal, Quotas, Recall, Waiter};
+use crate::partition::query::{Queries, QueryContext, QueryReply};
+use crate::partition::retain::salvage;
+use crate::partition::schedule::Scheduler;
+use crate::partition::{Purpose, Read};
+use crate::queues::Exclusive;
+use crate::reports::FigureSource;
 
 /// Publishes that were paused go on until the next entry is this large.
 const RESUMED_BYTES: usize = 1 << 20;
@@ -101,7 +101,7 @@ impl Shard {
         FigureSource { shard: self.out.shard(), state, intake, quotas, dispatcher }
     }
 
-    pub(super) fn quotas(&mut self) -> &mut Quotas {
+    pub(crate) fn quotas(&mut self) -> &mut Quotas {
         &mut self.quotas
     }
 
@@ -190,7 +190,7 @@ impl Shard {
         }
     }
 
-    /// Handles a message, other than the kinds that [`super::ReplicatedShard`] deals with.
+    /// Handles a message, other than the kinds that [`super::replicated::ReplicatedShard`] deals with.
     pub fn handle(&mut self, message: ShardMessage) {
         let topic_of =
             |member| Some(self.state.groups.get(&self.dispatcher.group_of(member)?)?.topic);
@@ -344,7 +344,7 @@ impl Shard {
         self.fetches.tick();
         self.proposal.prune(&self.state);
         if self.leadership.is_serving() {
-            super::default_limits::report_all(&self.state, &mut self.out);
+            crate::partition::retain::report_all(&self.state, &mut self.out);
         }
         if self.leadership.is_serving() && self.dispatcher.needs_new_leader_epoch() {
             self.proposal.record([ControlRecord::LeaderEpoch(self.state.leader_epoch + 1)]);

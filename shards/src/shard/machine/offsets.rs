@@ -1,10 +1,11 @@
 //! The queries behind Kafka's offsets, most of which are answered once an entry is committed.
 
 use super::Shard;
-use crate::messages::{Query, QueryAnswer, ReplyTo, ShardAnswer};
+use crate::messages::{ReplyTo, ShardAnswer};
 use crate::model::{PartitionId, RequestError};
-use crate::shard::intake::Waiter;
-use crate::state::{ControlRecord, CursorKey};
+use crate::partition::publish::Waiter;
+use crate::partition::query::{Query, QueryAnswer};
+use crate::shard::record::{ControlRecord, CursorKey};
 
 impl Shard {
     pub(super) fn query_offsets(&mut self, reply_to: ReplyTo, id: PartitionId, query: Query) {

@@ -1,11 +1,11 @@
 //! What a shard does so that a topic is deleted with its queue only if nothing else has used it.
 
 use super::Shard;
-use crate::messages::internal::ShardMessage;
-use crate::messages::{Op, QueryAnswer, ReplyTo, ShardAnswer};
+use crate::messages::{ReplyTo, ShardAnswer, ShardMessage};
 use crate::model::{RequestError, TopicId};
-use crate::shard::intake::Waiter;
-use crate::state::ControlRecord;
+use crate::partition::publish::{Op, Waiter};
+use crate::partition::query::QueryAnswer;
+use crate::shard::record::ControlRecord;
 
 impl Shard {
     /// The shard must be taking writes.

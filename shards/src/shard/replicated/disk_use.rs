@@ -2,7 +2,7 @@
 
 use mortarmq_storage::{Log, Result};
 
-use crate::replica::Replica;
+use crate::replication::Replica;
 
 pub struct DiskUse {
     /// The size of the log's files when it was last measured.

@@ -21,16 +21,18 @@ use self::disk_use::DiskUse;
 use self::snapshots::PinnedSnapshots;
 use self::status::StatusReporter;
 use self::timekeeper::{Timekeeper, to_wall_time};
-use super::cache::Read;
-use super::intake::Recall;
 use super::machine::Shard;
 use super::upkeep::Upkeep;
+use crate::cluster::{Health, Lead};
 use crate::messages::driver::{Driver, Outbox};
-use crate::messages::internal::{Figures, FromReplica, FromShard, NodeStatus, ShardMessage};
-use crate::messages::{Query, ReplyTo, ShardRequest, ToShard};
-use crate::model::{ConnectionId, ElectionPolicy, GroupName, Health, Lead, Now, Policy, ShardId};
-use crate::replica::{Background, Replica, ReplicaOptions, Tasks};
-use crate::stored::peer::Packet;
+use crate::messages::{
+    Figures, FromReplica, FromShard, NodeStatus, ReplyTo, ShardMessage, ShardRequest, ToShard,
+};
+use crate::model::{ConnectionId, GroupName, Now, Policy, ShardId};
+use crate::partition::Read;
+use crate::partition::publish::Recall;
+use crate::partition::query::Query;
+use crate::replication::{Background, ElectionPolicy, Packet, Replica, ReplicaOptions, Tasks};
 
 /// An entry this large is proposed without waiting for the write before it.
 const ENTRY_BYTES: usize = 512 << 10;

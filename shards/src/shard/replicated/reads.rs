@@ -2,12 +2,11 @@
 
 use super::{DiskResult, ReplicatedShard};
 use crate::content::kafka::as_native;
-use crate::messages::internal::FromShard;
-use crate::messages::{QueryAnswer, ReplyTo, ShardAnswer};
+use crate::messages::{FromShard, ReplyTo, ShardAnswer};
 use crate::model::{Now, PartitionId, RequestError, StreamKind};
-use crate::replica::Machine;
-use crate::shard::cache::{Purpose, Read};
-use crate::shard::pieces::Pieces;
+use crate::partition::query::QueryAnswer;
+use crate::partition::{Pieces, Purpose, Read};
+use crate::replication::Machine;
 use mortarmq_storage::record::Batch;
 use mortarmq_storage::{Boundary, Error, Range, Result};
 

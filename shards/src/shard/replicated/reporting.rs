@@ -2,11 +2,11 @@
 
 use mortarmq_storage::Log;
 
-use crate::messages::internal::TopicFigures;
+use crate::messages::TopicFigures;
 use crate::model::{Now, PartitionId};
-use crate::replica::Replica;
-use crate::shard::figures::FigureSource;
-use crate::shard::pieces::Pieces;
+use crate::partition::Pieces;
+use crate::replication::Replica;
+use crate::reports::FigureSource;
 
 /// Adds each topic's size on disk, how much of that is unsettled, and its damaged messages.
 pub fn add_storage(topics: &mut [TopicFigures], shard: &FigureSource<'_>, replica: &Replica) {

@@ -7,9 +7,9 @@ use std::task::Context;
 use bytes::Bytes;
 use mortarmq_storage::{Error, Range, Result, View};
 
-use crate::messages::internal::{FromShard, SnapshotMessage};
+use crate::messages::{FromShard, SnapshotMessage};
 use crate::model::RequestError;
-use crate::replica::{Background, Machine, Replica, Tasks};
+use crate::replication::{Background, Machine, Replica, Tasks};
 
 /// Answers are held back no longer than this, which is less than a failover takes.
 const FROZEN_MAX_MS: u64 = 500;

@@ -1,7 +1,8 @@
 //! Decides when to send a shard's status to its own node and to its catalog leader.
 
-use crate::messages::internal::{FromReplica, FromShard, ShardStatus};
-use crate::model::{ConnectionId, GroupStatus, TICK_MS};
+use crate::messages::{FromReplica, FromShard, ShardStatus};
+use crate::model::{ConnectionId, TICK_MS};
+use crate::replication::GroupStatus;
 use crate::shard::outgoing::Outgoing;
 
 /// The longest time between reports to its own node. That for the catalog leader, which may have

@@ -1,12 +1,12 @@
 //! Reports the shard's status, figures and inventory to the controller.
 
-use super::DiskResult;
-use super::{ReplicatedShard, reporting};
-use crate::messages::internal::{Figures, FromShard, Inventory, Rest, Scope, ShardStatus};
-use crate::model::report::{DedupReport, ShardReport};
-use crate::model::{Now, Role};
-use crate::replica::STALLED_MS;
-use crate::state::ShardState;
+use super::{DiskResult, ReplicatedShard, reporting};
+use crate::cluster::Role;
+use crate::messages::{Figures, FromShard, Inventory, Rest, Scope, ShardStatus};
+use crate::model::Now;
+use crate::replication::STALLED_MS;
+use crate::reports::{DedupReport, ShardReport};
+use crate::shard::state::ShardState;
 
 impl ReplicatedShard {
     pub(super) fn tell(&mut self, message: FromShard) {

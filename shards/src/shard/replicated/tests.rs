@@ -4,9 +4,11 @@ use futures_lite::future::block_on;
 use mortarmq_storage::disk::SimDisk;
 
 use super::*;
-use crate::messages::{Outcome, ToShard};
-use crate::model::{RequestError, Tier};
-use crate::replica::fixtures::{at, context, options};
+use crate::cluster::Tier;
+use crate::messages::ToShard;
+use crate::model::RequestError;
+use crate::partition::publish::Outcome;
+use crate::replication::fixtures::{at, context, options};
 use crate::shard::fixtures::{PARTITION, commands, outcomes, publishes};
 
 /// The nodes of one shard. Node 1 is elected first.

@@ -4,12 +4,14 @@ use mortarmq_storage::record::Batch;
 
 use crate::messages::internal::Envelope;
 use crate::messages::remote::Reply;
-use crate::messages::{Event, QueryAnswer, ShardAnswer, Stage, Taken, ToConnection};
+use crate::messages::{Event, ShardAnswer, ToConnection};
 use crate::model::Now;
 use crate::model::clock::Reading;
-use crate::replica::Replica;
+use crate::partition::query::{QueryAnswer, Stage};
+use crate::queues::Taken;
+use crate::replication::Replica;
 use crate::shard::machine::Shard;
-use crate::state::ControlRecord;
+use crate::shard::record::ControlRecord;
 
 /// How often a log that is being written records its clock.
 const RECORD_US: u64 = 1_000_000;

@@ -5,10 +5,11 @@ use mortarmq_storage::disk::SimDisk;
 
 use super::*;
 use crate::content::message::Messages;
-use crate::messages::{Extras, Op, Publish, Requests};
 use crate::model::Origin;
-use crate::shard::fixtures::{CONNECTION, at, content, log_on};
-use crate::state::ControlRecord;
+use crate::partition::publish::{Extras, Op, Publish, Requests};
+use crate::replication::fixtures::at;
+use crate::shard::fixtures::{CONNECTION, content, log_on};
+use crate::shard::record::ControlRecord;
 
 const REPEAT: Outcome = Outcome::Scheduled { deduplicated: true };
 

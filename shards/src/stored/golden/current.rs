@@ -1,23 +1,23 @@
 //! The bytes of format 3. Most records have those that they had in format 2.
 
 use super::{BOOTSTRAPPED, CURSOR, READING, TOPIC, catalog, pins, state};
-use crate::content::envelope::Delayed;
+use crate::backup::{ClusterSnapshot, LogSnapshot, Manifest, Part, Stretch};
+use crate::catalog::{Catalog, Edit};
+use crate::cluster::{
+    Heartbeat, Lead, Lineage, Member, MemberPhase, Members, Reason, ReplicaAssignment, Scale, Tier,
+};
 use crate::content::message::Content;
 use crate::content::sparse::{SparseWriter, Survivor};
 use crate::content::sqs::Extension;
-use crate::model::{
-    BucketId, CommittedOffset, Configuration, DedupId, GroupId, GroupName, Heartbeat, LayerId,
-    Lead, Member, MemberPhase, Members, Origin, Reason, ReplicaAssignment, Scale, ShardId, Start,
-    Tier,
-};
-use crate::state::catalog::{Catalog, Edit};
-use crate::state::{
-    Bucket, Command, ControlRecord, Layer, ProducerState, ScheduledSeqs, ShardState, Slot, Step,
-};
-use crate::stored::backup::{ClusterSnapshot, LogSnapshot, Manifest, Part, Stretch};
+use crate::model::{BucketId, DedupId, GroupId, GroupName, LayerId, Origin, ShardId};
+use crate::partition::compact::{Layer, Step};
+use crate::partition::dedup::ProducerState;
+use crate::partition::deliver::{CommittedOffset, Start};
+use crate::partition::schedule::envelope::Delayed;
+use crate::partition::schedule::{Bucket, ScheduledSeqs, Slot};
+use crate::replication::{Configuration, NodeProgress, PeerMessage, Room};
+use crate::shard::{Command, ControlRecord, ShardState};
 use crate::stored::encode;
-use crate::stored::hello::Lineage;
-use crate::stored::peer::{NodeProgress, PeerMessage, Room};
 use crate::stored::superblock::{NodeFate, Superblock};
 use mortarmq_storage::Range;
 use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId, batches};

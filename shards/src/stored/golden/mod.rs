@@ -10,18 +10,17 @@ use mortarmq_storage::Range;
 use mortarmq_storage::record::{BatchHeader, PayloadWriter, StreamId, batches};
 use raft::eraftpb::{Entry, Message, MessageType};
 
-use super::peer::{Packet, PeerMessage, RaftMessage, Want};
 use super::superblock::Superblock;
 use super::{decode, encode};
+use crate::catalog::settings::TopicLimits;
+use crate::catalog::{Catalog, Edit};
+use crate::cluster::{Identity, Phase};
 use crate::content::message::Content;
-use crate::model::bootstrap::{Identity, Phase};
 use crate::model::clock::Reading;
-use crate::model::{
-    Failure, GroupId, GroupRules, Origin, PartitionId, Route, Seek, ShardId, Start, TopicId,
-    TopicLimits, Tries,
-};
-use crate::state::catalog::{Catalog, Edit};
-use crate::state::{Command, ControlRecord, CursorKey, ShardState};
+use crate::model::{GroupId, Origin, PartitionId, Route, ShardId, TopicId};
+use crate::partition::deliver::{Failure, GroupRules, Seek, Start, Tries};
+use crate::replication::{Packet, PeerMessage, RaftMessage, Want};
+use crate::shard::{Command, ControlRecord, CursorKey, ShardState};
 
 const TOPIC: TopicId = TopicId(1);
 const GROUP: GroupId = GroupId(2);

@@ -1,9 +1,12 @@
 //! What formats 1 and 2 stored is read as the same values. These bytes must never change.
 
 use super::{BOOTSTRAPPED, CURSOR, TOPIC, batch, catalog, commands, edits, pins, records, state};
-use crate::model::{BucketId, Cleanup, GroupId, GroupRules, Lags, ShardId, TopicLimits, WhenFull};
-use crate::state::catalog::{Catalog, Edit};
-use crate::state::{Command, ShardState};
+use crate::catalog::settings::{TopicLimits, WhenFull};
+use crate::catalog::{Catalog, Edit};
+use crate::model::{BucketId, GroupId, ShardId};
+use crate::partition::compact::{Cleanup, Lags};
+use crate::partition::deliver::GroupRules;
+use crate::shard::{Command, ShardState};
 use crate::stored::decode;
 use crate::stored::superblock::Superblock;
 

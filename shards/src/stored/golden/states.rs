@@ -1,14 +1,17 @@
 //! The bytes that format 3 has changed or added: the states, some records, and what nodes send.
 
 use super::{BOOTSTRAPPED, CURSOR, GROUP, TOPIC, catalog, commands, frames, packets, pins, state};
+use crate::catalog::{Edit, GroupKey};
+use crate::cluster::{Hello, Lineage, Process, Release};
+use crate::groups::messages::{GenerationId, Profile};
+use crate::groups::slots::CoordinatorSlots;
 use crate::groups::state::{GroupChange, GroupMember, GroupStates};
-use crate::groups::{CoordinatorSlots, GenerationId, Profile};
-use crate::model::{CommittedOffset, Keys, MemberId, ShardId};
-use crate::state::catalog::{Edit, GroupKey};
-use crate::state::{Command, ControlRecord, GroupReading};
+use crate::model::{MemberId, ShardId};
+use crate::partition::deliver::CommittedOffset;
+use crate::partition::publish::Keys;
+use crate::replication::{PeerMessage, Want};
+use crate::shard::{Command, ControlRecord, GroupReading};
 use crate::stored::encode;
-use crate::stored::hello::{Hello, Lineage, Process, Release};
-use crate::stored::peer::{PeerMessage, Want};
 
 #[test]
 fn the_bytes_of_the_states_are_pinned() {

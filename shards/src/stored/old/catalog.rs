@@ -7,11 +7,13 @@ use serde::Deserialize;
 
 use super::head_and_tail;
 use super::settings::{Limits, Rules, Tails};
-use crate::model::{
-    Configuration, GroupId, Members, Properties, Route, ShardId, TopicId, TopicLimits, WhenFull,
-};
-use crate::state::Command;
-use crate::state::catalog::{self, Catalog, CommandQueue, Edit, Group};
+use crate::catalog::settings::{TopicLimits, WhenFull};
+use crate::catalog::{Catalog, CommandQueue, Edit, Group, state};
+use crate::cluster::Members;
+use crate::model::{GroupId, Route, ShardId, TopicId};
+use crate::partition::deliver::Properties;
+use crate::replication::Configuration;
+use crate::shard::Command;
 
 #[derive(Deserialize)]
 struct Head {
@@ -50,13 +52,13 @@ pub fn catalog(bytes: &[u8]) -> Option<Catalog> {
         let (properties, group_properties) = properties.remove(&id).unwrap_or_default();
         (
             id,
-            catalog::Topic {
+            state::Topic {
                 limits,
                 properties,
                 groups,
                 group_properties,
                 sources: id.is_dlq().into(),
-                ..catalog::Topic::new(route, created_epoch)
+                ..state::Topic::new(route, created_epoch)
             },
         )
     });

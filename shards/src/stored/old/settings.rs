@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use crate::model::{
-    Cleanup, DEFAULT_AGE_MS, DefaultAge, GroupId, GroupKind, GroupRules, Lags, TopicId,
-    TopicLimits, WhenFull,
-};
-use crate::state::Command;
+use crate::catalog::settings::{TopicLimits, WhenFull};
+use crate::model::{GroupId, TopicId};
+use crate::partition::compact::{Cleanup, Lags};
+use crate::partition::deliver::{GroupKind, GroupRules};
+use crate::partition::retain::{DEFAULT_AGE_MS, DefaultAge};
+use crate::shard::Command;
 
 #[derive(Deserialize)]
 pub struct Limits {

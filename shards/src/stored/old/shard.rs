@@ -10,14 +10,15 @@ use super::head_and_tail;
 use super::settings::{Limits, Rules, Tails};
 use super::window::Producers;
 use crate::model::clock::Readings;
-use crate::model::report::Counters;
-use crate::model::{
-    BucketId, CommittedOffset, Configuration, GroupId, PartitionId, TopicId, Tries,
-};
-use crate::state::{
-    self, Bucket, Command, CursorKey, DedupIds, Layers, ProducerState, Purge, Ranges, Schedule,
-    ShardState,
-};
+use crate::model::{BucketId, GroupId, PartitionId, TopicId};
+use crate::partition::Ranges;
+use crate::partition::compact::Layers;
+use crate::partition::dedup::{DedupIds, ProducerState};
+use crate::partition::deliver::{CommittedOffset, Tries};
+use crate::partition::schedule::{Bucket, Purge, Schedule};
+use crate::replication::Configuration;
+use crate::reports::Counters;
+use crate::shard::{Command, CursorKey, ShardState};
 
 #[derive(Deserialize)]
 struct Head {
@@ -88,13 +89,13 @@ struct Tail {
 }
 
 impl Tail {
-    fn partition(&mut self, id: PartitionId, head: Partition) -> state::Partition {
+    fn partition(&mut self, id: PartitionId, head: Partition) -> crate::partition::Partition {
         let [produced, delivered, dropped, dlq, bytes, non_idempotent] = head.counters;
         let (producer_states, time_lead_ms) = self.producer_states.remove(&id).unwrap_or_default();
         let ack_state =
             |(group, head)| (group, self.ack_state(CursorKey { partition: id, group }, head));
-        let producers: state::Producers = head.producers.into();
-        state::Partition {
+        let producers: crate::partition::dedup::Producers = head.producers.into();
+        crate::partition::Partition {
             groups: head.groups.into_iter().map(ack_state).collect(),
             last: head.last,
             trimmed: head.trimmed,
@@ -125,8 +126,12 @@ impl Tail {
         }
     }
 
-    fn ack_state(&mut self, cursor: CursorKey, head: AckState) -> state::AckState {
-        state::AckState {
+    fn ack_state(
+        &mut self,
+        cursor: CursorKey,
+        head: AckState,
+    ) -> crate::partition::deliver::AckState {
+        crate::partition::deliver::AckState {
             start: head.start,
             floor: head.floor,
             settled: head.settled,
@@ -145,10 +150,10 @@ impl Tail {
 pub fn shard_state(bytes: &[u8]) -> Option<ShardState> {
     let (head, mut tail): (Head, Tail) = head_and_tail(bytes)?;
     let topics = head.topics.into_iter().map(|(id, Topic { numbers, total, limits })| {
-        (id, state::Topic { numbers, total, limits: tail.settings.limits(id, limits) })
+        (id, crate::shard::Topic { numbers, total, limits: tail.settings.limits(id, limits) })
     });
     let groups = head.groups.into_iter().map(|(id, Group { name, topic, rules })| {
-        (id, state::Group { name, topic, rules: tail.settings.rules(id, rules) })
+        (id, crate::shard::Group { name, topic, rules: tail.settings.rules(id, rules) })
     });
     let (topics, groups) = (topics.collect(), groups.collect());
     let partitions = head.partitions.into_iter().map(|(id, head)| (id, tail.partition(id, head)));

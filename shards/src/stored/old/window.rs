@@ -4,7 +4,7 @@
 use serde::de::{Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-use crate::state::{self, DedupWindow};
+use crate::partition::dedup::DedupWindow;
 
 /// Evenly spaced seqs that are stored at evenly spaced sequences.
 #[derive(Deserialize)]
@@ -21,7 +21,7 @@ struct Window(DedupWindow);
 #[derive(Deserialize)]
 pub struct Producers(Vec<(u64, Window)>);
 
-impl From<Producers> for state::Producers {
+impl From<Producers> for crate::partition::dedup::Producers {
     fn from(Producers(windows): Producers) -> Self {
         Self::new(
             windows.into_iter().map(|(producer, Window(window))| (producer, window)).collect(),

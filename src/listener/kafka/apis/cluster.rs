@@ -6,7 +6,7 @@ use std::rc::Rc;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use mortarmq::protocol::is_kafka_name;
-use mortarmq_shards::messages::{AdminAnswer, AdminRequest, CatalogSnapshot, Definition, Topic};
+use mortarmq_shards::catalog::{AdminAnswer, AdminRequest, CatalogSnapshot, Definition, Topic};
 use mortarmq_shards::model::names::{OFFSETS_TOPIC, is_internal, is_reserved};
 use mortarmq_shards::model::{RequestError, Route, TopicId};
 

@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use mortarmq_shards::groups::{Claim, GroupAnswer, GroupRequest, GroupView};
-use mortarmq_shards::messages::{AdminRequest, CatalogSnapshot, Committer, Query, QueryAnswer};
-use mortarmq_shards::model::{CommittedOffset, GroupId, RequestError, TopicId};
+use mortarmq_shards::catalog::{AdminRequest, CatalogSnapshot};
+use mortarmq_shards::groups::messages::{Claim, GroupAnswer, GroupRequest, GroupView};
+use mortarmq_shards::model::{GroupId, RequestError, TopicId};
+use mortarmq_shards::partition::deliver::CommittedOffset;
+use mortarmq_shards::partition::query::{Committer, Query, QueryAnswer};
 
 use super::coordinator::{check_group, claim_group, committed_topics, coordinate};
 use super::group_admin::view;

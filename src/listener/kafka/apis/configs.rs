@@ -3,9 +3,12 @@
 use std::collections::BTreeSet;
 
 use mortarmq::protocol::is_kafka_name;
-use mortarmq_shards::messages::{AdminRequest, Definition, Topic};
+use mortarmq_shards::catalog::settings::LimitsChange;
+use mortarmq_shards::catalog::{AdminRequest, Definition, Topic};
+use mortarmq_shards::model::RequestError;
 use mortarmq_shards::model::names::OFFSETS_TOPIC;
-use mortarmq_shards::model::{Cleanup, DEFAULT_AGE_MS, LimitsChange, RequestError};
+use mortarmq_shards::partition::compact::Cleanup;
+use mortarmq_shards::partition::retain::DEFAULT_AGE_MS;
 
 use super::internal;
 use super::settings::{self, Editor, MESSAGE_DEFAULT_BYTES, Shown, Takes};

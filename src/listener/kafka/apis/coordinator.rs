@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use mortarmq::protocol::MAX_NAME_BYTES;
-use mortarmq_shards::groups::{GroupAnswer, GroupRequest, GroupSummary};
-use mortarmq_shards::messages::{
-    AdminRequest, CatalogSnapshot, GroupKey, OwnerRequest, ShardAnswer, ShardRequest, Topic,
-};
-use mortarmq_shards::model::{Ownership, QueueName, Route, ShardId};
+use mortarmq_shards::catalog::{AdminRequest, CatalogSnapshot, GroupKey, Topic};
+use mortarmq_shards::groups::OwnerRequest;
+use mortarmq_shards::groups::messages::{GroupAnswer, GroupRequest, GroupSummary};
+use mortarmq_shards::messages::{ShardAnswer, ShardRequest};
+use mortarmq_shards::model::{Ownership, Route, ShardId};
+use mortarmq_shards::queues::QueueName;
 
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
 use crate::listener::kafka::port::Port;

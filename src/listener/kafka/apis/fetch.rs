@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use mortarmq_shards::messages::Slice;
 use mortarmq_shards::model::{PartitionId, RequestError};
+use mortarmq_shards::partition::fetch::Slice;
 
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{ByTopic, Parsed, Reader, Writer};

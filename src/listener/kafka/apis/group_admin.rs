@@ -2,8 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use mortarmq_shards::groups::{GroupAnswer, GroupRequest, GroupSummary, GroupView, RebalancePhase};
-use mortarmq_shards::messages::{AdminRequest, GroupKey, OwnerRequest};
+use mortarmq_shards::catalog::{AdminRequest, GroupKey};
+use mortarmq_shards::groups::OwnerRequest;
+use mortarmq_shards::groups::messages::{
+    GroupAnswer, GroupRequest, GroupSummary, GroupView, RebalancePhase,
+};
 use mortarmq_shards::model::RequestError;
 
 use super::coordinator::{

@@ -2,7 +2,7 @@
 //! group does not extend to the topics in its members' subscriptions and assignments.
 
 use bytes::{BufMut, Bytes};
-use mortarmq_shards::groups::GroupView;
+use mortarmq_shards::groups::messages::GroupView;
 
 use crate::auth::{Grant, Token};
 use crate::listener::kafka::codec::Reader;

@@ -1,9 +1,11 @@
 //! `__consumer_offsets`, which clients expect to see listed. Commits are kept with their partitions
 //! here, so there is nothing behind the name, and to read it is an error.
 
-use mortarmq_shards::messages::Topic;
+use mortarmq_shards::catalog::Topic;
+use mortarmq_shards::catalog::settings::TopicLimits;
 use mortarmq_shards::model::names::OFFSETS_TOPIC;
-use mortarmq_shards::model::{Cleanup, Route, ShardId, TopicId, TopicLimits};
+use mortarmq_shards::model::{Route, ShardId, TopicId};
+use mortarmq_shards::partition::compact::Cleanup;
 
 use crate::listener::kafka::fault::{Code, Fault};
 

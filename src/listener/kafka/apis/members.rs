@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use bytes::Bytes;
-use mortarmq_shards::groups::{Claim, Generation, GroupAnswer, GroupRequest, Profile};
+use mortarmq_shards::groups::messages::{Claim, Generation, GroupAnswer, GroupRequest, Profile};
 
 use super::coordinator::{check_group, claim_group, coordinate};
 use crate::auth::Grant;

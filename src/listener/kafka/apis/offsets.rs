@@ -1,7 +1,8 @@
 //! The ends of a partition, the offset for a time, and deleting up to an offset.
 
 use mortarmq_shards::content::kafka::{Record, record_batch};
-use mortarmq_shards::messages::{Query, QueryAnswer, Slice};
+use mortarmq_shards::partition::fetch::Slice;
+use mortarmq_shards::partition::query::{Query, QueryAnswer};
 
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{ByTopic, Parsed, Reader, Writer};

@@ -1,9 +1,11 @@
 //! Kafka's topic settings: which ones act, which are only stored, and which are refused.
 
+use mortarmq_shards::catalog::settings::{Setting, TopicLimits, Unit, WhenFull};
+use mortarmq_shards::catalog::{Definition, Topic, settings as native};
 use mortarmq_shards::content::kafka::BATCH_MAX_BYTES;
-use mortarmq_shards::messages::{Definition, Topic};
-use mortarmq_shards::model::settings::{self as native, Setting, Unit};
-use mortarmq_shards::model::{Cleanup, DefaultAge, Policy, TopicLimits, WhenFull};
+use mortarmq_shards::model::Policy;
+use mortarmq_shards::partition::compact::Cleanup;
+use mortarmq_shards::partition::retain::DefaultAge;
 
 use crate::config::DURATION_MAX_MS;
 use crate::listener::kafka::fault::{Code, Outcome};

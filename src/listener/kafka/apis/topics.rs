@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use mortarmq::protocol::{MAX_PARTITIONS, is_kafka_name};
-use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Definition};
+use mortarmq_shards::catalog::{AdminAnswer, AdminRequest, Definition};
 use mortarmq_shards::model::RequestError;
 use mortarmq_shards::model::names::{OFFSETS_TOPIC, collides, is_reserved};
 

@@ -3,8 +3,9 @@
 
 use std::rc::Rc;
 
-use mortarmq_shards::messages::{AdminAnswer, AdminRequest, Extras};
-use mortarmq_shards::model::{KeyEvent, Keys, Origin, RequestError, Route};
+use mortarmq_shards::catalog::{AdminAnswer, AdminRequest};
+use mortarmq_shards::model::{Origin, RequestError, Route};
+use mortarmq_shards::partition::publish::{Extras, KeyEvent, Keys};
 
 use super::{Placed, Retries, partition_of, stored};
 use crate::listener::session::port::Port;

@@ -9,8 +9,9 @@ mod retries;
 pub mod stored;
 
 use mortarmq::protocol::KeyHash;
-use mortarmq_shards::messages::Topic;
-use mortarmq_shards::model::{Hashes, KeyEvent, Keys, Misplaced, Origin, Route, Side};
+use mortarmq_shards::catalog::Topic;
+use mortarmq_shards::model::{Origin, Route};
+use mortarmq_shards::partition::publish::{Hashes, KeyEvent, Keys, Misplaced, Side};
 
 pub use self::decision::{decide_for_snapshot, for_writer, place};
 pub use self::retries::Retries;

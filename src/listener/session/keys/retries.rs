@@ -7,8 +7,9 @@
 use std::collections::HashMap;
 
 use mortarmq::protocol::KeyHash;
-use mortarmq_shards::messages::{Extras, Query, QueryAnswer};
-use mortarmq_shards::model::{DedupId, Hashes, Keys, Origin, PartitionId, Route};
+use mortarmq_shards::model::{DedupId, Origin, PartitionId, Route};
+use mortarmq_shards::partition::publish::{Extras, Hashes, Keys};
+use mortarmq_shards::partition::query::{Query, QueryAnswer};
 
 use super::Placed;
 

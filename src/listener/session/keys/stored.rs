@@ -5,8 +5,9 @@ use std::cmp::Reverse;
 
 use mortarmq::protocol::KeyHash;
 use mortarmq_shards::content::message::Messages;
-use mortarmq_shards::messages::{Page, Query, QueryAnswer};
-use mortarmq_shards::model::{Hashes, KeyEvent, RequestError, Route, Side};
+use mortarmq_shards::model::{RequestError, Route};
+use mortarmq_shards::partition::publish::{Hashes, KeyEvent, Side};
+use mortarmq_shards::partition::query::{Page, Query, QueryAnswer};
 
 use crate::listener::session::port::Port;
 

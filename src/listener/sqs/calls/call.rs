@@ -1,6 +1,7 @@
 //! What every call has of its request, and how it finds a queue that its token may use.
 
-use mortarmq_shards::model::{Ownership, QueueName, RequestError};
+use mortarmq_shards::model::{Ownership, RequestError};
+use mortarmq_shards::queues::QueueName;
 use serde::{Deserialize, Serialize};
 
 use crate::auth::Grant;

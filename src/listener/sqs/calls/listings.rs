@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use mortarmq_shards::model::QueueName;
+use mortarmq_shards::queues::QueueName;
 use serde::Deserialize;
 use serde_json::{Value, json};
 

@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use mortarmq_shards::messages::QueueChange;
+use mortarmq_shards::queues::QueueChange;
 use serde::Deserialize;
 use serde_json::{Value, json};
 

@@ -1,10 +1,9 @@
 //! Making, changing, emptying and deleting queues.
 
 use mortarmq::protocol::validate_existing;
-use mortarmq_shards::messages::{
-    AdminAnswer, AdminRequest, Definition, MADE_FOR_QUEUE, QueueRequest,
-};
-use mortarmq_shards::model::{QueueName, RequestError, Route};
+use mortarmq_shards::catalog::{AdminAnswer, AdminRequest, Definition};
+use mortarmq_shards::model::{RequestError, Route};
+use mortarmq_shards::queues::{MADE_FOR_QUEUE, QueueName, QueueRequest};
 use serde::Deserialize;
 use serde_json::{Value, json};
 

@@ -2,8 +2,8 @@
 
 use mortarmq_shards::content::message::Content;
 use mortarmq_shards::content::sqs::Extension;
-use mortarmq_shards::messages::{self, Extras, Op, Publish};
 use mortarmq_shards::model::{DedupId, Origin, PartitionId};
+use mortarmq_shards::partition::publish::{Extras, Op, Publish};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -233,7 +233,7 @@ async fn send(
     let finish = |staged: Outcome<Staged>| {
         let Staged { partition, sent_ns, sent } = staged?;
         let number = match outcomes.next().expect("each has an outcome")? {
-            messages::Outcome::Stored { sequence, .. } => sequence,
+            mortarmq_shards::partition::publish::Outcome::Stored { sequence, .. } => sequence,
             _ => sent_ns.unwrap_or(call.port.unix_ns.get()),
         };
         Ok(Sent {

@@ -1,6 +1,6 @@
 //! DeleteMessage and ChangeMessageVisibility, and their batch forms.
 
-use mortarmq_shards::messages::AckKind;
+use mortarmq_shards::partition::publish::AckKind;
 use serde::Deserialize;
 
 use super::batch::{Batch, Results, entries, results};

@@ -1,0 +1,78 @@
+//! What a backup holds, and how work on one reports its progress and its errors.
+
+use mortarmq_storage::Range;
+
+use super::manifest::{ClusterSnapshot, Manifest};
+use crate::catalog::Catalog;
+use crate::model::PartitionId;
+use crate::shard::ShardState;
+
+/// Why a backup cannot be made or used. Its text names the cause and the fix.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct BackupError(pub String);
+
+/// A progress callback: how many bytes are done, and of about how many.
+pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
+
+/// What a backup holds.
+#[derive(Clone, Copy, Debug)]
+pub struct Summary {
+    /// The time of its snapshot.
+    pub unix_ms: u64,
+    /// Its messages, scheduled ones too, and the sequences that compaction has emptied.
+    pub messages: u64,
+    /// The size of their files.
+    pub bytes: u64,
+}
+
+impl Summary {
+    pub(super) fn of(Manifest { snapshot, parts }: &Manifest) -> Self {
+        let messages =
+            snapshot.shards.iter().flat_map(|shard| &shard.ranges).map(Range::count).sum();
+        Self {
+            unix_ms: snapshot.unix_ms,
+            messages,
+            bytes: parts.iter().map(|part| part.bytes).sum(),
+        }
+    }
+}
+
+/// The decoded catalog and shard states of a snapshot.
+pub(super) struct States {
+    pub catalog: Catalog,
+    pub shards: Vec<ShardState>,
+}
+
+impl States {
+    pub(super) fn of(snapshot: &ClusterSnapshot) -> Result<Self, BackupError> {
+        let shards = snapshot
+            .shards
+            .iter()
+            .map(|shard| ShardState::decode(&shard.state))
+            .collect::<Option<_>>();
+        let both = Catalog::decode(&snapshot.catalog.state).zip(shards);
+        let newer = || {
+            BackupError("the backup is of a newer release than this; use that release".to_owned())
+        };
+        both.map(|(catalog, shards)| Self { catalog, shards }).ok_or_else(newer)
+    }
+
+    /// The part of a range from its first message that has not been given up or cancelled.
+    pub(super) fn wanted(&self, shard: usize, range: Range) -> Option<Range> {
+        let first = self.shards[shard].readable_from(range.stream, range.first)?;
+        (first <= range.last).then_some(Range { first, ..range })
+    }
+
+    pub(super) fn describe(&self, shard: usize, Range { stream, first, last }: Range) -> String {
+        let state = &self.shards[shard];
+        let topic = state.topic_of(stream).and_then(|id| self.catalog.topics.get(&id));
+        let topic = topic.map_or("", |topic| &topic.route.name);
+        match state.partition_of(stream).map(PartitionId::number) {
+            None => format!("scheduled messages of topic {topic}"),
+            Some(number) => {
+                format!("sequences {first} to {last} of topic {topic}, partition {number}")
+            }
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! Takes the snapshot for each backup, and passes the backup's reads on to the shards.
+//!
+//! The catalog stops changing until every shard has applied its commands. Then each shard records
+//! what it has applied, and tells its clients nothing more until all have. So whatever a client did
+//! because of an answer is in the snapshot only if that answer is. Last, each log commits an entry,
+//! which shows that no other node led it meanwhile.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use bytes::Bytes;
+
+use super::manifest::{ClusterSnapshot, LogSnapshot};
+use crate::catalog::{AdminAnswer, CatalogLog};
+use crate::cluster::BackupRequest;
+use crate::controller::{Outgoing, ShardViews};
+use crate::messages::{ShardMessage, SnapshotMessage};
+use crate::model::{ConnectionId, Now, RequestError, ShardId};
+use crate::stored::encode;
+
+const SNAPSHOTS_MAX: usize = 4;
+/// A snapshot that nobody has used for this long is released, so that it pins no files.
+const UNUSED_MS: u64 = 20_000;
+/// A snapshot that is unused for this long is released if a new one needs its slot.
+const YIELDING_MS: u64 = 2000;
+const CHOOSING_MS: u64 = 5000;
+const PAGE_BYTES: usize = 4 << 20;
+
+#[derive(Default)]
+pub struct BackupSnapshots {
+    /// Each with its deadline. The first is being served, if any is.
+    waiting: VecDeque<(ConnectionId, u64)>,
+    choosing: Option<Choosing>,
+    /// By id: each encoded snapshot, and when it was last used.
+    open: BTreeMap<u64, (Bytes, u64)>,
+    reads: BTreeMap<u64, ConnectionId>,
+}
+
+struct Choosing {
+    id: u64,
+    term: u64,
+    stage: SnapshotStage,
+    has_failed: bool,
+}
+
+enum SnapshotStage {
+    Settling,
+    Freezing(BTreeMap<ShardId, LogSnapshot>),
+    /// With the number of shards that have yet to confirm.
+    Confirming(ClusterSnapshot, usize),
+}
+
+/// What taking a snapshot may use of the controller.
+pub struct SnapshotContext<'a> {
+    pub log: &'a mut CatalogLog,
+    pub shards: &'a ShardViews,
+    pub out: &'a mut Outgoing,
+    pub cluster_id: u64,
+    /// This node can commit to every log, and they agree.
+    pub is_ready: bool,
+    pub now: Now,
+}
+
+impl SnapshotContext<'_> {
+    fn tell_shards(&mut self, id: u64, message: fn() -> SnapshotMessage) {
+        self.shards.ids().for_each(|shard| {
+            self.out.tell_shard(shard, ShardMessage::PinnedSnapshot(id, message()))
+        });
+    }
+}
+
+impl BackupSnapshots {
+    pub fn ask(
+        &mut self,
+        asker: ConnectionId,
+        request: BackupRequest,
+        on: &mut SnapshotContext<'_>,
+    ) {
+        let now_ms = on.now.ms();
+        if matches!(request, BackupRequest::Begin)
+            && self.open.len() + self.waiting.len() >= SNAPSHOTS_MAX
+        {
+            self.end_unused(YIELDING_MS, on);
+        }
+        let answer = match request {
+            BackupRequest::Begin if self.open.len() + self.waiting.len() >= SNAPSHOTS_MAX => {
+                Err(RequestError::TooManyBackups)
+            }
+            BackupRequest::Begin => return self.waiting.push_back((asker, now_ms + CHOOSING_MS)),
+            BackupRequest::ClusterSnapshot(id, from) => self.renew(id, now_ms).map(|snapshot| {
+                let rest = snapshot.slice(from.min(snapshot.len())..);
+                AdminAnswer::Bytes(vec![rest.slice(..rest.len().min(PAGE_BYTES))])
+            }),
+            BackupRequest::Read(id, shard, ranges, bytes) => match self.renew(id, now_ms) {
+                Ok(_) if shard.0 < on.shards.count() => {
+                    let correlation_id = on.out.correlation_id();
+                    self.reads.insert(correlation_id, asker);
+                    let read = SnapshotMessage::Read(correlation_id, ranges, bytes.min(PAGE_BYTES));
+                    return on.out.tell_shard(shard, ShardMessage::PinnedSnapshot(id, read));
+                }
+                known => known.and(Err(RequestError::UnknownPartition)),
+            },
+            BackupRequest::End(id) => {
+                if self.open.remove(&id).is_some() {
+                    on.tell_shards(id, || SnapshotMessage::Release);
+                }
+                Ok(AdminAnswer::Done)
+            }
+        };
+        on.out.answer(asker, answer);
+    }
+
+    fn end_unused(&mut self, limit_ms: u64, on: &mut SnapshotContext<'_>) {
+        let now_ms = on.now.ms();
+        for (id, _) in self.open.extract_if(.., |_, (_, used_ms)| now_ms - *used_ms > limit_ms) {
+            tracing::warn!(
+                "a backup has asked for nothing for {} s, so its snapshot ends",
+                limit_ms / 1000
+            );
+            on.tell_shards(id, || SnapshotMessage::Release);
+        }
+    }
+
+    fn renew(&mut self, id: u64, now_ms: u64) -> Result<&Bytes, RequestError> {
+        let (snapshot, used_ms) = self.open.get_mut(&id).ok_or(RequestError::SnapshotEnded)?;
+        *used_ms = now_ms;
+        Ok(snapshot)
+    }
+
+    pub fn on_frozen(&mut self, shard: ShardId, id: u64, snapshot: Option<LogSnapshot>) {
+        if let Some(Choosing { stage: SnapshotStage::Freezing(all), has_failed, .. }) =
+            self.choosing.as_mut().filter(|choosing| choosing.id == id)
+        {
+            *has_failed |= snapshot.is_none();
+            all.extend(snapshot.map(|snapshot| (shard, snapshot)));
+        }
+    }
+
+    pub fn on_confirmed(&mut self, id: u64, holds: bool) {
+        if let Some(Choosing { stage: SnapshotStage::Confirming(_, left), has_failed, .. }) =
+            self.choosing.as_mut().filter(|choosing| choosing.id == id)
+        {
+            (*left, *has_failed) = (*left - 1, *has_failed || !holds);
+        }
+    }
+
+    pub fn on_batches(
+        &mut self,
+        correlation_id: u64,
+        batches: Result<Vec<Bytes>, RequestError>,
+        out: &mut Outgoing,
+    ) {
+        if let Some(asker) = self.reads.remove(&correlation_id) {
+            out.answer(asker, batches.map(AdminAnswer::Bytes));
+        }
+    }
+
+    pub fn advance(&mut self, on: &mut SnapshotContext<'_>) {
+        let now_ms = on.now.ms();
+        self.end_unused(UNUSED_MS, on);
+        while let Some(&(asker, deadline_ms)) = self.waiting.front() {
+            let term = on.log.replica().leading().filter(|_| on.is_ready && now_ms < deadline_ms);
+            let mut choosing = self.choosing.take().unwrap_or_else(|| {
+                let term = term.unwrap_or(0);
+                Choosing {
+                    id: term << 32 | on.out.correlation_id() as u32 as u64,
+                    term,
+                    stage: SnapshotStage::Settling,
+                    has_failed: false,
+                }
+            });
+            let answer = if choosing.has_failed || term != Some(choosing.term) {
+                on.log.hold(false);
+                on.tell_shards(choosing.id, || SnapshotMessage::Release);
+                Err(if on.is_ready { RequestError::Busy } else { RequestError::MetadataReadOnly })
+            } else if let Some(snapshot) = choosing.advance(on) {
+                let length = snapshot.len();
+                self.open.insert(choosing.id, (snapshot, now_ms));
+                Ok(AdminAnswer::PinnedSnapshot(choosing.id, length))
+            } else {
+                return self.choosing = Some(choosing);
+            };
+            self.waiting.pop_front();
+            on.out.answer(asker, answer);
+        }
+    }
+}
+
+impl Choosing {
+    /// Returns the encoded snapshot once every log has confirmed it.
+    fn advance(&mut self, on: &mut SnapshotContext<'_>) -> Option<Bytes> {
+        match &mut self.stage {
+            SnapshotStage::Settling => {
+                on.log.hold(true);
+                let last = on
+                    .log
+                    .catalog()
+                    .queues
+                    .iter()
+                    .filter_map(|(id, queue)| Some((*id, queue.pending.back()?.0)));
+                if on.log.is_idle() && on.shards.have_applied(&last.collect::<Vec<_>>()) {
+                    on.tell_shards(self.id, || SnapshotMessage::Freeze);
+                    self.stage = SnapshotStage::Freezing(BTreeMap::new());
+                }
+            }
+            SnapshotStage::Freezing(all)
+                if all.len() == usize::from(on.shards.count()) && on.log.is_idle() =>
+            {
+                on.tell_shards(self.id, || SnapshotMessage::Thaw);
+                let snapshot = ClusterSnapshot {
+                    cluster_id: on.cluster_id,
+                    unix_ms: on.now.unix_ms(),
+                    catalog: on.log.replica().snapshot(on.log.catalog()),
+                    shards: std::mem::take(all).into_values().collect(),
+                };
+                on.log.hold(false);
+                on.log.confirm();
+                self.stage = SnapshotStage::Confirming(snapshot, on.shards.count().into());
+            }
+            SnapshotStage::Confirming(snapshot, 0) if on.log.is_confirmed() => {
+                return Some(encode(snapshot));
+            }
+            SnapshotStage::Freezing(_) | SnapshotStage::Confirming(..) => {}
+        }
+        None
+    }
+}

@@ -1,0 +1,67 @@
+//! What an executor's sessions read of the catalog.
+
+use std::collections::BTreeMap;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use super::state::Catalog;
+use crate::model::{RequestError, TopicId};
+use crate::shard::Command;
+
+/// The catalog as one entry left it, and what its node knows besides. It never changes: the node
+/// hands its executors a new one.
+#[derive(Clone, Debug, Default)]
+pub struct CatalogSnapshot {
+    catalog: Arc<Catalog>,
+    /// The dead-letter topic of each pair whose shards may still lack a partition or a group.
+    creating: Arc<[TopicId]>,
+    /// That entry's index.
+    pub index: u64,
+    /// The cluster's id.
+    pub cluster_id: u64,
+    /// Where Kafka's clients reach this node, and each other one that is in touch.
+    pub kafka_addresses: BTreeMap<u64, String>,
+    /// Whether it is as new as any that the node had before it restarted.
+    pub is_recovered: bool,
+    /// Until this uptime, it has every change that any node has answered.
+    pub confirmed_until_ms: u64,
+    /// After this uptime, requests wait for a newer one. It is the later of the two on a node that
+    /// has given up on the catalog's leader, since reads go on without a majority.
+    pub usable_until_ms: u64,
+}
+
+impl CatalogSnapshot {
+    /// Takes the catalog's state after the entry at `index`, without copying its topics.
+    pub fn set_catalog(&mut self, catalog: &mut Catalog, index: u64) {
+        // The shards' pending commands are left out, because a clone would copy them all.
+        let queues = std::mem::take(&mut catalog.queues);
+        let pending = queues.values().flat_map(|queue| &queue.pending);
+        let created = pending.filter_map(|(_, command)| match command {
+            Command::CreateTopic { topic, .. }
+            | Command::ExtendDlq { topic, .. }
+            | Command::CreateGroup { topic, .. } => Some(topic.dlq()),
+            _ => None,
+        });
+        self.creating = created.collect();
+        (self.catalog, self.index) = (Arc::new(catalog.clone()), index);
+        catalog.queues = queues;
+    }
+
+    /// The error for what it lacks: `unknown`, or one that clients retry if it may merely be behind.
+    pub fn miss(&self, unknown: RequestError, now_ms: u64) -> RequestError {
+        if now_ms < self.confirmed_until_ms { unknown } else { RequestError::MetadataReadOnly }
+    }
+
+    /// Whether a shard may still call this topic, or one of its groups, unknown.
+    pub fn is_being_created(&self, topic: TopicId) -> bool {
+        self.creating.contains(&topic.dlq())
+    }
+}
+
+impl Deref for CatalogSnapshot {
+    type Target = Catalog;
+
+    fn deref(&self) -> &Catalog {
+        &self.catalog
+    }
+}

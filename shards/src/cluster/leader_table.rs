@@ -1,0 +1,254 @@
+//! Who leads what, and which nodes can be trusted to.
+//!
+//! Each node tells every other what it leads. So writes find their shards' leaders even while the
+//! catalog has none.
+//!
+//! When none of the nodes that hear each other has a leader of a group, each replica among them
+//! offers to *stand in*: to serve reads from what it knows to be committed. They all pick the same
+//! one, which is the one that has applied most.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::map::{Heartbeat, Lead, Map};
+use super::members::Members;
+use crate::model::{GroupName, TICK_MS};
+
+/// A node that has said nothing for this long is taken to lead nothing.
+const SILENT_TICKS: u64 = 3000 / TICK_MS;
+/// A node is cut off once it has lacked a leader for this long while another has had them all.
+const CUT_OFF_MS: u64 = 2000;
+/// A group gets a stand-in after this long without a leader. That is longer than an election, and
+/// shorter than the time for which RPC clients hold requests back.
+const STAND_IN_MS: u64 = 1350;
+/// A node gets its shards once it has been steady for this long, doubled for each recent time that
+/// it has lost one.
+const STEADY_MS: u64 = 500;
+const DOUBLINGS_MAX: u32 = 5;
+const RECENT_MS: u64 = 120_000;
+/// The shards that it loses within this time count as one loss.
+const SAME_LOSS_MS: u64 = 2000;
+
+#[derive(Debug)]
+pub struct LeaderTable {
+    node_id: u64,
+    /// Each node's last heartbeat, this node's included, with its age in ticks.
+    heartbeats: BTreeMap<u64, (Heartbeat, u64)>,
+    records: BTreeMap<u64, NodeRecord>,
+    /// The last node that was seen to lead each shard as its preferred leader.
+    incumbents: BTreeMap<GroupName, u64>,
+    map: Arc<Map>,
+    is_stale: bool,
+    /// The groups of which it hears no leader, each with the time since which no node has.
+    leaderless: BTreeMap<GroupName, Option<u64>>,
+    lacking_since_ms: Option<u64>,
+    is_cut_off: bool,
+}
+
+#[derive(Debug, Default)]
+struct NodeRecord {
+    /// When it was first heard, or last lost a shard.
+    steady_since_ms: u64,
+    losses: u32,
+    lost_ms: u64,
+}
+
+impl LeaderTable {
+    pub fn new(node_id: u64) -> Self {
+        let (heartbeats, records, incumbents, map, leaderless) = Default::default();
+        let (is_stale, is_cut_off) = (false, false);
+        Self {
+            node_id,
+            heartbeats,
+            records,
+            incumbents,
+            map,
+            is_stale,
+            leaderless,
+            lacking_since_ms: None,
+            is_cut_off,
+        }
+    }
+
+    pub fn map(&self) -> &Arc<Map> {
+        &self.map
+    }
+
+    pub fn heartbeat(&self, node_id: u64) -> Option<&Heartbeat> {
+        self.heartbeats.get(&node_id).map(|(heartbeat, _)| heartbeat)
+    }
+
+    pub fn leaderless(&self) -> BTreeSet<GroupName> {
+        self.leaderless.keys().copied().collect()
+    }
+
+    /// Whether this node's replica of a group should offer to stand in.
+    pub fn needs_stand_in(&self, group: GroupName, now_ms: u64) -> bool {
+        matches!(self.leaderless.get(&group), Some(Some(since_ms)) if now_ms >= since_ms + STAND_IN_MS)
+    }
+
+    /// Whether consumers are better served by another node.
+    pub fn is_cut_off(&self) -> bool {
+        self.is_cut_off
+    }
+
+    /// Records a heartbeat, and says whether it differs from that node's last.
+    pub fn hear(&mut self, from: u64, heartbeat: Heartbeat, now_ms: u64) -> bool {
+        let is_news = self.heartbeat(from) != Some(&heartbeat);
+        if self.heartbeats.insert(from, (heartbeat, 0)).is_none() {
+            self.records.entry(from).or_default().steady_since_ms = now_ms;
+        }
+        self.is_stale |= is_news;
+        is_news
+    }
+
+    pub fn forget(&mut self, node_id: u64) {
+        self.is_stale |= self.heartbeats.remove(&node_id).is_some();
+    }
+
+    /// Returns the nodes that have just fallen silent.
+    pub fn tick(&mut self) -> Vec<u64> {
+        self.heartbeats.values_mut().for_each(|(_, ticks)| *ticks += 1);
+        let silent = self.heartbeats.extract_if(.., |_, (_, ticks)| *ticks >= SILENT_TICKS);
+        let silent: Vec<_> = silent.map(|(id, _)| id).collect();
+        self.is_stale |= !silent.is_empty() || self.lacking_since_ms.is_some();
+        silent
+    }
+
+    pub fn is_ready(&self, node_id: u64, group: GroupName) -> bool {
+        self.heartbeat(node_id).is_some_and(|heartbeat| heartbeat.ready.contains(&group))
+    }
+
+    /// Whether a node should be handed the shards that are meant for it.
+    pub fn is_steady(&self, node_id: u64, now_ms: u64) -> bool {
+        self.records
+            .get(&node_id)
+            .is_some_and(|record| now_ms >= record.steady_since_ms + (STEADY_MS << record.losses))
+    }
+
+    /// Works the map out again, if need be. Says whether it has changed.
+    pub fn update(&mut self, members: &Members, shards: u16, now_ms: u64) -> bool {
+        let count = usize::from(shards);
+        if !std::mem::take(&mut self.is_stale) && self.map.shards.len() == count {
+            return false;
+        }
+        let mut map = Map { shards: vec![None; count], ..Map::default() };
+        for &(group, lead) in self.heartbeats.values().flat_map(|(heartbeat, _)| &heartbeat.leads) {
+            let known = match group {
+                GroupName::Catalog => Some(&mut map.catalog),
+                GroupName::Shard(shard) => map.shards.get_mut(usize::from(shard.0)),
+            };
+            if let Some(slot) = known
+                && slot.is_none_or(|known| known.leader_epoch < lead.leader_epoch)
+            {
+                *slot = Some(lead);
+            }
+        }
+        for group in map.groups() {
+            if let Some(lead) = map.get(group) {
+                self.leaderless.remove(&group);
+                self.record_leader(
+                    group,
+                    lead,
+                    members.assignments.get(group).and_then(|assignment| assignment.leader),
+                    now_ms,
+                );
+            } else if self.others().all(|heartbeat| heartbeat.leaderless.contains(&group)) {
+                self.leaderless.entry(group).or_default().get_or_insert(now_ms);
+                map.stand_ins.extend(self.best_offer(group).map(|node_id| (group, node_id)));
+            } else {
+                self.leaderless.insert(group, None);
+            }
+        }
+        let is_lacking = !self.leaderless.is_empty()
+            && self.others().any(|heartbeat| heartbeat.leaderless.is_empty());
+        self.lacking_since_ms = is_lacking.then(|| self.lacking_since_ms.unwrap_or(now_ms));
+        self.is_cut_off =
+            self.lacking_since_ms.is_some_and(|since_ms| now_ms - since_ms >= CUT_OFF_MS);
+        map.catalog.take_if(|lead| self.is_cut_off && lead.node_id != self.node_id);
+        let has_changed = *self.map != map;
+        self.map = Arc::new(map);
+        has_changed
+    }
+
+    fn others(&self) -> impl Iterator<Item = &Heartbeat> {
+        let others = self.heartbeats.iter().filter(|(id, _)| **id != self.node_id);
+        others.map(|(_, (heartbeat, _))| heartbeat)
+    }
+
+    fn best_offer(&self, group: GroupName) -> Option<u64> {
+        let offers = self.heartbeats.iter().filter_map(|(node_id, (heartbeat, _))| {
+            Some((heartbeat.offers.get(&group)?, Reverse(*node_id)))
+        });
+        offers.max().map(|(_, Reverse(node_id))| node_id)
+    }
+
+    fn record_leader(&mut self, group: GroupName, lead: Lead, preferred: Option<u64>, now_ms: u64) {
+        if preferred == Some(lead.node_id) {
+            self.incumbents.insert(group, lead.node_id);
+        } else if let Some(loser) =
+            self.incumbents.remove(&group).filter(|id| Some(*id) == preferred)
+        {
+            let record = self.records.entry(loser).or_default();
+            record.losses = match now_ms - record.lost_ms {
+                ..SAME_LOSS_MS => record.losses.max(1),
+                SAME_LOSS_MS..RECENT_MS => DOUBLINGS_MAX.min(record.losses + 1),
+                _ => 1,
+            };
+            (record.lost_ms, record.steady_since_ms) = (now_ms, now_ms);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::health::Tier;
+    use crate::cluster::scale::{ReplicaAssignment, ReplicaAssignments};
+    use crate::model::ShardId;
+
+    fn leading(node_id: u64, leader_epoch: u64) -> Heartbeat {
+        let lead = Lead { node_id, leader_epoch, tier: Tier::Healthy };
+        Heartbeat { leads: vec![(GroupName::Shard(ShardId(0)), lead)], ..Heartbeat::default() }
+    }
+
+    #[test]
+    fn the_later_leader_epoch_leads_and_a_node_that_keeps_failing_waits_longer_each_time() {
+        let assignments = ReplicaAssignments {
+            shards: vec![ReplicaAssignment { leader: Some(2), ..ReplicaAssignment::default() }],
+            ..ReplicaAssignments::default()
+        };
+        let members = Members { assignments, ..Members::default() };
+        let mut leader_table = LeaderTable::new(1);
+        let waits = [1, 2, 3, 4, 5, 6, 40].map(|round| {
+            let now_ms = 20_000 * round;
+            for (node_id, leader_epoch) in [(2, 2 * round), (3, 2 * round + 1)] {
+                leader_table.hear(node_id, leading(node_id, leader_epoch), now_ms);
+                assert!(leader_table.update(&members, 1, now_ms));
+                assert_eq!(leader_table.map().lead(ShardId(0)).unwrap().node_id, node_id);
+            }
+            (0..).find(|ms| leader_table.is_steady(2, now_ms + ms)).unwrap()
+        });
+        assert_eq!(waits, [1000, 2000, 4000, 8000, 16_000, 16_000, 1000]);
+    }
+
+    #[test]
+    fn the_replica_that_has_applied_most_stands_in_until_any_node_hears_a_leader() {
+        let (group, mut table) = (GroupName::Shard(ShardId(0)), LeaderTable::new(1));
+        for (node_id, applied) in [(1, 7), (2, 9), (3, 9)] {
+            let (leaderless, offers) = ([group].into(), [(group, applied)].into());
+            table.hear(node_id, Heartbeat { leaderless, offers, ..Heartbeat::default() }, 0);
+        }
+        table.update(&Members::default(), 1, 0);
+        assert_eq!(table.map().server(group).map(|lead| lead.node_id), Some(2));
+        assert_eq!(table.map().get(group), None);
+        let needs = [STAND_IN_MS - 1, STAND_IN_MS].map(|ms| table.needs_stand_in(group, ms));
+        assert_eq!(needs, [false, true]);
+
+        table.hear(3, Heartbeat::default(), STAND_IN_MS);
+        table.update(&Members::default(), 1, STAND_IN_MS);
+        assert_eq!(table.map().server(group), None);
+        assert!(!table.needs_stand_in(group, STAND_IN_MS));
+    }
+}

@@ -1,0 +1,223 @@
+//! The batches that a shard has in memory for delivery, and the reads that fetch the others.
+//!
+//! A cursor that keeps up is served from the tail, which all cursors share. One that is behind has
+//! its own read-ahead. The tail has one budget, and all read-ahead together has another.
+
+mod tail;
+
+use std::collections::VecDeque;
+
+use mortarmq_storage::record::{Batch, StreamId};
+
+use self::tail::Tail;
+use super::deliver::{Cursor, ReadResult};
+use crate::content::kafka::record_batch;
+use crate::messages::ReplyTo;
+use crate::model::{BucketId, ConnectionId, PartitionId, TopicId};
+use crate::shard::CursorKey;
+
+const READ_BYTES: std::ops::RangeInclusive<u64> = 16 << 10..=512 << 10;
+
+/// A read from the log, for the shard's driver to carry out.
+#[derive(Clone, Copy, Debug)]
+pub struct Read {
+    /// That of a partition also stands for its layers.
+    pub stream: StreamId,
+    pub from: u64,
+    pub max_bytes: usize,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Purpose {
+    Cursor(CursorKey),
+    /// This query.
+    Query(ReplyTo, PartitionId),
+    /// The scheduler drains a bucket of this topic. The number is its count of step-downs when the
+    /// read began.
+    Drain(TopicId, BucketId, u64),
+    /// The scheduler's search for this query.
+    Search(ReplyTo, BucketId),
+    /// This partition of a connection's fetch. Only this kind of read gets batches unconverted.
+    Fetch(ConnectionId, usize),
+}
+
+#[derive(Debug, Default)]
+pub struct BatchCache {
+    budget_bytes: u64,
+    tail: Tail,
+    /// The cursors that wait for a read, each with the sequence that it needs.
+    wanted: VecDeque<(CursorKey, u64)>,
+    in_flight: usize,
+    read_ahead_bytes: u64,
+    evicted_ms: u64,
+}
+
+impl BatchCache {
+    pub fn new(budget_bytes: u64) -> Self {
+        Self { budget_bytes, ..Self::default() }
+    }
+
+    pub fn set_budget(&mut self, bytes: u64) {
+        self.budget_bytes = bytes;
+    }
+
+    /// Adds a batch of the entry that is being applied.
+    pub fn insert(&mut self, partition: PartitionId, batch: Batch) {
+        self.tail.insert(partition, batch);
+    }
+
+    /// Marks the end of the entry that is being applied.
+    pub fn seal(&mut self, payload_bytes: usize) {
+        self.tail.seal(payload_bytes, self.budget_bytes);
+    }
+
+    pub fn forget_through(&mut self, partition: PartitionId, through: u64) {
+        if self.tail.first(partition).is_some_and(|first| first <= through) {
+            self.clear_tail();
+        }
+    }
+
+    pub fn clear_tail(&mut self) {
+        self.tail = Tail::default();
+    }
+
+    /// The cached batch, if it is native. A Kafka batch has to go through a read, which converts it
+    /// in the background.
+    #[inline]
+    pub fn in_tail(&self, partition: PartitionId, sequence: u64) -> Option<&Batch> {
+        self.stored_in_tail(partition, sequence).filter(|batch| record_batch(batch).is_none())
+    }
+
+    #[inline]
+    pub fn stored_in_tail(&self, partition: PartitionId, sequence: u64) -> Option<&Batch> {
+        self.tail.find(partition, sequence)
+    }
+
+    /// Asks for a read, unless the cursor already waits for one.
+    pub fn request(&mut self, cursor: &mut Cursor, from: u64) {
+        if cursor.read_ahead_mut().start_read() {
+            self.wanted.push_back((cursor.key(), from));
+        }
+    }
+
+    /// Whether any cursor waits for a read.
+    pub fn is_reading(&self) -> bool {
+        self.in_flight > 0 || !self.wanted.is_empty()
+    }
+
+    /// Drops the read-ahead that a cursor is done with.
+    pub fn tidy(&mut self, cursor: &mut Cursor) {
+        let is_attended = cursor.ownership().is_attended();
+        self.release(if is_attended { cursor.ack_state().floor } else { cursor.passed() }, cursor);
+    }
+
+    /// Drops the read-ahead that a cursor has up to a sequence.
+    pub fn release(&mut self, through: u64, cursor: &mut Cursor) {
+        self.read_ahead_bytes -= cursor.read_ahead().bytes();
+        cursor.read_ahead_mut().release(through);
+        self.read_ahead_bytes += cursor.read_ahead().bytes();
+    }
+
+    /// The next read to start, if there is room for it beside the `taken_bytes` of other uses.
+    pub fn poll_read<'a>(
+        &mut self,
+        cursors: impl ExactSizeIterator<Item = &'a mut Cursor>,
+        taken_bytes: u64,
+        now_ms: u64,
+    ) -> Option<Read> {
+        self.wanted.front()?;
+        let budget_bytes = self.budget_bytes - taken_bytes;
+        let share = budget_bytes / 2 / cursors.len().max(1) as u64;
+        if self.read_ahead_bytes >= budget_bytes {
+            self.evict(cursors, now_ms);
+        }
+        let (key, from) = self.wanted.pop_front_if(|_| self.read_ahead_bytes < budget_bytes)?;
+        self.in_flight += 1;
+        let max_bytes = share.clamp(*READ_BYTES.start(), *READ_BYTES.end()) as usize;
+        Some(Read {
+            stream: key.partition.stream(),
+            from,
+            max_bytes,
+            purpose: Purpose::Cursor(key),
+        })
+    }
+
+    /// It walks every cursor, so it runs once in a millisecond at most.
+    fn evict<'a>(&mut self, cursors: impl Iterator<Item = &'a mut Cursor>, now_ms: u64) {
+        if std::mem::replace(&mut self.evicted_ms, now_ms) == now_ms {
+            return;
+        }
+        for cursor in cursors.filter(|cursor| cursor.read_ahead().bytes() > 0) {
+            let is_unused = cursor.read_ahead().is_unused(now_ms);
+            self.release(if is_unused { u64::MAX } else { cursor.passed() }, cursor);
+            self.tidy(cursor);
+        }
+    }
+
+    /// Takes the result of a read, whose cursor may have been closed meanwhile.
+    pub fn loaded(
+        &mut self,
+        cursor: Option<&mut Cursor>,
+        from: u64,
+        result: ReadResult,
+        now_ms: u64,
+    ) {
+        assert!(self.in_flight > 0, "every result has a read");
+        self.in_flight -= 1;
+        let Some(cursor) = cursor else { return };
+        let (needs, read_ahead) = (cursor.passed() + 1, cursor.read_ahead_mut());
+        self.read_ahead_bytes -= read_ahead.bytes();
+        read_ahead.finish_read(from, result, needs, now_ms);
+        self.read_ahead_bytes += read_ahead.bytes();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::GroupId;
+    use crate::shard::fixtures::{CURSOR, PARTITION, batch};
+
+    fn cursor(group: u64) -> Cursor {
+        Cursor::new(
+            CursorKey { group: GroupId(group), ..CURSOR },
+            Default::default(),
+            Default::default(),
+        )
+    }
+
+    #[test]
+    fn the_tail_keeps_the_newest_entries_that_fit() {
+        let mut cache = BatchCache::new(3000);
+        for sequence in 1..=5 {
+            cache.insert(PARTITION, batch(sequence, &[b"v"]));
+            cache.seal(1000);
+        }
+        let kept = (1..=6).filter(|sequence| cache.in_tail(PARTITION, *sequence).is_some());
+        assert_eq!(kept.collect::<Vec<_>>(), [4, 5]);
+    }
+
+    #[test]
+    fn a_cursor_waits_for_room_until_another_has_left_its_read_ahead_unused() {
+        let (mut cache, mut cursors) = (BatchCache::new(1000), [cursor(1), cursor(2)]);
+        cache.request(&mut cursors[0], 1);
+        cache.request(&mut cursors[1], 1);
+        assert!(cache.poll_read(cursors.iter_mut(), 0, 10).is_some());
+        cache.loaded(Some(&mut cursors[0]), 1, Ok(vec![batch(1, &[&[0; 1000]])]), 10);
+        assert!(cache.poll_read(cursors.iter_mut(), 0, 109).is_none());
+        assert!(cache.poll_read(cursors.iter_mut(), 0, 110).is_some());
+        assert_eq!(cache.read_ahead_bytes, 0);
+    }
+
+    #[test]
+    fn a_read_that_met_damage_is_not_repeated_at_once() {
+        let (mut cache, mut cursors) = (BatchCache::new(1000), [cursor(1)]);
+        cache.request(&mut cursors[0], 1);
+        cache.poll_read(cursors.iter_mut(), 0, 10).unwrap();
+        cache.loaded(Some(&mut cursors[0]), 1, Err(Some((1, 1))), 10);
+        cache.request(&mut cursors[0], 1);
+        assert!(cursors[0].read_ahead().is_damaged() && !cache.is_reading());
+        assert_eq!(cursors[0].due_ms(), Some(260));
+    }
+}

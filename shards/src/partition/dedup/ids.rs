@@ -1,0 +1,102 @@
+//! The dedup ids that a shard remembers.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use crate::model::{DedupId, PartitionId, TopicId};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+/// The memory for one id: its slot in a partly empty hash map, and in a queue.
+const ID_BYTES: u64 = 96;
+
+/// An id, with the sequence of its message, or 0 if that was scheduled.
+pub type Receipt = (DedupId, u64);
+
+/// The ids of one partition.
+#[derive(Clone, Debug, Default, PartialEq)]
+struct IdWindow {
+    /// Each id with its arrival time, and its sequence. Clients choose these keys, so the hasher is
+    /// seeded.
+    known: foldhash::HashMap<DedupId, (u64, u64)>,
+    /// Oldest first. An id that came again after it expired is here twice.
+    order: VecDeque<(u64, DedupId)>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct DedupIds {
+    partitions: BTreeMap<PartitionId, IdWindow>,
+    count: u64,
+}
+
+impl DedupIds {
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
+    /// Whether it has room for more, counting `pending` ids that are not applied yet.
+    pub fn has_room(&self, pending: usize, budget_bytes: u64) -> bool {
+        (self.count + pending as u64) * ID_BYTES < budget_bytes
+    }
+
+    /// The sequence of the message that brought this id, if that was at `since_ms` or later.
+    pub fn get(&self, partition: PartitionId, id: DedupId, since_ms: u64) -> Option<u64> {
+        let &(at_ms, sequence) = self.partitions.get(&partition)?.known.get(&id)?;
+        (at_ms >= since_ms).then_some(sequence)
+    }
+
+    pub fn insert(&mut self, partition: PartitionId, at_ms: u64, (id, sequence): Receipt) {
+        let window = self.partitions.entry(partition).or_default();
+        window.known.insert(id, (at_ms, sequence));
+        window.order.push_back((at_ms, id));
+        self.count += 1;
+    }
+
+    /// When the oldest id of each partition came.
+    pub fn oldest(&self) -> impl Iterator<Item = (PartitionId, u64)> {
+        self.partitions.iter().filter_map(|(id, window)| Some((*id, window.order.front()?.0)))
+    }
+
+    pub fn forget(&mut self, topic: TopicId, before_ms: u64) {
+        let topic_range = topic.partition(0)..TopicId(topic.0 + 1).partition(0);
+        let emptied = self.partitions.extract_if(topic_range, |_, IdWindow { known, order }| {
+            while let Some((at_ms, id)) = order.pop_front_if(|(at_ms, _)| *at_ms < before_ms) {
+                self.count -= 1;
+                if known.get(&id).is_some_and(|(latest_ms, _)| *latest_ms == at_ms) {
+                    known.remove(&id);
+                }
+            }
+            known.shrink_to(2 * known.len());
+            order.shrink_to(2 * order.len());
+            order.is_empty()
+        });
+        emptied.for_each(drop);
+    }
+
+    /// All of them, in an order in which they can be inserted again.
+    pub fn iter(
+        &self,
+    ) -> impl Iterator<Item = (PartitionId, impl Iterator<Item = (u64, Receipt)>)> {
+        self.partitions.iter().map(|(partition, window)| {
+            let sequence = |id| window.known.get(&id).map_or(0, |(_, sequence)| *sequence);
+            (*partition, window.order.iter().map(move |&(at_ms, id)| (at_ms, (id, sequence(id)))))
+        })
+    }
+}
+
+impl Serialize for DedupIds {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        let lists = self.iter().map(|(partition, ids)| (partition, Vec::from_iter(ids)));
+        Vec::from_iter(lists).serialize(out)
+    }
+}
+
+impl<'de> Deserialize<'de> for DedupIds {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let mut all = Self::default();
+        for (partition, ids) in Vec::<(PartitionId, Vec<(u64, Receipt)>)>::deserialize(input)? {
+            for (at_ms, receipt) in ids {
+                all.insert(partition, at_ms, receipt);
+            }
+        }
+        Ok(all)
+    }
+}

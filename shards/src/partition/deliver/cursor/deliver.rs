@@ -1,0 +1,266 @@
+//! Spends a credit grant on a cursor's messages: retries first, then new ones in order.
+
+use mortarmq_storage::record::Batch;
+
+use super::Cursor;
+use super::context::CursorContext;
+use super::leases::Lease;
+use crate::content::message::{Message, Messages, Position};
+use crate::partition::deliver::messages::{CreditGrant, Run};
+
+/// What a delivery adds to a message on the wire, roughly.
+const FRAME_BYTES: u64 = 70;
+/// A message may be what crashes its consumers if it was in flight when this many connections in a
+/// row were lost. It is then delivered alone, so that no other message shares the blame.
+const SUSPECT_LOSSES: u8 = 2;
+
+/// A credit grant, as it is being spent.
+pub struct Round {
+    /// What is left of it.
+    pub credit_grant: CreditGrant,
+    pub runs: Vec<Run>,
+    /// It ended with a message that must stay alone.
+    pub alone: bool,
+}
+
+/// Why a cursor delivered no more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StopReason {
+    /// It has nothing more for now.
+    Idle,
+    /// It has had its share, or the credit grant is spent.
+    More,
+    /// It needs this message read from disk.
+    Load(u64),
+    /// Its next message has a value of this size, which the credit grant does not cover.
+    Wants(u32),
+    /// Its next message needs an idle member.
+    Alone,
+}
+
+impl Round {
+    pub fn is_spent(&self) -> bool {
+        self.credit_grant.count == 0
+            || (self.credit_grant.stored_bytes == 0 && !self.runs.is_empty())
+    }
+
+    /// Takes the credit for a message.
+    #[inline]
+    fn spend(
+        &mut self,
+        message: &Message<'_>,
+        suspect: bool,
+        first: bool,
+    ) -> Result<(), StopReason> {
+        let (credit_grant, content) = (&mut self.credit_grant, &message.content);
+        let bytes = content.value.len() as u64;
+        if suspect || bytes > credit_grant.value_bytes {
+            let covered = !suspect && bytes <= credit_grant.first_bytes;
+            if !first || !(covered || credit_grant.idle) {
+                return Err(if suspect {
+                    StopReason::Alone
+                } else {
+                    StopReason::Wants(bytes as u32)
+                });
+            }
+            (self.alone, credit_grant.count) = (!covered, 1);
+        }
+        let stored = bytes + (content.key.len() + content.headers.len()) as u64 + FRAME_BYTES;
+        credit_grant.count -= 1;
+        credit_grant.value_bytes = credit_grant.value_bytes.saturating_sub(bytes);
+        credit_grant.stored_bytes = credit_grant.stored_bytes.saturating_sub(stored);
+        Ok(())
+    }
+}
+
+impl Cursor {
+    /// Delivers up to `share` messages. `last` is the partition's, and `cached` its tail cache.
+    pub fn deliver(
+        &mut self,
+        round: &mut Round,
+        share: u32,
+        last: u64,
+        cached: impl Fn(u64) -> Option<Batch>,
+        context: &mut CursorContext,
+    ) -> StopReason {
+        self.leases.select(round.credit_grant.member);
+        let until = round.credit_grant.count.saturating_sub(share);
+        let stop = loop {
+            self.skip_settled();
+            if !self.has_work(last) {
+                break StopReason::Idle;
+            }
+            if round.is_spent() || round.credit_grant.count <= until {
+                break StopReason::More;
+            }
+            let sequence = self.redeliveries.next().unwrap_or(self.next);
+            let batch = self.held_copy(sequence).or_else(|| cached(sequence));
+            let Some(batch) = batch.or_else(|| self.read_ahead.find(sequence).cloned()) else {
+                break StopReason::Load(sequence);
+            };
+            if batch.body().is_empty() {
+                self.pass_gap(sequence, batch.header.last());
+                continue;
+            }
+            let step = match self.redeliveries.next() {
+                None => self.deliver_new(round, until, &batch, context),
+                Some(first) => self.deliver_ready(first, round, until, &batch, context),
+            };
+            if let Err(stop) = step {
+                break stop;
+            }
+        };
+        self.read_ahead.mark_used(context.now.ms());
+        self.has_turn = !matches!(stop, StopReason::Idle | StopReason::Load(_));
+        stop
+    }
+
+    /// Where reading from disk should go on, if the cursor is working through what it read.
+    pub fn prefetch(&self) -> Option<u64> {
+        // Behind a busy key it goes so slowly that the read could be evicted before it is used.
+        if self.held() > 0 || self.wanted_bytes().is_some() {
+            return None;
+        }
+        self.read_ahead.end_of(self.next).filter(|next| self.read_ahead.find(*next).is_none())
+    }
+
+    /// Settles sequences that compaction has emptied, so that the floor can pass them.
+    fn pass_gap(&mut self, first: u64, last: u64) {
+        self.acked.push((first, last - first));
+        self.withdraw(first, last);
+    }
+
+    fn skip_settled(&mut self) {
+        loop {
+            self.next = self.next.max(self.ack_state.floor + 1);
+            match self.ack_state.settled.at_or_after(self.next) {
+                Some((first, last)) if first <= self.next => self.next = last + 1,
+                _ if self.dead_letters.contains(&self.next) => self.next += 1,
+                _ => return,
+            }
+        }
+    }
+
+    fn deliver_new(
+        &mut self,
+        round: &mut Round,
+        until: u32,
+        batch: &Batch,
+        context: &mut CursorContext,
+    ) -> Result<(), StopReason> {
+        let (first, position) = self.next_position;
+        let known = first == batch.header.first && position.sequence(batch) <= self.next;
+        let mut messages =
+            seek(batch, if known { position } else { Position::default() }, self.next);
+        let settled =
+            self.ack_state.settled.at_or_after(self.next).map_or(u64::MAX, |(first, _)| first);
+        let tried =
+            self.ack_state.tries.range(self.next..).next().map_or(u64::MAX, |(first, _)| *first);
+        let mut run = self.start_run(batch, messages.cursor(), 1, context);
+        let mut outcome = Ok(());
+        self.next_position = (batch.header.first, messages.cursor());
+        while self.next < settled
+            && round.credit_grant.count > until
+            && (run.count == 0 || round.credit_grant.stored_bytes > 0)
+        {
+            let Some(message) = messages.next() else { break };
+            let special = self.next == tried
+                || self.keys.as_ref().is_some_and(|keys| {
+                    keys.is_busy(message.content.key) || keys.is_admitted(message.sequence)
+                });
+            if special {
+                if run.count == 0 && self.set_aside(&message, batch, context.now) {
+                    (self.next, self.next_position.1) = (self.next + 1, messages.cursor());
+                }
+                break;
+            }
+            outcome = round.spend(&message, false, round.runs.is_empty() && run.count == 0);
+            if outcome.is_err() {
+                break;
+            }
+            self.lease(&message, &mut run, context);
+            if let Some(keys) = &mut self.keys {
+                keys.admit(&message);
+            }
+            (self.next, self.next_position.1) = (self.next + 1, messages.cursor());
+        }
+        round.runs.extend((run.count > 0).then_some(run));
+        outcome
+    }
+
+    /// Delivers consecutive ready messages that are on the same attempt.
+    fn deliver_ready(
+        &mut self,
+        first: u64,
+        round: &mut Round,
+        until: u32,
+        batch: &Batch,
+        context: &mut CursorContext,
+    ) -> Result<(), StopReason> {
+        let messages = seek(batch, Position::default(), first);
+        let attempts = self.ack_state.tries(first).attempts;
+        let mut run = self.start_run(batch, messages.cursor(), attempts.saturating_add(1), context);
+        let mut outcome = Ok(());
+        for message in messages {
+            let tries = self.ack_state.tries(message.sequence);
+            let follows =
+                self.redeliveries.next() == Some(message.sequence) && tries.attempts == attempts;
+            if !follows
+                || round.credit_grant.count <= until
+                || (run.count > 0 && round.credit_grant.stored_bytes == 0)
+            {
+                break;
+            }
+            let first = round.runs.is_empty() && run.count == 0;
+            outcome = round.spend(&message, tries.losses >= SUSPECT_LOSSES, first);
+            if outcome.is_err() {
+                break;
+            }
+            self.retries += u64::from(self.redeliveries.deliver(message.sequence));
+            self.lease(&message, &mut run, context);
+        }
+        round.runs.extend((run.count > 0).then_some(run));
+        outcome
+    }
+
+    fn start_run(
+        &self,
+        batch: &Batch,
+        position: Position,
+        attempt: u16,
+        context: &CursorContext,
+    ) -> Run {
+        Run {
+            partition: self.key.partition,
+            ownership_epoch: self.ownership.epoch(),
+            first_delivery_id: context.last_id + 1,
+            attempt,
+            count: 0,
+            value_bytes: 0,
+            batch: batch.clone(),
+            position,
+        }
+    }
+
+    #[inline]
+    fn lease(&mut self, message: &Message<'_>, run: &mut Run, context: &mut CursorContext) {
+        let value_bytes = message.content.value.len() as u32;
+        (run.count, run.value_bytes) = (run.count + 1, run.value_bytes + u64::from(value_bytes));
+        let deadline_ms = self.lease_end_ms(context.now);
+        self.leases.selected().push(Lease {
+            id: context.next_id(),
+            sequence: message.sequence,
+            deadline_ms,
+            appended_us: run.batch.header.appended_us,
+            value_bytes,
+        });
+    }
+}
+
+fn seek(batch: &Batch, from: Position, sequence: u64) -> Messages<'_> {
+    let mut messages = Messages::at(batch, from);
+    for _ in from.sequence(batch)..sequence {
+        messages.next();
+    }
+    messages
+}

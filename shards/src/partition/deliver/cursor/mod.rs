@@ -1,0 +1,269 @@
+//! A cursor: one group's progress through one partition, on the node that delivers.
+//!
+//! A cursor runs ahead of the log. It acts on an ACK or a NACK at once, and leaves a control record
+//! to be committed; only the next message of an ordered key waits for that commit. It is rebuilt
+//! from the replicated ack state whenever the shard starts to lead.
+
+mod acks;
+mod context;
+mod deliver;
+mod held_copy;
+mod holders;
+mod keys;
+mod leases;
+mod order;
+mod ownership;
+mod read_ahead;
+mod redeliveries;
+mod visibility;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use self::context::CursorContext;
+pub use self::deliver::{Round, StopReason};
+pub use self::holders::Ended;
+use self::holders::Holders;
+use self::keys::BusyKeys;
+use self::ownership::Handover;
+pub use self::ownership::Target;
+use self::read_ahead::ReadAhead;
+pub use self::read_ahead::ReadResult;
+use self::redeliveries::Redeliveries;
+use super::ack_state::AckState;
+use super::rules::GroupRules;
+use crate::content::message::Position;
+use crate::model::Now;
+use crate::partition::query::{Stage, Standing};
+use crate::reports::ProgressReport;
+use crate::shard::{ControlRecord, CursorKey};
+
+/// First deliveries pause while this many tried messages of a cursor are unsettled and not in
+/// flight.
+pub const UNSETTLED_MAX: usize = 100_000;
+/// They also pause while this many that were taken from a queue are unsettled.
+const TAKEN_MAX: usize = 120_000;
+
+#[derive(Debug, Default)]
+pub struct Cursor {
+    key: CursorKey,
+    ack_state: AckState,
+    /// The group's rules, with the defaults filled in.
+    rules: GroupRules,
+    /// Every unsettled message before this one is leased, held behind its key, a redelivery or
+    /// a dead letter.
+    next: u64,
+    /// Where `next` lies in its batch, with that batch's first sequence.
+    next_position: (u64, Position),
+    leases: Holders,
+    redeliveries: Redeliveries,
+    /// Out of attempts, and not copied to the dead-letter topic yet.
+    dead_letters: BTreeSet<u64>,
+    /// When each unsettled message was first taken from a queue, by the wall clock.
+    first_taken_ms: BTreeMap<u64, u64>,
+    /// Only a cursor of an ordered group has these.
+    keys: Option<Box<BusyKeys>>,
+    /// Acknowledged since the last control record: each range's first, and how many more follow.
+    acked: Vec<(u64, u64)>,
+    read_ahead: ReadAhead,
+    ownership: Handover,
+    /// Whether it is in line for a credit grant.
+    has_turn: bool,
+    /// Redeliveries since the node started.
+    retries: u64,
+}
+
+impl Cursor {
+    pub fn new(key: CursorKey, ack_state: AckState, rules: GroupRules) -> Self {
+        let dead_letter = ack_state.tries.iter().filter(|(_, tries)| tries.dead_letter.is_some());
+        Self {
+            key,
+            rules,
+            next: ack_state.floor + 1,
+            dead_letters: dead_letter.map(|(sequence, _)| *sequence).collect(),
+            keys: rules.ordered.then(Box::default),
+            ack_state,
+            ..Self::default()
+        }
+    }
+
+    pub fn key(&self) -> CursorKey {
+        self.key
+    }
+
+    pub fn ack_state(&self) -> &AckState {
+        &self.ack_state
+    }
+
+    pub fn rules(&self) -> GroupRules {
+        self.rules
+    }
+
+    /// Takes new rules, unless they differ so much that it has to be rebuilt.
+    pub fn set_rules(&mut self, rules: GroupRules) -> bool {
+        let fits =
+            (rules.ordered, rules.is_shared()) == (self.rules.ordered, self.rules.is_shared());
+        self.rules = if fits { rules } else { self.rules };
+        fits
+    }
+
+    pub fn ownership(&self) -> &Handover {
+        &self.ownership
+    }
+
+    pub fn ownership_mut(&mut self) -> &mut Handover {
+        &mut self.ownership
+    }
+
+    pub fn read_ahead(&self) -> &ReadAhead {
+        &self.read_ahead
+    }
+
+    pub fn read_ahead_mut(&mut self) -> &mut ReadAhead {
+        &mut self.read_ahead
+    }
+
+    pub fn has_leases(&self) -> bool {
+        !self.leases.is_empty()
+    }
+
+    /// The deliveries that have ended since the last call. If it `closes`, all of them end.
+    pub fn drain_ended(&mut self, closes: bool) -> impl Iterator<Item = Ended> {
+        if closes {
+            self.leases.end_if(|_| true);
+        }
+        self.leases.drain_ended()
+    }
+
+    /// Its count of retries, which starts again from `retries`.
+    pub fn replace_retries(&mut self, retries: u64) -> u64 {
+        std::mem::replace(&mut self.retries, retries)
+    }
+
+    pub fn has_turn(&self) -> bool {
+        self.has_turn
+    }
+
+    /// Gets in line if it has new work, and returns whether it did.
+    pub fn start_turn(&mut self, last: u64) -> bool {
+        let starts = !self.has_turn && !self.read_ahead.is_waiting() && self.has_work(last);
+        self.has_turn |= starts;
+        starts
+    }
+
+    /// Returns whether it was in line.
+    pub fn end_turn(&mut self) -> bool {
+        std::mem::take(&mut self.has_turn)
+    }
+
+    /// The most messages that it could deliver now.
+    pub fn offered(&self, last: u64) -> u64 {
+        self.redeliveries.counts().0 as u64
+            + if self.holds_back() { 0 } else { (last + 1).saturating_sub(self.next) }
+    }
+
+    /// Whether a credit grant might yield a delivery, given the partition's last sequence.
+    fn has_work(&self, last: u64) -> bool {
+        let open =
+            self.ownership.is_attended() && !self.ownership.is_revoked() && !self.rules.paused;
+        open && (self.redeliveries.next().is_some() || (self.next <= last && !self.holds_back()))
+    }
+
+    /// Whether first deliveries wait, for room or for a commit.
+    fn holds_back(&self) -> bool {
+        self.is_capped() || self.keys.as_ref().is_some_and(|keys| keys.awaits_commit())
+    }
+
+    /// Whether first deliveries are paused.
+    pub fn is_capped(&self) -> bool {
+        let (ready, waiting) = self.redeliveries.counts();
+        ready + waiting + self.dead_letters.len() + self.held() >= UNSETTLED_MAX
+            || self.first_taken_ms.len() >= TAKEN_MAX
+            || self.wanted_bytes().is_some()
+    }
+
+    pub fn next_dead_letter(&self) -> Option<u64> {
+        self.dead_letters.first().copied()
+    }
+
+    /// How many messages wait for an earlier one of their key.
+    fn held(&self) -> usize {
+        self.keys.as_ref().map_or(0, |keys| keys.held())
+    }
+
+    /// When a lease may end or a retry fall due.
+    pub fn due_ms(&self) -> Option<u64> {
+        let (lease, retry) = (self.leases.earliest_ms(), self.redeliveries.due_ms());
+        [lease, retry, self.read_ahead.blocked_until_ms()].into_iter().flatten().min()
+    }
+
+    /// The last message before the batch that it needs next.
+    pub fn passed(&self) -> u64 {
+        let needs_batch = |at: &u64| self.keys.as_ref().is_none_or(|keys| keys.copy(*at).is_none());
+        let behind =
+            self.redeliveries.next().filter(needs_batch).into_iter().chain(self.next_dead_letter());
+        behind.fold(self.next, u64::min) - 1
+    }
+
+    /// The control record for the ACKs since the last one.
+    pub fn take_acks(&mut self) -> Option<ControlRecord> {
+        (!self.acked.is_empty())
+            .then(|| ControlRecord::Acked(self.key, std::mem::take(&mut self.acked)))
+    }
+
+    pub fn has_acks(&self) -> bool {
+        !self.acked.is_empty()
+    }
+
+    /// The delivery status of an unsettled message.
+    pub fn standing(&self, sequence: u64, now: Now) -> Standing {
+        let tries = self.ack_state.tries(sequence);
+        let lease = self.leases.iter().find_map(|(holder, leases)| {
+            Some((leases.iter().find(|lease| lease.sequence == sequence)?, holder))
+        });
+        let blocker = self.keys.as_ref().and_then(|keys| keys.blocker(sequence));
+        let stage = match (lease, blocker) {
+            _ if self.ack_state.is_settled(sequence) => Stage::Settling,
+            _ if tries.dead_letter.is_some() => Stage::DeadLettering,
+            (Some((lease, holder)), _) => {
+                let until_ms = now.unix_ms() + lease.deadline_ms.saturating_sub(now.ms());
+                Stage::Leased(holder, until_ms)
+            }
+            (None, Some(blocker)) => Stage::Held(blocker),
+            _ if tries.attempts > 0 => {
+                Stage::Retrying(if tries.at_ms == 0 { now.unix_ms() } else { tries.at_ms })
+            }
+            _ => Stage::Waiting,
+        };
+        Standing {
+            stage,
+            attempts: tries.attempts,
+            detail: self.ack_state.details.get(&sequence).cloned(),
+        }
+    }
+
+    /// Adds what only the cursor knows to a report from the replicated ack state.
+    pub fn complete(&self, report: ProgressReport) -> ProgressReport {
+        let held = self
+            .leases
+            .iter()
+            .map(|(holder, leases)| (holder, leases.len() as u64, leases.value_bytes()));
+        let (holders, (ready, waiting)) = (Vec::from_iter(held), self.redeliveries.counts());
+        ProgressReport {
+            owner: self.ownership.owner().map(|owner| owner.subscriber.member),
+            ownership_epoch: self.ownership.epoch(),
+            moving: self.ownership.is_revoked(),
+            in_flight: holders.iter().map(|(_, count, _)| count).sum(),
+            holders,
+            waiting_retries: (ready + waiting) as u64,
+            retries: self.retries,
+            held: self.held() as u64,
+            capped: self.is_capped(),
+            damaged: self.read_ahead.is_damaged(),
+            ..report
+        }
+    }
+
+    fn lease_end_ms(&self, now: Now) -> u64 {
+        now.ms().saturating_add(self.rules.lease_ms.unwrap_or(u64::MAX))
+    }
+}

@@ -1,0 +1,158 @@
+//! Whom a cursor delivers to, and how it passes from one owner to the next.
+
+use super::context::CursorContext;
+use crate::messages::{Subscriber, ToConnection};
+use crate::model::{MemberId, PartitionId};
+use crate::partition::deliver::messages::{Notice, NoticeKind};
+use crate::shard::Outgoing;
+
+#[derive(Debug, Default)]
+pub struct Handover {
+    owner: Option<Owner>,
+    /// In a shared group that has members, the epoch that they all deliver under.
+    shared_epoch: Option<u64>,
+    target: Target,
+}
+
+/// The member that a cursor delivers to.
+#[derive(Clone, Copy, Debug)]
+pub struct Owner {
+    pub subscriber: Subscriber,
+    pub epoch: u64,
+    /// It has been told to give the partition up, and gets nothing more from it.
+    pub revoked: bool,
+}
+
+/// The owner that the controller wants a cursor to have.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Target {
+    pub subscriber: Option<Subscriber>,
+    /// The group's membership epoch and assignment epoch when it said so.
+    pub epochs: (u32, u32),
+}
+
+impl Handover {
+    pub fn owner(&self) -> Option<Owner> {
+        self.owner
+    }
+
+    /// Whether some member consumes the cursor.
+    #[inline]
+    pub fn is_attended(&self) -> bool {
+        self.owner.is_some() || self.shared_epoch.is_some()
+    }
+
+    pub fn is_revoked(&self) -> bool {
+        self.owner.is_some_and(|owner| owner.revoked)
+    }
+
+    /// The ownership epoch of its deliveries.
+    pub fn epoch(&self) -> u64 {
+        self.owner.map(|owner| owner.epoch).or(self.shared_epoch).unwrap_or(0)
+    }
+
+    /// Whether a member may settle what was delivered under `epoch`.
+    #[inline]
+    pub fn accepts(&self, member: MemberId, epoch: u64) -> bool {
+        self.is_attended()
+            && self.epoch() == epoch
+            && self.owner.is_none_or(|owner| owner.subscriber.member == member)
+    }
+
+    pub fn target(&self) -> Target {
+        self.target
+    }
+
+    pub fn set_target(&mut self, target: Target) {
+        self.target = target;
+    }
+
+    pub fn clear_target(&mut self) {
+        self.target.subscriber = None;
+    }
+
+    /// Says whether a shared group has members.
+    pub fn set_shared(&mut self, is_shared: bool, context: &mut CursorContext) {
+        self.shared_epoch =
+            is_shared.then(|| self.shared_epoch.unwrap_or_else(|| context.next_id()));
+    }
+
+    /// A member is gone, so it is told nothing.
+    pub fn forget(&mut self, member: MemberId) {
+        self.target.subscriber.take_if(|subscriber| subscriber.member == member);
+        if let Some(owner) = &mut self.owner {
+            owner.revoked |= owner.subscriber.member == member;
+        }
+    }
+
+    /// Tells an owner that is not the target to give the partition up, unless it has been told.
+    pub fn revoke(&mut self, partition: PartitionId, out: &mut Outgoing) {
+        let is_due =
+            |owner: &Owner| !owner.revoked && Some(owner.subscriber) != self.target.subscriber;
+        if let Some(owner) = self.owner.filter(is_due) {
+            self.notify(Owner { revoked: true, ..owner }, NoticeKind::Revoke, partition, out);
+        }
+    }
+
+    pub fn take_revoked(&mut self) -> Option<Subscriber> {
+        Some(self.owner.take_if(|owner| owner.revoked)?.subscriber)
+    }
+
+    /// Makes the target the owner, if there is none, and returns it.
+    pub fn assign(
+        &mut self,
+        partition: PartitionId,
+        context: &mut CursorContext,
+        out: &mut Outgoing,
+    ) -> Option<Subscriber> {
+        let subscriber = self.target.subscriber.filter(|_| self.owner.is_none())?;
+        let owner = Owner { subscriber, epoch: context.next_id(), revoked: false };
+        self.notify(owner, NoticeKind::Assign, partition, out);
+        Some(subscriber)
+    }
+
+    fn notify(
+        &mut self,
+        owner: Owner,
+        kind: NoticeKind,
+        partition: PartitionId,
+        out: &mut Outgoing,
+    ) {
+        self.owner = Some(owner);
+        let (Subscriber { member, connection }, ownership_epoch) = (owner.subscriber, owner.epoch);
+        let (membership_epoch, assignment_epoch) = self.target.epochs;
+        let notice =
+            Notice { member, kind, partition, ownership_epoch, membership_epoch, assignment_epoch };
+        out.send(connection, ToConnection::Notice(notice));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::ShardId;
+    use crate::shard::fixtures::{PARTITION, subscriber, to_connections};
+
+    #[test]
+    fn a_partition_moves_only_after_its_owner_is_told_and_then_refuses_that_owners_acks() {
+        let (mut ownership, mut out) = (Handover::default(), Outgoing::new(ShardId(0)));
+        let mut context = CursorContext::new(0, false);
+        for member in [1, 2, 2] {
+            ownership.set_target(Target { subscriber: Some(subscriber(member)), epochs: (1, 1) });
+            ownership.revoke(PARTITION, &mut out);
+            ownership.assign(PARTITION, &mut context, &mut out);
+            assert!(ownership.accepts(MemberId(1), 1) && !ownership.accepts(MemberId(2), 1));
+        }
+        assert_eq!(ownership.take_revoked(), Some(subscriber(1)));
+        ownership.assign(PARTITION, &mut context, &mut out);
+        assert!(ownership.accepts(MemberId(2), 2) && !ownership.accepts(MemberId(1), 1));
+        let told = to_connections(out.drain()).map(|message| match message {
+            ToConnection::Notice(notice) => (notice.member.0, notice.kind),
+            other => panic!("{other:?} is no notice"),
+        });
+        assert_eq!(
+            Vec::from_iter(told),
+            [(1, NoticeKind::Assign), (1, NoticeKind::Revoke), (2, NoticeKind::Assign)]
+        );
+    }
+}

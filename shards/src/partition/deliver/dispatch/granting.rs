@@ -1,0 +1,66 @@
+//! Spends one of a member's credit grants, fairly among the cursors that it may take from.
+
+use super::cursors::Cursors;
+use super::held_budget::HeldBudget;
+use super::members::Turns;
+use crate::partition::cache::BatchCache;
+use crate::partition::deliver::cursor::{CursorContext, Round, StopReason};
+use crate::partition::deliver::messages::Next;
+use crate::shard::ShardState;
+
+/// A cursor's turn is at least this many messages, so that its ACKs can be cumulative.
+const SHARE_MIN: u32 = 8;
+/// A credit grant starts no more reads than this, so that what they bring is used before it is
+/// evicted.
+const READS_PER_GRANT: usize = 8;
+
+/// Gives cursors their turns, and says what is left. `Idle` leaves out reads that earlier credit
+/// grants began.
+pub fn spend(
+    round: &mut Round,
+    turns: &mut Turns,
+    cursors: &mut Cursors,
+    cache: &mut BatchCache,
+    held: &mut HeldBudget,
+    context: &mut CursorContext,
+    state: &ShardState,
+) -> Next {
+    let (mut reads, mut blocked) = (0, None);
+    while !round.is_spent() && reads < READS_PER_GRANT && blocked.is_none() {
+        let share = round.credit_grant.count.div_ceil(turns.len().max(1) as u32).max(SHARE_MIN);
+        let Some(key) = turns.pop() else { break };
+        let Some(partition) = state.partitions.get(&key.partition) else { continue };
+        let Some(cursor) = cursors.touch(key) else { continue };
+        let cached = |sequence| cache.in_tail(key.partition, sequence).cloned();
+        // Other cursors may have taken the room that this one was last told of.
+        held.account(cursor);
+        let stop = cursor.deliver(round, share, partition.last, cached, context);
+        held.account(cursor);
+        match stop {
+            StopReason::Idle | StopReason::More => {}
+            StopReason::Load(sequence) => {
+                cache.request(cursor, sequence);
+                reads += 1;
+            }
+            StopReason::Wants(bytes) => blocked = Some(Next::Wants(bytes)),
+            StopReason::Alone => blocked = Some(Next::Alone),
+        }
+        if cursor.has_turn() {
+            // A blocked cursor keeps its turn, or a large message would never get one.
+            turns.give(key, blocked.is_some());
+        }
+        let is_on_disk =
+            |next: &u64| *next <= partition.last && cache.in_tail(key.partition, *next).is_none();
+        // Reading on could evict the very message that it waits to deliver, again and again.
+        let is_blocked = matches!(stop, StopReason::Wants(_) | StopReason::Alone);
+        if let Some(next) = cursor.prefetch().filter(|next| !is_blocked && is_on_disk(next)) {
+            cache.request(cursor, next);
+        }
+    }
+    match blocked {
+        Some(blocked) => blocked,
+        None if turns.len() > 0 && reads < READS_PER_GRANT => Next::More,
+        None if reads > 0 => Next::Loading,
+        None => Next::Idle,
+    }
+}

@@ -1,0 +1,276 @@
+//! What the dispatcher does for members: joining, credit grants, ACKs, NACKs and leaving.
+
+use std::collections::BTreeSet;
+
+use super::pool::Pool;
+use super::{Dispatcher, granting};
+use crate::messages::{Assignment, Disconnect, Subscriber, ToConnection};
+use crate::model::{ConnectionId, GroupId, MemberId, PartitionId, RequestError};
+use crate::partition::deliver::cursor::{Cursor, Round, Target};
+use crate::partition::deliver::messages::{CreditGrant, Next};
+use crate::partition::publish::Disposition;
+use crate::shard::{CursorKey, Outgoing, ShardState};
+
+impl Dispatcher {
+    /// Takes the members and the owners that the controller wants.
+    pub fn assign(&mut self, assignment: Assignment, state: &ShardState, out: &mut Outgoing) {
+        let Assignment { group, epochs, subscribers, joined, left, .. } = assignment;
+        let owners = subscribers.iter().filter_map(|(_, owner)| *owner);
+        joined.into_iter().chain(owners).for_each(|subscriber| self.join(subscriber, group, state));
+        for (partition, subscriber) in subscribers {
+            if let Some(cursor) = self.open(CursorKey { partition, group }, state) {
+                cursor.ownership_mut().set_target(Target { subscriber, epochs });
+            }
+        }
+        left.into_iter().for_each(|member| self.dismiss(member));
+        self.call(group, state, out);
+    }
+
+    /// The controller no longer has a member.
+    fn dismiss(&mut self, member: MemberId) {
+        match self.roster.get(member).map(|listed| (listed.group, listed.has_granted)) {
+            // Its last ACKs and NACKs may still be on their way, followed by its `Detach`.
+            Some((group, true)) => {
+                if let Some(pool) = self.pools.get_mut(&group) {
+                    pool.stop_calling(member);
+                }
+            }
+            Some((_, false)) => self.detach(member, false),
+            None => {}
+        }
+    }
+
+    /// Dismisses every member that is not in the controller's list.
+    pub fn retain_members(
+        &mut self,
+        members: &BTreeSet<MemberId>,
+        state: &ShardState,
+        out: &mut Outgoing,
+    ) {
+        for member in self.roster.ids() {
+            if !members.contains(&member) {
+                self.dismiss(member);
+            }
+        }
+        self.call_all(state, out);
+    }
+
+    /// Gives back what was delivered over a session that has ended, and forgets who waited there.
+    pub fn handle_disconnect(
+        &mut self,
+        disconnect: Disconnect,
+        state: &ShardState,
+        out: &mut Outgoing,
+    ) {
+        for member in self.roster.ids() {
+            if self
+                .roster
+                .get(member)
+                .is_some_and(|listed| listed.has_granted && disconnect.covers(listed.connection))
+            {
+                self.detach(member, false);
+            }
+        }
+        let pollers = self
+            .waiting
+            .iter()
+            .map(|(connection, _)| *connection)
+            .filter(|connection| disconnect.covers(*connection));
+        for connection in pollers.collect::<Vec<_>>() {
+            self.stop_waiting(connection, state, out);
+        }
+        self.call_all(state, out);
+    }
+
+    fn call_all(&mut self, state: &ShardState, out: &mut Outgoing) {
+        self.pools.values_mut().for_each(|pool| pool.call(&self.cursors, state, &self.roster, out));
+    }
+
+    fn join(&mut self, subscriber: Subscriber, group: GroupId, state: &ShardState) {
+        if state.groups.contains_key(&group) && self.roster.add(subscriber, group) {
+            self.attend(group, state).join(subscriber.member);
+        }
+    }
+
+    /// The pool of a group that exists. A new one has its cursors opened.
+    pub(super) fn attend(&mut self, group: GroupId, state: &ShardState) -> &mut Pool {
+        if !self.pools.contains_key(&group) {
+            let pool = Pool::new(group, state.partitions_of(state.groups[&group].topic));
+            pool.cursors().for_each(|key| _ = self.open(key, state));
+            self.pools.insert(group, pool);
+        }
+        self.pools.get_mut(&group).expect("it is there now")
+    }
+
+    /// Removes a group's pool, if nobody is left in it.
+    pub(super) fn leave_if_unattended(&mut self, group: GroupId) {
+        if self.pools[&group].is_empty()
+            && let Some(pool) = self.pools.remove(&group)
+        {
+            for key in pool.cursors() {
+                let is_shared = |cursor: &Cursor| {
+                    cursor.ownership().is_attended() && cursor.rules().is_shared()
+                };
+                if let Some(cursor) =
+                    self.cursors.touch_if(key, is_shared).filter(|cursor| is_shared(cursor))
+                {
+                    cursor.ownership_mut().set_shared(false, &mut self.context);
+                    cursor.end_turn();
+                }
+            }
+        }
+    }
+
+    /// Spends a credit grant, and returns the deliveries.
+    pub fn grant_credit(
+        &mut self,
+        credit_grant: CreditGrant,
+        state: &ShardState,
+        out: &mut Outgoing,
+    ) -> ToConnection {
+        let (member, mut round) =
+            (credit_grant.member, Round { credit_grant, runs: Vec::new(), alone: false });
+        let group = self.roster.get_mut(member).map(|listed| {
+            // Its credit goes back over the session that it came by.
+            (listed.has_granted, listed.connection) = (true, credit_grant.connection);
+            listed.group
+        });
+        let is_shared =
+            |group: &_| state.groups.get(group).is_some_and(|known| known.rules.is_shared());
+        let Self { cursors, members, pools, cache, held, context, .. } = self;
+        let mut next = Next::Idle;
+        if let Some(group) = group.filter(is_shared)
+            && let Some(pool) = pools.get_mut(&group)
+        {
+            pool.answered(member);
+            round.credit_grant.count = round.credit_grant.count.min(pool.share(cursors, state));
+            next = self.spend_shared(group, &mut round, state);
+            self.pools.entry(group).and_modify(|pool| pool.told(member, next));
+            self.call(group, state, out);
+        } else if let Some(owner) = members.get_mut(member) {
+            next =
+                granting::spend(&mut round, &mut owner.turns, cursors, cache, held, context, state);
+            if next == Next::Idle && cache.is_reading() && cursors.any_loads(owner.cursors()) {
+                next = Next::Loading;
+            }
+            owner.told(next);
+        }
+        let (shard, Round { runs, alone, .. }) = (out.shard(), round);
+        ToConnection::Delivered { member, shard, runs, alone, next }
+    }
+
+    pub(super) fn spend_shared(
+        &mut self,
+        group: GroupId,
+        round: &mut Round,
+        state: &ShardState,
+    ) -> Next {
+        let Self { cursors, pools, cache, held, context, .. } = self;
+        let pool = pools.get_mut(&group).expect("the group is attended");
+        match granting::spend(round, &mut pool.turns, cursors, cache, held, context, state) {
+            Next::Idle if cache.is_reading() && cursors.any_loads(pool.cursors()) => Next::Loading,
+            next => next,
+        }
+    }
+
+    /// A member that was called cannot grant credit now.
+    pub fn pass(&mut self, member: MemberId, state: &ShardState, out: &mut Outgoing) {
+        let Some(group) = self.group_of(member) else { return };
+        if let Some(pool) = self.pools.get_mut(&group) {
+            pool.answered(member);
+        }
+        self.call(group, state, out);
+    }
+
+    pub(super) fn call(&mut self, group: GroupId, state: &ShardState, out: &mut Outgoing) {
+        if let Some(pool) = self.pools.get_mut(&group) {
+            pool.call(&self.cursors, state, &self.roster, out);
+        }
+    }
+
+    /// Acts on an ACK or a NACK. If nothing can be committed, it still ends the delivery, and the
+    /// member gets the `error`.
+    #[inline]
+    pub fn settle(
+        &mut self,
+        disposition: &Disposition,
+        detail: Option<&[u8]>,
+        error: Option<RequestError>,
+        state: &ShardState,
+    ) -> Result<(), RequestError> {
+        if disposition.member == MemberId::NOBODY {
+            return error.map_or_else(|| self.settle_hidden(disposition, state), Err);
+        }
+        let key = CursorKey { partition: disposition.partition, group: disposition.group };
+        let cursor = self.cursors.touch(key).ok_or(error.unwrap_or(RequestError::StaleOwner))?;
+        cursor.handle_disposition(disposition, &mut self.context)?;
+        if let Some(detail) = detail {
+            cursor.explain(disposition.sequence, detail, &mut self.context);
+        }
+        error.map_or(Ok(()), Err)
+    }
+
+    /// A member gives back what it holds of a partition that is being taken from it.
+    pub fn give_back(&mut self, member: MemberId, partition: PartitionId, epoch: u64) {
+        let Some(group) = self.group_of(member) else { return };
+        let key = CursorKey { partition, group };
+        let is_revoked = |cursor: &Cursor| {
+            cursor.ownership().is_revoked() && cursor.ownership().epoch() == epoch
+        };
+        if let Some(cursor) =
+            self.cursors.touch_if(key, is_revoked).filter(|cursor| is_revoked(cursor))
+        {
+            cursor.recall(member, false, &mut self.context);
+        }
+    }
+
+    /// A member is gone. If its connection was `lost`, that spends an attempt.
+    pub fn detach(&mut self, member: MemberId, lost: bool) {
+        let Some(group) = self.roster.remove(member).map(|listed| listed.group) else { return };
+        let pool = self.pools.get_mut(&group).expect("a member's group has a pool");
+        pool.leave(member);
+        for key in pool.cursors() {
+            let owner = |cursor: &Cursor| Some(cursor.ownership().owner()?.subscriber.member);
+            let concerns =
+                |cursor: &Cursor| cursor.rules().is_shared() || owner(cursor) == Some(member);
+            let Some(cursor) = self.cursors.touch_if(key, concerns) else { continue };
+            cursor.recall(member, lost, &mut self.context);
+            cursor.ownership_mut().forget(member);
+        }
+        self.leave_if_unattended(group);
+    }
+
+    pub fn set_unread(&mut self, member: MemberId, stopped: bool) {
+        if let Some(member) = self.roster.get_mut(member) {
+            member.set_unread(stopped, self.context.now.ms());
+        }
+    }
+
+    /// Ends the leases that are over, and readies the retries that are due. A lease costs no
+    /// attempt if the broker is to blame: if it has not read the connection, or `is_paused` says
+    /// so.
+    pub fn expire(&mut self, is_paused: impl Fn(ConnectionId) -> bool) {
+        let now_ms = self.context.now.ms();
+        while let Some(cursor) = self.cursors.poll_due(now_ms) {
+            let is_excused = |holder| {
+                self.roster
+                    .get(holder)
+                    .is_some_and(|listed| listed.is_unread(now_ms) || is_paused(listed.connection))
+            };
+            cursor.expire(is_excused, &mut self.context);
+        }
+    }
+
+    /// When [`Dispatcher::expire`] next has something to do.
+    pub fn due_ms(&self) -> Option<u64> {
+        self.cursors.due_ms()
+    }
+
+    pub fn connection_of(&self, member: MemberId) -> Option<ConnectionId> {
+        self.roster.get(member).map(|listed| listed.connection)
+    }
+
+    pub fn group_of(&self, member: MemberId) -> Option<GroupId> {
+        self.roster.get(member).map(|listed| listed.group)
+    }
+}

@@ -1,0 +1,238 @@
+//! Serves those who read a partition with no group, and wakes them when it has more.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use fnv::FnvHashMap;
+
+use super::messages::{Fetch, Slice, Slices};
+use super::readers::Readers;
+use crate::content::kafka::Converter;
+use crate::messages::{ReplyTo, ToConnection};
+use crate::model::{ConnectionId, PartitionId, RequestError};
+use crate::partition::cache::{BatchCache, Purpose, Read};
+use crate::partition::deliver::ReadResult;
+use crate::shard::{Outgoing, ShardState};
+
+/// However many partitions have data, a read from disk gets this much.
+const READ_MIN_BYTES: usize = 32 << 10;
+/// A partition's new batches are kept in memory for so many seconds after it was fetched.
+const FOLLOWED_TICKS: u8 = 10;
+
+#[derive(Debug, Default)]
+pub struct Fetches {
+    /// Those that wait for the disk, each with the number of its reads. A connection has one at
+    /// most.
+    reading: BTreeMap<ConnectionId, (ReplyTo, Slices, usize)>,
+    reads: VecDeque<Read>,
+    watchers: BTreeSet<(PartitionId, ConnectionId)>,
+    watches: BTreeMap<ConnectionId, Vec<(PartitionId, u64)>>,
+    /// For how many more ticks each partition is followed.
+    followed: FnvHashMap<PartitionId, u8>,
+    pub readers: Readers,
+}
+
+/// What a fetch may use of its shard.
+pub struct FetchContext<'a> {
+    pub state: &'a ShardState,
+    pub cache: &'a BatchCache,
+    /// Why fetches are refused, if they are. A shard that is not serving may be behind what its
+    /// clients have already seen.
+    pub error: Option<RequestError>,
+    /// How far the shard's clock is past the wall clock.
+    pub ahead_us: i64,
+}
+
+impl Fetches {
+    pub fn begin(
+        &mut self,
+        correlation_id: u64,
+        fetch: Fetch,
+        on: FetchContext<'_>,
+        out: &mut Outgoing,
+    ) {
+        self.readers.asked(&fetch, on.state);
+        let Fetch { connection, partitions, max_bytes: mut room, .. } = fetch;
+        let next = |id, from: u64| {
+            on.state
+                .partitions
+                .get(&id)
+                .filter(|partition| from > partition.trimmed)?
+                .readable_from(from)
+        };
+        let with_data =
+            partitions.iter().filter(|(id, from, _)| next(*id, *from).is_some()).count();
+        let share = (room / with_data.max(1)).max(READ_MIN_BYTES);
+        let (mut slices, reads) = (Vec::with_capacity(partitions.len()), self.reads.len());
+        for (id, from, max_bytes) in partitions {
+            let known = on
+                .error
+                .map_or(on.state.partitions.get(&id).ok_or(RequestError::UnknownTopic), Err);
+            let mut slice = known.map(|known| Slice {
+                trimmed: known.trimmed,
+                last: known.last,
+                time_lead_ms: known.time_lead_ms.saturating_add_signed(on.ahead_us / 1000 + 1),
+                batches: Vec::new(),
+                converter: Converter::default(),
+                forks: on.state.timelines.forks(id),
+            });
+            if let Ok(Slice { batches, converter, .. }) = &mut slice
+                && max_bytes > 0
+            {
+                self.followed.insert(id, FOLLOWED_TICKS);
+                // While the disk is read, a pass may remove a copy, and the state then forgets it.
+                if on.state.is_compacted(id.topic()) {
+                    converter.hidden = on.state.partitions[&id].copies(from, u64::MAX);
+                }
+                let (max_bytes, mut bytes) = (max_bytes.min(share).min(room), 0);
+                let mut wanted = next(id, from);
+                while let Some(from) = wanted.filter(|_| bytes < max_bytes) {
+                    if let Some(batch) = on.cache.stored_in_tail(id, from) {
+                        (bytes, wanted) =
+                            (bytes + batch.record().len(), next(id, batch.header.last() + 1));
+                        batches.push(batch.clone());
+                    } else if bytes == 0 {
+                        let purpose = Purpose::Fetch(connection, slices.len());
+                        self.reads.push_back(Read {
+                            stream: id.stream(),
+                            from,
+                            max_bytes,
+                            purpose,
+                        });
+                        bytes = max_bytes;
+                    } else {
+                        break;
+                    }
+                }
+                room = room.saturating_sub(bytes);
+            }
+            slices.push((id, slice));
+        }
+        let reply_to = ReplyTo::new(connection, correlation_id);
+        match self.reads.len() - reads {
+            0 => self.answer(reply_to, slices, on.state, out),
+            reads => _ = self.reading.insert(connection, (reply_to, slices, reads)),
+        }
+    }
+
+    pub fn poll_read(&mut self) -> Option<Read> {
+        self.reads.pop_front()
+    }
+
+    pub fn loaded(
+        &mut self,
+        (connection, at): (ConnectionId, usize),
+        result: ReadResult,
+        state: &ShardState,
+        out: &mut Outgoing,
+    ) {
+        let Some((_, slices, reads)) = self.reading.get_mut(&connection) else { return };
+        let (id, slice) = &mut slices[at];
+        match (result, slice.as_mut(), state.partitions.get(id)) {
+            // The partition may have moved on at both ends.
+            (Ok(batches), Ok(slice), Some(known)) => {
+                (slice.trimmed, slice.last, slice.batches) = (known.trimmed, known.last, batches);
+            }
+            (Err(Some((first, last))), ..) => *slice = Err(RequestError::Damaged(first, last)),
+            _ => *slice = Err(RequestError::Busy),
+        }
+        *reads -= 1;
+        if *reads == 0
+            && let Some((reply_to, slices, _)) = self.reading.remove(&connection)
+        {
+            self.answer(reply_to, slices, state, out);
+        }
+    }
+
+    fn answer(
+        &mut self,
+        reply_to: ReplyTo,
+        slices: Slices,
+        state: &ShardState,
+        out: &mut Outgoing,
+    ) {
+        self.readers.answered(reply_to.connection, &slices);
+        out.reply(reply_to, fetched(slices, state));
+    }
+
+    pub fn watch(
+        &mut self,
+        connection: ConnectionId,
+        seen: Vec<(PartitionId, u64)>,
+        state: &ShardState,
+        out: &mut Outgoing,
+    ) {
+        self.unwatch(connection);
+        if seen.iter().any(|(id, last)| state.last_of(*id) != Some(*last)) {
+            return out.send(connection, ToConnection::Appended);
+        }
+        self.watchers.extend(seen.iter().map(|(id, _)| (*id, connection)));
+        self.watches.insert(connection, seen);
+    }
+
+    fn unwatch(&mut self, connection: ConnectionId) {
+        for (id, _) in self.watches.remove(&connection).unwrap_or_default() {
+            self.watchers.remove(&(id, connection));
+        }
+    }
+
+    /// A partition has more, or is gone.
+    #[inline]
+    pub fn changed(&mut self, id: PartitionId, out: &mut Outgoing) {
+        let first = (id, ConnectionId::new(0, 0));
+        while let Some(&(_, connection)) =
+            self.watchers.range(first..).next().filter(|watcher| watcher.0 == id)
+        {
+            self.unwatch(connection);
+            out.send(connection, ToConnection::Appended);
+        }
+    }
+
+    #[inline]
+    pub fn is_followed(&self, id: PartitionId) -> bool {
+        !self.followed.is_empty() && self.followed.contains_key(&id)
+    }
+
+    /// Once a second.
+    pub fn tick(&mut self) {
+        self.followed.retain(|_, ticks| {
+            *ticks -= 1;
+            *ticks > 0
+        });
+    }
+
+    /// Wakes every watcher, to be told where the leader is.
+    pub fn step_down(&mut self, out: &mut Outgoing) {
+        self.watchers.clear();
+        for connection in std::mem::take(&mut self.watches).into_keys() {
+            out.send(connection, ToConnection::Appended);
+        }
+    }
+
+    pub fn connections(&self) -> impl Iterator<Item = ConnectionId> {
+        self.watches.keys().chain(self.reading.keys()).copied().chain(self.readers.connections())
+    }
+
+    pub fn close(&mut self, connection: ConnectionId) {
+        self.readers.close(connection);
+        self.unwatch(connection);
+        self.reading.remove(&connection);
+    }
+}
+
+/// Hides the redriven copies, which are for one group alone, and the withdrawn dead letters.
+fn fetched(mut slices: Slices, state: &ShardState) -> ToConnection {
+    for (id, slice) in &mut slices {
+        let (Ok(slice), Some(partition)) = (slice, state.partitions.get(id)) else { continue };
+        let Some((first, last)) = slice.batches.first().zip(slice.batches.last()) else { continue };
+        let (first, last) = (first.header.first, last.header.last());
+        // A copy that was trimmed during the read is forgotten too, and must be out of range.
+        slice.trimmed = partition.trimmed;
+        let Converter { is_compacted, hidden } = &mut slice.converter;
+        *is_compacted = state.is_compacted(id.topic());
+        hidden.retain(|sequence| *sequence <= last);
+        hidden.extend(partition.copies(first, last));
+        hidden.sort_unstable();
+        hidden.dedup();
+    }
+    ToConnection::Fetched(slices)
+}

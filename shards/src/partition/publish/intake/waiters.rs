@@ -1,0 +1,90 @@
+//! Holds answers back until the entry that they rest on is applied.
+
+use std::collections::VecDeque;
+
+use crate::messages::{ReplyTo, ShardAnswer};
+use crate::model::ConnectionId;
+use crate::partition::publish::messages::{Op, Outcome};
+
+/// Requests that have been carried out.
+#[derive(Debug)]
+pub struct Unanswered {
+    pub connection: ConnectionId,
+    pub correlation_id: u64,
+    pub ops: Vec<Op>,
+    pub outcomes: Vec<Outcome>,
+    /// Whether some publish repeats an earlier one.
+    pub repeats: bool,
+}
+
+#[derive(Debug)]
+pub enum Waiter {
+    Connection(Unanswered),
+    /// A general request, with the answer that is true once the entry is committed.
+    Ask(ReplyTo, ShardAnswer),
+}
+
+#[derive(Debug, Default)]
+pub struct Waiters {
+    /// Each with the index of the entry that it waits for.
+    proposed: VecDeque<(u64, Waiter)>,
+    /// Waiting for the next entry.
+    staged: Vec<Waiter>,
+    last_proposed: u64,
+    applied: u64,
+}
+
+impl Waiters {
+    /// Queues a waiter behind all that is staged or proposed, or gives it back if nothing is. Even
+    /// one that changed nothing may rest on those entries, as a repeated publish does.
+    pub fn push(&mut self, waiter: Waiter, has_staged: bool) -> Option<Waiter> {
+        if has_staged {
+            self.staged.push(waiter);
+        } else if self.last_proposed > self.applied {
+            self.proposed.push_back((self.last_proposed, waiter));
+        } else {
+            return Some(waiter);
+        }
+        None
+    }
+
+    /// The requests that wait for the next entry.
+    pub fn staged(&mut self) -> impl Iterator<Item = &mut Unanswered> {
+        self.staged.iter_mut().filter_map(|waiter| match waiter {
+            Waiter::Connection(unanswered) => Some(unanswered),
+            Waiter::Ask(..) => None,
+        })
+    }
+
+    /// The next entry has been given an index.
+    pub fn proposed(&mut self, index: u64) {
+        assert!(index > self.last_proposed, "one leader's entries have rising indexes");
+        self.last_proposed = index;
+        self.proposed.extend(self.staged.drain(..).map(|waiter| (index, waiter)));
+    }
+
+    /// The next waiter that can be answered, now that the entries up to `applied` are.
+    pub fn poll(&mut self, applied: u64) -> Option<Waiter> {
+        self.applied = applied;
+        self.proposed.pop_front_if(|(index, _)| *index <= applied).map(|(_, waiter)| waiter)
+    }
+
+    pub fn close(&mut self, gone: ConnectionId) {
+        let stays = |waiter: &Waiter| !matches!(waiter, Waiter::Connection(unanswered) if unanswered.connection == gone);
+        self.proposed.retain(|(_, waiter)| stays(waiter));
+        self.staged.retain(stays);
+    }
+
+    pub fn connections(&self) -> impl Iterator<Item = ConnectionId> {
+        let all = self.proposed.iter().map(|(_, waiter)| waiter).chain(&self.staged);
+        all.filter_map(|waiter| match waiter {
+            Waiter::Connection(unanswered) => Some(unanswered.connection),
+            Waiter::Ask(..) => None,
+        })
+    }
+
+    /// All of them, oldest first.
+    pub fn into_all(self) -> impl Iterator<Item = Waiter> {
+        self.proposed.into_iter().map(|(_, waiter)| waiter).chain(self.staged)
+    }
+}

@@ -1,0 +1,26 @@
+//! What a replica needs of the state that it replicates.
+
+use bytes::Bytes;
+use mortarmq_storage::{Entry, Error, Log, Range, Result};
+
+use super::voters::Configuration;
+
+/// The state machine that a Raft group replicates.
+pub trait Machine {
+    /// Applies a committed entry. `suspect` says that its batches' checksums have to be verified.
+    fn apply(&mut self, entry: &Entry, log: &Log, suspect: bool) -> Result<()>;
+    /// The state after the entries applied so far.
+    fn save(&self) -> Bytes;
+    /// Replaces the state, unless it is one that this release does not know. An empty slice is the
+    /// state before the first entry.
+    fn restore(&mut self, state: &[u8]) -> Option<()>;
+    /// The Raft configuration from the last applied entry that changed it, if any.
+    fn configuration(&self) -> Option<&Configuration>;
+    /// Whether some of these items are still wanted.
+    fn misses(&self, range: &Range) -> bool;
+}
+
+pub fn restore(machine: &mut impl Machine, state: &[u8], log: &Log) -> Result<()> {
+    let unknown = || Error::Unknown { path: log.disk().path(""), what: "a state".to_owned() };
+    machine.restore(state).ok_or_else(unknown)
+}

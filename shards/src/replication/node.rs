@@ -1,0 +1,313 @@
+//! A replica's raft-rs node, with its log, its configuration and its time. Every other part of a
+//! replica is handed this one.
+
+use std::collections::BTreeSet;
+
+use bytes::Bytes;
+use mortarmq_storage::{Entry, HardState, Log, Recovered, Result, Terms};
+use raft::eraftpb::{
+    ConfChangeSingle, ConfChangeType, ConfChangeV2, ConfState, Message, MessageType,
+};
+use raft::{Config, Raft, RaftState, RawNode, StateRole};
+
+use super::entry::to_raft;
+use super::machine::Machine;
+use super::options::ReplicaOptions;
+use super::packet::{Holdings, Packet};
+use super::store::Store;
+use super::voters::Configuration;
+use crate::model::Now;
+
+/// How long a leader may be silent, or without a majority, before it loses leadership.
+pub(super) const ELECTION_TICKS: usize = 12;
+const HEARTBEAT_TICKS: usize = 3;
+
+/// Packets to send, each with its receiver.
+pub type Packets = Vec<(u64, Packet)>;
+
+pub struct RaftNode {
+    options: ReplicaOptions,
+    raw: RawNode<Store>,
+    log: Log,
+    configuration: Configuration,
+    applied: u64,
+    now: Now,
+    ticks: u64,
+}
+
+/// What anyone may ask of a replica.
+impl RaftNode {
+    pub fn log(&self) -> &Log {
+        &self.log
+    }
+
+    pub fn term(&self) -> u64 {
+        self.raw.raft.term
+    }
+
+    /// The leader, if one is known.
+    pub fn leader(&self) -> Option<u64> {
+        Some(self.raw.raft.leader_id).filter(|leader| *leader != raft::INVALID_ID)
+    }
+
+    /// Its term, if it leads and has applied everything from earlier terms.
+    pub fn leading(&self) -> Option<u64> {
+        (self.is_leader() && self.raw.raft.raft_log.match_term(self.applied, self.term()))
+            .then_some(self.term())
+    }
+
+    /// The last applied entry.
+    pub fn applied(&self) -> u64 {
+        self.applied
+    }
+
+    /// That entry's term.
+    pub fn applied_term(&self) -> u64 {
+        self.raw.store().term_at(self.applied)
+    }
+
+    /// How many entries are not applied yet.
+    pub fn unapplied(&self) -> u64 {
+        self.last_index() - self.applied
+    }
+
+    /// Whether a proposal would be taken. It is not, while leadership is being handed over.
+    pub fn takes_proposals(&self) -> bool {
+        self.is_leader() && self.raw.raft.lead_transferee.is_none()
+    }
+
+    /// The other nodes.
+    pub fn peers(&self) -> impl Iterator<Item = u64> + use<> {
+        let ReplicaOptions { node_id, members, .. } = &self.options;
+        let all = self.configuration.all().chain(members.nodes.keys().copied());
+        BTreeSet::from_iter(all.filter(|id| id != node_id && !members.removed.contains(id)))
+            .into_iter()
+    }
+
+    pub fn is_alone(&self) -> bool {
+        self.options.members.nodes.len() == 1
+    }
+
+    pub fn is_voter(&self, id: u64) -> bool {
+        self.configuration.voters.contains(&id)
+    }
+}
+
+/// What the replica's parts need besides.
+impl RaftNode {
+    pub(super) fn new(
+        options: ReplicaOptions,
+        log: Log,
+        recovered: Recovered,
+        machine: &impl Machine,
+    ) -> Self {
+        let Recovered { applied, terms, hard_state, entries, .. } = recovered;
+        let configuration = options.configuration(machine);
+        let raw =
+            raw_node(options.node_id, &configuration, &log, hard_state, terms, applied, entries);
+        Self { options, raw, log, configuration, applied, now: Now::default(), ticks: 0 }
+    }
+
+    pub(super) fn options(&self) -> &ReplicaOptions {
+        &self.options
+    }
+
+    pub(super) fn options_mut(&mut self) -> &mut ReplicaOptions {
+        &mut self.options
+    }
+
+    pub(super) fn raw(&self) -> &RawNode<Store> {
+        &self.raw
+    }
+
+    pub(super) fn raw_mut(&mut self) -> &mut RawNode<Store> {
+        &mut self.raw
+    }
+
+    pub(super) fn raft(&self) -> &Raft<Store> {
+        &self.raw.raft
+    }
+
+    pub(super) fn configuration(&self) -> &Configuration {
+        &self.configuration
+    }
+
+    pub(super) fn now(&self) -> Now {
+        self.now
+    }
+
+    pub(super) fn ticks(&self) -> u64 {
+        self.ticks
+    }
+
+    pub(super) fn set_time(&mut self, now: Now) {
+        self.now = now;
+    }
+
+    pub(super) fn tick(&mut self, now: Now) {
+        (self.now, self.ticks) = (now, self.ticks + 1);
+    }
+
+    /// Names its log in a message to the operator.
+    pub(super) fn path(&self) -> String {
+        self.log.disk().path("")
+    }
+
+    pub(super) fn is_leader(&self) -> bool {
+        self.raw.raft.state == StateRole::Leader
+    }
+
+    pub(super) fn has_live_leader(&self) -> bool {
+        self.is_leader()
+            || (self.leader().is_some() && self.raw.raft.election_elapsed < ELECTION_TICKS)
+    }
+
+    pub(super) fn last_index(&self) -> u64 {
+        self.raw.raft.raft_log.last_index()
+    }
+
+    /// The last entry that a follower is known to have.
+    pub(super) fn matched(&self, id: u64) -> u64 {
+        self.raw.raft.prs().get(id).map_or(0, |progress| progress.matched)
+    }
+
+    /// The next entry to send to a follower.
+    pub(super) fn next_index(&self, id: u64) -> Option<u64> {
+        Some(self.raw.raft.prs().get(id)?.next_idx)
+    }
+
+    pub(super) fn unapplied_entries(&self) -> impl Iterator<Item = &Entry> {
+        (self.applied + 1..).map_while(|index| self.raw.store().recent(index))
+    }
+
+    pub(super) fn hard_state(&self, rejoining: bool) -> HardState {
+        let raft = &self.raw.raft;
+        HardState { term: raft.term, vote: raft.vote, commit: raft.raft_log.committed, rejoining }
+    }
+
+    /// Describes the log, for a round of log repair.
+    pub(super) fn holdings(&self, rejoining: bool) -> Holdings {
+        let (hard_state, run) = (self.log.hard_state(), self.raw.store().run());
+        Holdings {
+            term: hard_state.term,
+            has_leader: self.has_live_leader(),
+            applied: self.applied,
+            written: run.end(),
+            runs: vec![run],
+            is_repairing: false,
+            forgetful: rejoining || hard_state.rejoining,
+            voters: self.voters_through(self.unapplied_entries()),
+        }
+    }
+
+    /// The voters now, and those that any of these entries would bring.
+    pub(super) fn voters_through<'a>(
+        &self,
+        entries: impl Iterator<Item = &'a Entry>,
+    ) -> Vec<BTreeSet<u64>> {
+        let later = entries.filter_map(|entry| Some(Configuration::of(&entry.payload)?.voters));
+        [self.configuration.voters.clone()].into_iter().chain(later).collect()
+    }
+
+    /// Whether a leader's entry differs from the one that is committed here. Only a salvage while
+    /// this node was away can cause that.
+    pub(super) fn is_contradicted_by(&self, (index, term): (u64, u64)) -> bool {
+        let log = &self.raw.raft.raft_log;
+        let term_at = |index| log.term(index).unwrap_or(0);
+        match term_at(index) {
+            _ if index > log.committed || term == 0 => false,
+            0 => term > term_at(log.committed),
+            stored => stored != term,
+        }
+    }
+
+    pub(super) fn propose(&mut self, payload: Bytes) -> u64 {
+        let entries = vec![to_raft(Entry { index: 0, term: 0, payload })].into();
+        let (msg_type, from) = (MessageType::MsgPropose, self.options.node_id);
+        let proposal = Message { msg_type, from, entries, ..Message::new() };
+        self.raw.raft.step(proposal).expect("the caller checked that proposals are taken");
+        self.last_index()
+    }
+
+    /// Applies a committed entry, and returns whether it changed the configuration.
+    pub(super) fn apply(
+        &mut self,
+        entry: &Entry,
+        suspect: bool,
+        machine: &mut impl Machine,
+    ) -> Result<bool> {
+        self.log.apply(entry.index);
+        machine.apply(entry, &self.log, suspect)?;
+        self.applied = entry.index;
+        let Some(configuration) = Configuration::of(&entry.payload) else { return Ok(false) };
+        // A replica that began blank can be several changes away, and raft-rs takes one at a time.
+        let gone =
+            self.configuration.all().filter(|id| !configuration.all().any(|kept| kept == *id));
+        let changes = (configuration.voters.iter().map(|id| (*id, ConfChangeType::AddNode)))
+            .chain(configuration.learners.iter().map(|id| (*id, ConfChangeType::AddLearnerNode)))
+            .chain(gone.map(|id| (id, ConfChangeType::RemoveNode)));
+        for (node_id, change_type) in changes {
+            let changes =
+                vec![ConfChangeSingle { change_type, node_id, ..Default::default() }].into();
+            let change = ConfChangeV2 { changes, ..Default::default() };
+            self.raw
+                .apply_conf_change(&change)
+                .expect("the new voters come first, so one is always left");
+        }
+        // A node can be elected while the entry that demotes it is already in its log.
+        let raft = &mut self.raw.raft;
+        if raft.state != StateRole::Follower && !configuration.voters.contains(&raft.id) {
+            raft.become_follower(raft.term, raft::INVALID_ID);
+        }
+        self.configuration = configuration;
+        Ok(true)
+    }
+
+    /// Goes on from a snapshot that ends at `hard_state.commit`, and that `machine` has restored.
+    pub(super) fn restart_at(&mut self, term: u64, hard_state: HardState, machine: &impl Machine) {
+        let mut terms = Terms::default();
+        terms.push(hard_state.commit, term);
+        (self.applied, self.configuration) =
+            (hard_state.commit, self.options.configuration(machine));
+        self.restart(hard_state, terms, Vec::new());
+    }
+
+    /// Starts Raft afresh, with these `entries` after the last applied one.
+    pub(super) fn restart(&mut self, hard_state: HardState, terms: Terms, entries: Vec<Entry>) {
+        let Self { options, configuration, log, applied, .. } = self;
+        self.raw =
+            raw_node(options.node_id, configuration, log, hard_state, terms, *applied, entries);
+    }
+}
+
+fn raw_node(
+    id: u64,
+    configuration: &Configuration,
+    log: &Log,
+    hard_state: HardState,
+    terms: Terms,
+    applied: u64,
+    entries: Vec<Entry>,
+) -> RawNode<Store> {
+    let last = entries.last().map_or(applied, |entry| entry.index);
+    let (term, vote, commit) =
+        (hard_state.term, hard_state.vote, hard_state.commit.clamp(applied, last));
+    let hard = raft::eraftpb::HardState { term, vote, commit, ..Default::default() };
+    let voters = ConfState::from((configuration.voters.clone(), configuration.learners.clone()));
+    let mut store = Store::new(log.clone(), RaftState::new(hard, voters), terms, applied);
+    entries.into_iter().for_each(|entry| store.push(entry));
+    let config = Config {
+        id,
+        applied,
+        election_tick: ELECTION_TICKS,
+        heartbeat_tick: HEARTBEAT_TICKS,
+        check_quorum: true,
+        pre_vote: true,
+        skip_bcast_commit: true,
+        max_size_per_msg: 1 << 20,
+        max_inflight_msgs: 32,
+        ..Config::default()
+    };
+    let silent = slog::Logger::root(slog::Discard, slog::o!());
+    RawNode::new(&config, store, &silent).expect("the configuration is valid")
+}
