@@ -12,4 +12,6 @@ if [[ -z ${OLD_BIN:-} ]]; then
     (cd "$target/released" && cargo build --locked --release --target-dir target)
     OLD_BIN=$target/released/target/release/mortarmq
 fi
+OLD_HAPROXY_CFG=$(git show "$released:scripts/deploy/haproxy.cfg")
+export OLD_HAPROXY_CFG
 OLD_BIN=$(realpath "$OLD_BIN") exec scripts/interop.sh upgrade

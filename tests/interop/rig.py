@@ -1,5 +1,6 @@
 """Brokers and other programs on loopback, which end with the test that started them."""
 
+import contextlib
 import itertools
 import os
 import socket
@@ -25,6 +26,11 @@ def is_free(port):
     return True
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def until(what, poll):
     deadline = time.monotonic() + 60
     while time.monotonic() < deadline:
@@ -44,9 +50,16 @@ def get(port, path):
         return None
 
 
+def ports_of(nodes):
+    """Names every node to `Case.cli`. The last release redirects, which may lead nowhere."""
+    return ",127.0.0.1:".join(str(node["client"]) for node in nodes)
+
+
 class Case(unittest.TestCase):
     def setUp(self):
         self.dir = Path(self.enterContext(tempfile.TemporaryDirectory(dir="/var/tmp")))
+        # They end after every other cleanup, since librdkafka's close hangs without a coordinator.
+        self.programs = self.enterContext(contextlib.ExitStack())
 
     def _callTestMethod(self, method):
         """Adds the end of the programs' log to a failure."""
@@ -64,8 +77,8 @@ class Case(unittest.TestCase):
     def spawn(self, *command, **options):
         log = self.enterContext(open(self.dir / "log", "ab"))
         process = subprocess.Popen(list(map(str, command)), **{"stderr": log, **options})
-        self.addCleanup(process.__exit__, None, None, None)
-        self.addCleanup(process.kill)
+        self.programs.enter_context(process)
+        self.programs.callback(process.kill)
         return process
 
     def serve(self, command=(BINARY,), options=None, **settings):
@@ -87,15 +100,19 @@ class Case(unittest.TestCase):
             node["process"] = self.serve(peer_secret="between-nodes", **own, **bound, **settings)
         for node in nodes:
             until("it is healthy", lambda: '"healthy"' in (get(node["admin"], "/healthz") or ""))
+        self.settle(nodes)
         return nodes
+
+    def settle(self, nodes):
+        """Waits until each leader is where it will stay."""
+        self.cli(ports_of(nodes), "cluster", "wait", "--timeout", "60s")
 
     def spread(self, *listeners, **settings):
         """Three nodes that each lead two shards, and that hand some over to a fourth."""
         nodes = self.cluster(*listeners, shards=6, **settings)
-        # The last release redirects, which may lead nowhere, and does not spread by default.
-        ports = ",127.0.0.1:".join(str(node["client"]) for node in nodes)
-        self.cli(ports, "cluster", "configure", "--replicas=3", "--leaders=spread")
-        self.cli(ports, "cluster", "wait", "--timeout", "60s")
+        # The last release does not spread by default.
+        self.cli(ports_of(nodes), "cluster", "configure", "--replicas=3", "--leaders=spread")
+        self.settle(nodes)
         return nodes
 
     def writer(self, nodes):
@@ -115,10 +132,11 @@ class Case(unittest.TestCase):
         self.cli(nodes[0]["client"], "cluster", "add", str(number), *addresses)
         nodes.append(node)
 
-    def haproxy(self, nodes):
-        """Runs the shipped configuration, and returns its native port and its SQS port."""
+    def haproxy(self, nodes, config=None):
+        """Runs the shipped configuration or another, and returns its native port and its SQS port."""
         native, sqs = self.ports(2)
-        config = (DEPLOY / "haproxy.cfg").read_text().replace("maxconn 8000", "maxconn 100")
+        config = config or (DEPLOY / "haproxy.cfg").read_text()
+        config = config.replace("maxconn 8000", "maxconn 100")
         config = config.replace(":7180", f":{native}").replace(":9320", f":{sqs}")
         for n, node in enumerate(nodes, 1):
             real = f"127.0.0.1:{node['client']} check port {node['health']}"
@@ -126,6 +144,7 @@ class Case(unittest.TestCase):
             config = config.replace(f"mq{n}:9324", f"127.0.0.1:{node.get('sqs', node['client'])}")
         (self.dir / "haproxy.cfg").write_text(config)
         self.spawn("/usr/sbin/haproxy", "-db", "-f", self.dir / "haproxy.cfg")
+        until("the proxy listens", lambda: is_listening(native) and is_listening(sqs))
         return native, sqs
 
     def cli(self, port, *args, text=""):

@@ -186,7 +186,7 @@ class Kafka(Case):
         self.assertEqual(consumer.committed(own)[0].offset, 0)
 
     def test_every_offset_is_true_through_a_frozen_leader_and_a_killed_one(self):
-        nodes = self.cluster("kafka", partition_default_count=4)
+        nodes = self.cluster("kafka", leaders="single", partition_default_count=4)
         self.check_offsets_through_faults(nodes, lambda: None)
 
     def test_every_offset_is_true_through_moves_and_faults_of_a_spread_cluster(self):
@@ -287,12 +287,11 @@ class Kafka(Case):
             {"bootstrap.servers": self.server, "enable.idempotence": True, **quick}
         )
         self.cli(nodes[0]["client"], "topics", "create", "t")
-        consumer = self.consumer("g", **quick)
+        # After an automatic commit, the one below would fail for having nothing to commit.
+        consumer = self.consumer("g", **quick, **{"enable.auto.commit": False})
         got = send(1000)
         for number in (2, 3):
             serve(number, join=f"['{at[0]['peer']}']")
-            # Cleanups run last first, and librdkafka's close can hang on a dead coordinator.
-            self.addCleanup(consumer.close)
             own = ("--peer", at[number - 1]["peer"], "--client", at[number - 1]["client"])
             self.cli(nodes[0]["client"], "cluster", "add", str(number), *own)
             got += send(1000)

@@ -91,6 +91,9 @@ class Prometheus(Case):
 
         expected = ["MessagesDropped", "GroupHasNoMembers"]
         until("a drop and an idle group give one alert each", lambda: alerts() == expected)
-        next(node for node in nodes if not get(node["admin"], "/healthz?for=writes"))["process"].kill()
+        follower = next(node for node in nodes if '"follower"' in get(node["admin"], "/healthz"))
+        follower["process"].kill()
         expected = ["MessagesDropped", "Soft", "GroupHasNoMembers", "FollowerLag"]
-        until("it is soft, and the follower falls behind", lambda: alerts() == expected)
+        # The others may or may not win even shares of the shards that it led.
+        outcomes = (expected, [*expected, "LeadersUneven"])
+        until("it is soft, and the follower falls behind", lambda: alerts() in outcomes)

@@ -395,7 +395,7 @@ class Sqs(Case):
         self.refuses("InvalidClientTokenId", limited.list_queues)
 
     def test_celery_loses_no_task_when_the_leader_is_killed_behind_haproxy(self):
-        self.check_celery_through_a_kill(self.cluster("sqs"), lambda: None)
+        self.check_celery_through_a_kill(self.cluster("sqs", leaders="single"), lambda: None)
 
     def test_celery_loses_no_task_through_moves_and_a_kill_in_a_spread_cluster(self):
         nodes = self.spread("sqs")

@@ -16,6 +16,8 @@ from rig import BINARY, Case, get, until
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1"
 OLD = os.environ["OLD_BIN"]
+# The new configuration is installed only after the upgrade.
+OLD_HAPROXY_CFG = os.environ["OLD_HAPROXY_CFG"] + "\n"
 PAUSE_MAX_S = 5
 
 
@@ -148,17 +150,17 @@ class Upgrade(Case):
         bound = {f"listen_{name}": f"127.0.0.1:{port}" for name, port in node.items()}
         node["process"] = self.serve(command=(OLD,), **bound)
         self.await_health([node])
-        self.check([node], self.haproxy([node] * 3)[1])
+        self.check([node], self.haproxy([node] * 3, OLD_HAPROXY_CFG)[1])
 
     def test_a_cluster_with_one_leader(self):
         nodes = self.cluster("kafka", "sqs", command=(OLD,), shards=2)
         self.try_one_node_first(nodes)
-        self.check(nodes, self.haproxy(nodes)[1])
+        self.check(nodes, self.haproxy(nodes, OLD_HAPROXY_CFG)[1])
 
     def test_a_spread_cluster(self):
         nodes = self.spread("kafka", "sqs", command=(OLD,))
         self.try_one_node_first(nodes)
-        self.check(nodes, self.haproxy(nodes)[1])
+        self.check(nodes, self.haproxy(nodes, OLD_HAPROXY_CFG)[1])
 
     def await_health(self, nodes):
         for node in nodes:
