@@ -60,6 +60,6 @@ impl Catalog {
     }
 
     pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
-        decode_state(bytes, old::catalog).map(Self::indexed)
+        decode_state(bytes, old::catalog_state).map(Self::indexed)
     }
 }

@@ -71,18 +71,20 @@ impl Exclusive {
                     uses(id.topic());
                 }
             }
-            ShardMessage::Client(_, ToShard::Ask(_, ShardRequest::Query(id, query)))
-                if matches!(
-                    query,
-                    Query::Read(_)
+            ShardMessage::Client(
+                _,
+                ToShard::Ask(
+                    _,
+                    ShardRequest::Query(
+                        id,
+                        Query::Read(_)
                         | Query::Explain(_)
                         | Query::Scheduled { .. }
                         | Query::Cancel(_)
-                        | Query::Truncate(_)
-                ) =>
-            {
-                uses(id.topic())
-            }
+                        | Query::Truncate(_),
+                    ),
+                ),
+            ) => uses(id.topic()),
             _ => {}
         }
         if !waits {

@@ -10,9 +10,11 @@ use crate::cli::units::{self, Setting};
 /// The settings that were given, by their names in JSON.
 pub struct TopicSettings(pub Vec<(&'static str, Value)>);
 
+type Parse = fn(&str) -> Result<Setting, String>;
+
 fn flag(setting: &settings::Setting) -> Arg {
     let flag = Arg::new(setting.flag).long(setting.flag).help(setting.help);
-    let (value_name, parse): (_, fn(&str) -> Result<Setting, String>) = match setting.unit {
+    let (value_name, parse): (_, Parse) = match setting.unit {
         Unit::Milliseconds => ("DURATION", units::duration_setting),
         Unit::Bytes => ("SIZE", units::size_setting),
         Unit::Count => ("N", units::number_setting),

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use mortarmq_shards::cluster::{Health, Map};
 use mortarmq_shards::messages::{Event, ToConnection};
 use mortarmq_shards::model::ConnectionId;
+use tokio::sync::Semaphore;
 
 use super::budget::Budget;
 use super::catalog::LocalCatalog;
@@ -14,6 +15,9 @@ use super::destinations::{Destinations, RoundRobin};
 use super::outbox::Outbox;
 use super::random::Random;
 use super::shared::Shared;
+
+/// How many topics an executor samples at once, which bounds the memory for their pages.
+const KEY_SAMPLERS: usize = 8;
 
 /// The fields are public so that they can be borrowed separately.
 pub struct Context {
@@ -30,8 +34,8 @@ pub struct Context {
     pub map: Arc<Map>,
     pub catalog: Rc<LocalCatalog>,
     pub destinations: Destinations,
-    /// Each task that samples a topic's stored keys holds a clone of the inner `Rc`.
-    pub key_samplers: Rc<Rc<()>>,
+    /// A permit for each task that may sample a topic's stored keys.
+    pub key_samplers: Rc<Semaphore>,
     pub round_robin: RoundRobin,
     pub budget: Budget,
     pub outbox: Outbox,
@@ -48,7 +52,7 @@ impl Context {
             map: Arc::default(),
             catalog: Rc::default(),
             destinations: Destinations::default(),
-            key_samplers: Rc::default(),
+            key_samplers: Semaphore::new(KEY_SAMPLERS).into(),
             round_robin: RoundRobin::default(),
             budget: Budget::new(shared.buffer_bytes / usize::from(executors)),
             outbox: Outbox::default(),

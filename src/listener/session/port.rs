@@ -21,6 +21,7 @@ use mortarmq_shards::messages::{
 use mortarmq_shards::model::{ConnectionId, PartitionId, RequestError, Route, ShardId, TopicId};
 use mortarmq_shards::partition::query::{Query, QueryAnswer};
 use mortarmq_shards::reports::{Filter, Report};
+use tokio::sync::Semaphore;
 
 use super::budget::{Account, Budget};
 use super::catalog::LocalCatalog;
@@ -37,7 +38,7 @@ pub struct Port {
     pub id: ConnectionId,
     pub address: String,
     pub shared: Arc<Shared>,
-    pub key_samplers: Rc<Rc<()>>,
+    pub key_samplers: Rc<Semaphore>,
     pub token: RefCell<Arc<Token>>,
     pub now_ms: Cell<u64>,
     pub unix_ns: Cell<u64>,
@@ -114,7 +115,7 @@ impl Port {
             told: RefCell::default(),
             answer: Cell::default(),
             asked: RefCell::default(),
-            last_correlation_id: fastrand::u64(..1 << 47).into(),
+            last_correlation_id: context.random.cheap().u64(..1 << 47).into(),
         }
     }
 

@@ -42,7 +42,7 @@ struct Tail {
     configuration: Option<Configuration>,
 }
 
-pub fn catalog(bytes: &[u8]) -> Option<Catalog> {
+pub fn catalog_state(bytes: &[u8]) -> Option<Catalog> {
     let (head, Tail { settings, mut properties, members, configuration }) = head_and_tail(bytes)?;
     let Head { topics, names, wire_ids, last_dlq, last_group, queues } = head;
     let topics = topics.into_iter().map(|(id, Topic { route, created_epoch, limits, groups })| {

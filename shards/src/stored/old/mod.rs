@@ -10,7 +10,7 @@ mod window;
 
 use serde::de::DeserializeOwned;
 
-pub use self::catalog::{catalog, create_with_quota, level_edit};
+pub use self::catalog::{catalog_state, create_with_quota, level_edit};
 pub use self::settings::{configure_group, configure_topic, limit_topic, rule_group, rules};
 pub use self::shard::{level_command, shard_state};
 use super::decode;

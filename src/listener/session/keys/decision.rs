@@ -1,8 +1,6 @@
 //! Records in the catalog what a writer's keys show about a topic's key hash, before they are
 //! written.
 
-use std::rc::Rc;
-
 use mortarmq_shards::catalog::{AdminAnswer, AdminRequest};
 use mortarmq_shards::model::{Origin, RequestError, Route};
 use mortarmq_shards::partition::publish::{Extras, KeyEvent, Keys};
@@ -10,8 +8,6 @@ use mortarmq_shards::partition::publish::{Extras, KeyEvent, Keys};
 use super::{Placed, Retries, partition_of, stored};
 use crate::listener::session::port::Port;
 
-/// How many topics an executor reads at once, which bounds the memory for their pages.
-const READERS_MAX: usize = 8;
 /// How often a writer asks again while others read, before it is told to come back later.
 const TURNS_MAX: u32 = 1000;
 
@@ -56,10 +52,7 @@ pub async fn decide_for_snapshot(
 
 /// Samples a topic's stored keys, unless too many others are doing so.
 async fn read_in_turn(port: &Port, route: &Route) -> Result<Option<KeyEvent>, RequestError> {
-    if Rc::strong_count(&*port.key_samplers) > READERS_MAX {
-        return Ok(None);
-    }
-    let _turn = Rc::clone(&*port.key_samplers);
+    let Ok(_turn) = port.key_samplers.try_acquire() else { return Ok(None) };
     match stored::sample(port, route).await {
         // Waiting would not repair it, and no key could be written meanwhile.
         Err(RequestError::Damaged(..)) => Ok(Some(stored::infer(route, &[], &[]))),
