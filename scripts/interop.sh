@@ -25,7 +25,8 @@ tools=$(realpath -m "$target/interop")
     npm install --silent --prefix "$tools" kafkajs@2.2.4 @aws-sdk/client-sqs@3.1193.0
 export NODE_PATH=$tools/node_modules
 (($# == 0)) || PYTHONPATH=tests/interop exec "$tools/bin/python" -m unittest -v "$@"
-"$tools/bin/ruff" check --no-cache --line-length 100 tests/interop
+"$tools/bin/ruff" check --no-cache --line-length 100 tests/interop scripts
+"$tools/bin/mypy" --strict --cache-dir /dev/null scripts/*.py
 npx --yes oxlint@1.0.0 --deny-warnings docs/browser tests/interop
 npx --yes -p typescript@5.8 tsc --noEmit --allowJs --checkJs --strict --target es2022 --module es2022 docs/browser/*.js
 
