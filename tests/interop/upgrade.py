@@ -2,11 +2,13 @@
 
 import contextlib
 import itertools
+import json
 import os
 import subprocess
 import threading
 import time
 import zlib
+from collections import Counter
 
 import boto3
 from botocore.exceptions import ConnectionClosedError
@@ -27,6 +29,8 @@ class Flow:
     def __init__(self, case):
         self.case, self.sent, self.got, self.times, self.errors = case, 0, [], [], []
         self.sending, self.receiving = True, True
+        # How often each number was sent, where the broker has no means to tell a repeat.
+        self.tries = Counter()
 
     def start(self):
         self.threads = [threading.Thread(target=self.guard, args=(work,), daemon=True)
@@ -120,6 +124,9 @@ class Sqs(Flow):
         super().__init__(case)
         self.sqs = boto3.client("sqs", "us-east-1", endpoint_url=f"http://127.0.0.1:{port}",
                                 aws_access_key_id="any", aws_secret_access_key="any")
+        self.sqs.meta.events.register(
+            "before-send.sqs.SendMessage", lambda **_: self.tries.update([self.sent])
+        )
         self.url = self.call("create_queue", QueueName="sqs")["QueueUrl"]
 
     def call(self, name, **arguments):
@@ -220,12 +227,13 @@ class Upgrade(Case):
         print(f"\nAll nodes were healthy again after {away:.1f} s.")
         for flow in flows:
             pause, name = flow.finish(), type(flow).__name__
-            stored = self.cli(port, "peek", name.lower()).count("\n")
-            print(f"{name}: {flow.sent} sent, {stored} stored, {len(flow.got)} received; "
+            rows = self.cli(port, "peek", name.lower(), "--json").splitlines()
+            stored = Counter(int(json.loads(row)["value"]) for row in rows)
+            print(f"{name}: {flow.sent} sent, {len(rows)} stored, {len(flow.got)} received; "
                   f"the longest wait was {pause:.1f} s.")
             self.assertLess(pause, PAUSE_MAX_S)
-            # A standard queue has no means to tell a send that is tried again.
-            self.assertIn(stored - flow.sent, (0, 1) if name == "Sqs" else (0,))
+            once = Counter(range(1, flow.sent + 1))
+            self.assertEqual((once - stored, stored - (once | flow.tries)), ({}, {}))
 
         self.stop(nodes[:1])
         before = self.files(nodes[0])
