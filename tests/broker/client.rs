@@ -188,7 +188,7 @@ fn an_isolated_or_unformed_node_does_not_say_what_exists() {
     cluster.nodes.iter_mut().for_each(Node::kill);
     cluster.nodes[2].launch();
     until("it is cut off", || cluster.nodes[2].json("/healthz")["reason"] == "no_quorum");
-    cluster.cli("sub t --group g --retry-for 0s", b"").fails(4, "may be behind");
+    cluster.cli("sub t --group g --retry-for 0s", b"").fails(4, "0x2003");
 }
 
 #[test]

@@ -146,6 +146,18 @@ fn the_largest_messages_cross_a_slow_link_with_no_election() {
 }
 
 #[test]
+fn a_planned_handover_does_not_show_as_read_only() {
+    let mut cluster = Cluster::start(&["shards=3"]);
+    let logged = [0, 1].map(|at| cluster.nodes[at].log().len());
+    cluster.ok("leader transfer 3");
+    cluster.nodes[2].stop();
+    cluster.heal();
+    for (node, logged) in cluster.nodes.iter().zip(logged) {
+        assert!(!node.log()[logged..].contains("read_only"), "{}", node.log());
+    }
+}
+
+#[test]
 fn a_stopping_leader_hands_over_before_it_waits_for_a_consumer() {
     let mut cluster = Cluster::start(&[]);
     let leader = cluster.leader();
@@ -159,8 +171,8 @@ fn a_stopping_leader_hands_over_before_it_waits_for_a_consumer() {
     cluster.nodes[leader].signal(Signal::SIGTERM);
     cluster.nodes[leader].logs("draining");
     cluster.ok("pub t meanwhile");
+    until("it follows", || cluster.nodes[leader].json("/healthz")["role"] == "follower");
     // It is still waiting for that consumer.
-    assert_eq!(cluster.nodes[leader].json("/healthz")["role"], "follower");
     assert_eq!(cluster.nodes[leader].metrics().0["connections"].min(1.0), 1.0);
     drop(stuck);
     assert_eq!(cluster.nodes[leader].exit_code(), 0);

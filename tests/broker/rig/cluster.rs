@@ -1,5 +1,8 @@
+use std::collections::BTreeSet;
 use std::net::TcpListener;
 use std::sync::atomic::{AtomicU16, Ordering};
+
+use serde_json::Value;
 
 use super::{Node, Ran, run, until, until_some};
 
@@ -109,15 +112,18 @@ impl Cluster {
         until("every node is healthy, and leads its share", || {
             self.is_balanced()
                 && self.nodes.iter().all(|node| node.json("/healthz")["quorum_state"] == 0)
+                && !self.has_leaders_to_move()
         });
         self.leader()
     }
 
     /// Whether the nodes that ask for producers lead every shard, in even shares.
     fn is_balanced(&self) -> bool {
+        let mut all = BTreeSet::new();
         let share = |node: &Node| {
             let stats = node.json("/stats?shard=all");
             let shards = stats["shards"].as_array().into_iter().flatten();
+            all.extend(shards.clone().map(|shard| shard["shard"].as_u64()));
             (
                 node.http("/healthz?for=writes").0 == 200,
                 shards.filter(|shard| shard["role"] == "leader").count(),
@@ -126,7 +132,21 @@ impl Cluster {
         let (writers, others): (Vec<_>, Vec<_>) =
             self.nodes.iter().map(share).partition(|(writes, _)| *writes);
         others.iter().all(|(_, leads)| *leads == 0)
+            && writers.iter().map(|(_, leads)| leads).sum::<usize>() == all.len()
             && writers.iter().all(|(_, most)| writers.iter().all(|(_, least)| *most <= least + 1))
+    }
+
+    /// Shares can be even while a node that has come back still waits for its shard. Only the CLI
+    /// shows that, so a cluster that wants a token or TLS is judged by its shares alone.
+    fn has_leaders_to_move(&self) -> bool {
+        let is_guard =
+            |setting: &String| ["tokens_", "tls_"].iter().any(|key| setting.starts_with(key));
+        if self.nodes[0].settings.iter().any(is_guard) {
+            return false;
+        }
+        let status = self.nodes[0].cli("cluster status --json --retry-for 0s", b"");
+        let Ok(status) = serde_json::from_slice::<Value>(&status.stdout) else { return true };
+        status["waits"].to_string().contains("leader")
     }
 
     /// The node that leads the catalog, once it takes writes.
