@@ -11,8 +11,10 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::health::Tier;
 use super::map::{Heartbeat, Lead, Map};
 use super::members::Members;
+use super::scale::MemberPhase;
 use crate::model::{GroupName, TICK_MS};
 
 /// A node that has said nothing for this long is taken to lead nothing.
@@ -22,6 +24,11 @@ const CUT_OFF_MS: u64 = 2000;
 /// A group gets a stand-in after this long without a leader. That is longer than an election, and
 /// shorter than the time for which RPC clients hold requests back.
 const STAND_IN_MS: u64 = 1350;
+/// A group whose leader has given it up counts as being handed over for this long at most.
+const HANDOVER_MS: u64 = 1000;
+/// And only while a majority has been heard within this time. That is a little more than the time
+/// between heartbeats, and about as long as a leader lasts without its majority.
+const HEARD_TICKS: u64 = 700 / TICK_MS;
 /// A node gets its shards once it has been steady for this long, doubled for each recent time that
 /// it has lost one.
 const STEADY_MS: u64 = 500;
@@ -42,8 +49,18 @@ pub struct LeaderTable {
     is_stale: bool,
     /// The groups of which it hears no leader, each with the time since which no node has.
     leaderless: BTreeMap<GroupName, Option<u64>>,
+    handovers: BTreeMap<GroupName, Handover>,
     lacking_since_ms: Option<u64>,
     is_cut_off: bool,
+}
+
+/// A leader that still runs has given up its group.
+#[derive(Clone, Copy, Debug)]
+struct Handover {
+    from: u64,
+    /// The group's tier until then.
+    tier: Tier,
+    until_ms: u64,
 }
 
 #[derive(Debug, Default)]
@@ -66,6 +83,7 @@ impl LeaderTable {
             map,
             is_stale,
             leaderless,
+            handovers: BTreeMap::new(),
             lacking_since_ms: None,
             is_cut_off,
         }
@@ -77,6 +95,21 @@ impl LeaderTable {
 
     pub fn heartbeat(&self, node_id: u64) -> Option<&Heartbeat> {
         self.heartbeats.get(&node_id).map(|(heartbeat, _)| heartbeat)
+    }
+
+    /// A group's tier, unless it has no leader and is not being handed over either.
+    pub fn tier(&self, group: GroupName) -> Option<Tier> {
+        let before = self.handovers.get(&group).map(|handover| handover.tier);
+        match self.map.get(group).map(|lead| lead.tier) {
+            None => before,
+            // A new leader has yet to hear from some of its followers.
+            Some(Tier::Soft) if before == Some(Tier::Healthy) => before,
+            tier => tier,
+        }
+    }
+
+    pub fn is_handing_over(&self, group: GroupName) -> bool {
+        self.handovers.contains_key(&group)
     }
 
     pub fn leaderless(&self) -> BTreeSet<GroupName> {
@@ -96,11 +129,26 @@ impl LeaderTable {
     /// Records a heartbeat, and says whether it differs from that node's last.
     pub fn hear(&mut self, from: u64, heartbeat: Heartbeat, now_ms: u64) -> bool {
         let is_news = self.heartbeat(from) != Some(&heartbeat);
+        if is_news {
+            self.record_handovers(from, &heartbeat, now_ms);
+        }
         if self.heartbeats.insert(from, (heartbeat, 0)).is_none() {
             self.records.entry(from).or_default().steady_since_ms = now_ms;
         }
         self.is_stale |= is_news;
         is_news
+    }
+
+    fn record_handovers(&mut self, from: u64, heartbeat: &Heartbeat, now_ms: u64) {
+        for group in self.map.groups() {
+            if self.map.get(group).is_some_and(|lead| lead.node_id == from)
+                && !heartbeat.leads.iter().any(|(led, _)| *led == group)
+                && let Some(tier) = self.tier(group)
+            {
+                let until_ms = now_ms + HANDOVER_MS;
+                self.handovers.insert(group, Handover { from, tier, until_ms });
+            }
+        }
     }
 
     pub fn forget(&mut self, node_id: u64) {
@@ -112,7 +160,8 @@ impl LeaderTable {
         self.heartbeats.values_mut().for_each(|(_, ticks)| *ticks += 1);
         let silent = self.heartbeats.extract_if(.., |_, (_, ticks)| *ticks >= SILENT_TICKS);
         let silent: Vec<_> = silent.map(|(id, _)| id).collect();
-        self.is_stale |= !silent.is_empty() || self.lacking_since_ms.is_some();
+        self.is_stale |=
+            !silent.is_empty() || self.lacking_since_ms.is_some() || !self.handovers.is_empty();
         silent
     }
 
@@ -133,6 +182,11 @@ impl LeaderTable {
         if !std::mem::take(&mut self.is_stale) && self.map.shards.len() == count {
             return false;
         }
+        let mut handovers = std::mem::take(&mut self.handovers);
+        handovers.retain(|group, handover| {
+            now_ms < handover.until_ms && self.hears_majority(members, *group, handover.from)
+        });
+        self.handovers = handovers;
         let mut map = Map { shards: vec![None; count], ..Map::default() };
         for &(group, lead) in self.heartbeats.values().flat_map(|(heartbeat, _)| &heartbeat.leads) {
             let known = match group {
@@ -172,6 +226,17 @@ impl LeaderTable {
         has_changed
     }
 
+    /// Whether enough of a group's voters are up to elect a successor to `last_leader`.
+    fn hears_majority(&self, members: &Members, group: GroupName, last_leader: u64) -> bool {
+        let Some(assignment) = members.assignments.get(group) else { return false };
+        let voters = assignment.phases.iter().filter(|(_, phase)| **phase != MemberPhase::Joining);
+        let is_up = |id: u64| {
+            self.heartbeats.get(&id).is_some_and(|(_, ticks)| *ticks <= HEARD_TICKS)
+                && (id == last_leader || self.is_ready(id, group))
+        };
+        2 * voters.clone().filter(|(id, _)| is_up(**id)).count() > voters.count()
+    }
+
     fn others(&self) -> impl Iterator<Item = &Heartbeat> {
         let others = self.heartbeats.iter().filter(|(id, _)| **id != self.node_id);
         others.map(|(_, (heartbeat, _))| heartbeat)
@@ -204,7 +269,6 @@ impl LeaderTable {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cluster::health::Tier;
     use crate::cluster::scale::{ReplicaAssignment, ReplicaAssignments};
     use crate::model::ShardId;
 
@@ -231,6 +295,56 @@ mod tests {
             (0..).find(|ms| leader_table.is_steady(2, now_ms + ms)).unwrap()
         });
         assert_eq!(waits, [1000, 2000, 4000, 8000, 16_000, 16_000, 1000]);
+    }
+
+    const SHARD: GroupName = GroupName::Shard(ShardId(0));
+
+    fn following() -> Heartbeat {
+        Heartbeat { ready: [SHARD].into(), ..Heartbeat::default() }
+    }
+
+    /// The shard's tier among three nodes.
+    fn tier(table: &mut LeaderTable, now_ms: u64) -> Option<Tier> {
+        let nodes = (1..=3).map(|id| (id, Default::default())).collect();
+        table.update(&Members { nodes, ..Members::default() }.completed(1), 1, now_ms);
+        table.tier(SHARD)
+    }
+
+    fn led_by_node_1() -> LeaderTable {
+        let mut table = LeaderTable::new(1);
+        for (node_id, heartbeat) in [(1, leading(1, 1)), (2, following()), (3, following())] {
+            table.hear(node_id, heartbeat, 0);
+        }
+        assert_eq!(tier(&mut table, 0), Some(Tier::Healthy));
+        table
+    }
+
+    #[test]
+    fn a_handover_keeps_the_tier_for_a_limited_time() {
+        for (successor, expected) in [(None, None), (Some(2), Some(Tier::Soft))] {
+            let mut table = led_by_node_1();
+            table.hear(1, following(), 0);
+            assert_eq!(tier(&mut table, 0), Some(Tier::Healthy));
+            if let Some(node_id) = successor {
+                let lead = Lead { node_id, leader_epoch: 2, tier: Tier::Soft };
+                table.hear(node_id, Heartbeat { leads: vec![(SHARD, lead)], ..following() }, 10);
+            }
+            assert_eq!(tier(&mut table, HANDOVER_MS - 1), Some(Tier::Healthy));
+            table.tick();
+            assert_eq!(tier(&mut table, HANDOVER_MS), expected);
+        }
+    }
+
+    #[test]
+    fn a_leader_that_dies_or_loses_its_majority_is_missed_at_once() {
+        let mut table = led_by_node_1();
+        table.forget(1);
+        assert_eq!(tier(&mut table, 0), None);
+
+        let mut table = led_by_node_1();
+        (0..=HEARD_TICKS).for_each(|_| drop(table.tick()));
+        table.hear(1, following(), 0);
+        assert_eq!(tier(&mut table, 0), None);
     }
 
     #[test]

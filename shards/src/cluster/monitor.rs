@@ -75,6 +75,8 @@ pub struct HealthMonitor {
     announced: Option<Health>,
     started: bool,
     current: bool,
+    /// Whether every Raft group has had a leader at once, since the node started.
+    has_found_leaders: bool,
     /// When its shards had all recovered.
     recovering_until_ms: u64,
 }
@@ -88,6 +90,7 @@ impl HealthMonitor {
             announced: None,
             started: false,
             current: false,
+            has_found_leaders: false,
             recovering_until_ms: 0,
         }
     }
@@ -132,9 +135,8 @@ impl HealthMonitor {
             self.recovering_until_ms = now_ms;
         }
         self.current |= !catalog.rejoining && catalog.current;
-        let is_electing = role == Role::Candidate
-            && !has_stand_in
-            && now_ms - self.recovering_until_ms < ELECTION_MS;
+        self.has_found_leaders |= leader_table.leaderless().is_empty();
+        let is_electing = role == Role::Candidate && !has_stand_in && self.is_early(now_ms);
         let has_role = role == Role::Follower || !(catalog.rejoining || is_electing);
         self.started |=
             (role == Role::Leader && seen.reconciled) || (recovered && !catalog.alone && has_role);
@@ -146,9 +148,11 @@ impl HealthMonitor {
             let (state, reason, role) = (tier.name(), tier.reason(), role.name());
             tracing::info!(%state, reason, %role, leader_id, leader_epoch, "health changed");
         }
-        let mut leads = leader_table.map().shards.iter().flatten();
-        let is_writable = self.started && leads.any(|lead| lead.tier.takes_writes());
-        let serves_reads = self.started && (leader_id.is_some() || has_stand_in);
+        let shards = leader_table.map().groups().filter(|group| *group != GroupName::Catalog);
+        let mut tiers = shards.filter_map(|group| leader_table.tier(group));
+        let is_writable = self.started && tiers.any(Tier::takes_writes);
+        let is_handing_over = leader_table.is_handing_over(GroupName::Catalog);
+        let serves_reads = self.started && (leader_id.is_some() || has_stand_in || is_handing_over);
         self.health = Health {
             tier,
             role,
@@ -160,14 +164,23 @@ impl HealthMonitor {
         };
     }
 
+    /// Whether the first elections since its shards recovered may still be under way.
+    fn is_early(&self, now_ms: u64) -> bool {
+        now_ms - self.recovering_until_ms < ELECTION_MS
+    }
+
     /// The worst tier of all Raft groups.
     fn tier(&self, seen: &Observation<'_>) -> Tier {
         let map = seen.leader_table.map();
-        let tier_of = |group| match map.get(group) {
+        let is_starting = !self.has_found_leaders && self.is_early(seen.now_ms);
+        let tier_of = |group| match seen.leader_table.tier(group) {
             _ if !self.started => Tier::ReadOnly(Reason::Starting),
             _ if self.is_claimed => Tier::ReadOnly(Reason::NoQuorum),
-            Some(lead) => lead.tier,
-            None if seen.stalled.contains(&group) => Tier::ReadOnly(Reason::ShardStalled),
+            _ if map.get(group).is_none() && seen.stalled.contains(&group) => {
+                Tier::ReadOnly(Reason::ShardStalled)
+            }
+            Some(tier) => tier,
+            None if is_starting => Tier::ReadOnly(Reason::Starting),
             None => Tier::ReadOnly(Reason::NoQuorum),
         };
         map.groups().map(tier_of).fold(Tier::Healthy, Tier::max)

@@ -121,7 +121,11 @@ impl Replies {
             };
             let Some(Some(from)) = self.shards.get_mut(usize::from(shard.0)) else { return };
             let Some(outcomes) = from.outcomes.front_mut() else { return };
-            let tier = context.map.lead(shard).map_or(health.tier, |lead| lead.tier);
+            // The flag agrees with `/healthz`, unless another shard makes the node read-only.
+            let tier = match context.map.lead(shard) {
+                Some(lead) if !health.tier.takes_writes() => lead.tier,
+                _ => health.tier,
+            };
             let flags = PublishedOptions::NONE.key_hash(hash).follower_lag(tier == Tier::Soft);
             let taken = outcomes.len().min(*count as usize);
             output.reserve(PUBLISHED_BYTES * taken);

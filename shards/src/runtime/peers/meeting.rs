@@ -84,6 +84,8 @@ impl Core {
         self.route(Envelope::Controller(ControllerMessage::Members(Arc::new(members.clone()))));
         match (members.removed.contains(&node_id), before.phase(node_id)) {
             (false, _) => {}
+            // It is stopping already, and a peer has told it of a later change.
+            _ if before.removed.contains(&node_id) => {}
             (true, Some(MemberPhase::Leaving)) if self.health() != Health::STARTING => {
                 tracing::warn!("{}", removed(node_id));
                 shared.request_stop();
