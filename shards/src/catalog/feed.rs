@@ -19,6 +19,7 @@ pub struct NodeFacts<'a> {
     pub adverts: &'a Adverts,
     pub has_started: bool,
     pub is_recovered: bool,
+    pub is_claimed: bool,
 }
 
 /// It counts in ticks, so that a node that was frozen asks again before it gives up.
@@ -95,13 +96,14 @@ impl CatalogFeed {
         if last.index != index || last.cluster_id != node.adverts.cluster_id {
             last.set_catalog(catalog, index);
         } else if (last.confirmed_until_ms, last.usable_until_ms) == times
-            && last.is_recovered == node.is_recovered
+            && (last.is_recovered, last.is_claimed) == (node.is_recovered, node.is_claimed)
             && last.kafka_addresses == node.adverts.addresses
         {
             return None;
         }
         (last.confirmed_until_ms, last.usable_until_ms) = times;
-        (last.cluster_id, last.is_recovered) = (node.adverts.cluster_id, node.is_recovered);
+        (last.is_recovered, last.is_claimed) = (node.is_recovered, node.is_claimed);
+        last.cluster_id = node.adverts.cluster_id;
         last.kafka_addresses.clone_from(&node.adverts.addresses);
         Some(last.clone())
     }
@@ -113,8 +115,8 @@ mod tests {
 
     /// Until when the executors' snapshot is confirmed, and usable, once entry `index` is applied.
     fn times(feed: &mut CatalogFeed, index: u64) -> (u64, u64) {
-        let node =
-            NodeFacts { adverts: &Adverts::default(), has_started: true, is_recovered: true };
+        let adverts = &Adverts::default();
+        let node = NodeFacts { adverts, has_started: true, is_recovered: true, is_claimed: false };
         feed.poll((&mut Catalog::default(), index), false, node);
         (feed.handed.confirmed_until_ms, feed.handed.usable_until_ms)
     }

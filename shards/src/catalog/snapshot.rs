@@ -23,6 +23,8 @@ pub struct CatalogSnapshot {
     pub kafka_addresses: BTreeMap<u64, String>,
     /// Whether it is as new as any that the node had before it restarted.
     pub is_recovered: bool,
+    /// Whether another cluster has this node as a member, and so may have what this catalog lacks.
+    pub is_claimed: bool,
     /// Until this uptime, it has every change that any node has answered.
     pub confirmed_until_ms: u64,
     /// After this uptime, requests wait for a newer one. It is the later of the two on a node that
@@ -49,7 +51,11 @@ impl CatalogSnapshot {
 
     /// The error for what it lacks: `unknown`, or one that clients retry if it may merely be behind.
     pub fn miss(&self, unknown: RequestError, now_ms: u64) -> RequestError {
-        if now_ms < self.confirmed_until_ms { unknown } else { RequestError::MetadataReadOnly }
+        match now_ms < self.confirmed_until_ms {
+            _ if self.is_claimed => RequestError::Claimed,
+            true => unknown,
+            false => RequestError::MetadataReadOnly,
+        }
     }
 
     /// Whether a shard may still call this topic, or one of its groups, unknown.

@@ -185,7 +185,8 @@ impl Agent {
 
     pub fn facts(&self) -> NodeFacts<'_> {
         let (has_started, is_recovered) = (self.monitor.has_started(), self.monitor.is_current());
-        NodeFacts { adverts: &self.adverts, has_started, is_recovered }
+        let is_claimed = self.monitor.is_claimed();
+        NodeFacts { adverts: &self.adverts, has_started, is_recovered, is_claimed }
     }
 
     /// The members, as this node knows them together with what the shards' leaders have reported.

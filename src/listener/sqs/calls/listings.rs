@@ -2,6 +2,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use mortarmq_shards::model::RequestError;
 use mortarmq_shards::queues::QueueName;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -57,7 +58,12 @@ async fn page(
         .as_ref()
         .map(|token| read(token).ok_or_else(|| invalid("NextToken is not from an earlier page")))
         .transpose()?;
-    let all = list(&*call.port.catalog().await, None);
+    let catalog = call.port.catalog().await;
+    // A node that has lost its data, and reaches no leader, would say that there are no queues.
+    if !catalog.is_recovered {
+        return Err(RequestError::MetadataReadOnly.into());
+    }
+    let all = list(&catalog, None);
     let mut visible = Vec::new();
     for (name, target) in &all {
         if Some(name) >= first.as_ref()
