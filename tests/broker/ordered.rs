@@ -161,15 +161,36 @@ fn a_key_does_not_pass_on_an_ack_that_is_not_committed() {
     publish(&mut wire, topic, 4, b"v", |n| (n % 2).to_string());
     create_ordered(node, "g", "t");
     let subscription = wire.puller("g", topic, (0, 0));
-    let pull = |wire: &mut Wire| wire.pull(subscription, 0, 200).unwrap();
-    let firsts = pull(&mut wire);
+    let firsts = wire.pull(subscription, 0, 5000).unwrap();
     assert_eq!(firsts.iter().map(|got| got.at.sequence).collect::<Vec<_>>(), [1, 2]);
 
-    // The first ACK meets a node that believes that it leads, and the second one that knows better.
+    // The first ACK meets a node that believes that it leads. Its subscriptions end with its lead.
     followers.iter().for_each(|at| cluster.nodes[*at].signal(Signal::SIGSTOP));
-    for got in &firsts {
+    let pull = Pull {
+        member: subscription,
+        ownership_epochs: &[],
+        max_msgs: 0,
+        max_bytes: 0,
+        wait_ms: 200,
+        min_bytes: 0,
+    };
+    wire.send([firsts[0].ack(AckOptions::NONE), Request::Pull(pull)]);
+    assert_eq!(wire.try_answer(), Some(Err(0x6002)));
+    assert_eq!(std::iter::from_fn(|| wire.try_answer()).last(), Some(Err(0x6002)));
+    assert!(wire.messages.is_empty(), "a message overtook {:?}", firsts[0].at);
+
+    // The next ones meet a node that knows better, and delivers what it knows to be committed.
+    until("it serves reads alone", || {
+        node.json("/healthz")["role"] == "candidate" && node.http("/healthz?for=reads").0 == 200
+    });
+    let mut wire = node.wire();
+    let subscription = wire.puller("g", topic, (0, 0));
+    let again = wire.pull(subscription, 0, 5000).unwrap();
+    assert_eq!(again.iter().map(|got| got.at.sequence).collect::<Vec<_>>(), [1, 2]);
+    for got in &again {
         assert_eq!(wire.call(got.ack(AckOptions::NONE)), Err(0x6002));
-        assert!(pull(&mut wire).is_empty(), "a message overtook {:?}", got.at);
+        let next = wire.pull(subscription, 0, 200).unwrap();
+        assert!(next.is_empty(), "a message overtook {:?}", got.at);
     }
 
     followers.iter().for_each(|at| cluster.nodes[*at].signal(Signal::SIGCONT));
