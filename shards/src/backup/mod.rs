@@ -3,7 +3,7 @@
 mod contents;
 mod create;
 mod folder;
-mod manifest;
+pub(crate) mod manifest;
 pub(crate) mod new_cluster;
 mod restore;
 mod snapshots;
@@ -14,10 +14,7 @@ pub use mortarmq_storage::record::StreamId;
 pub use self::contents::{BackupError, Progress, Summary};
 pub use self::create::{Failed, Source, create};
 use self::folder::Folder;
-pub(crate) use self::manifest::{ClusterSnapshot, LogSnapshot};
-#[cfg(test)]
-pub(crate) use self::manifest::{Manifest, Part, Stretch};
-pub(crate) use self::new_cluster::{TERM_MARGIN, restore_log};
+pub(crate) use self::manifest::LogSnapshot;
 pub use self::restore::restore;
 pub(crate) use self::snapshots::{BackupSnapshots, SnapshotContext};
 

@@ -27,7 +27,7 @@ pub struct Members {
     pub shards: u16,
     /// The first voters of each further shard, while they make its log.
     pub planned: Vec<BTreeSet<u64>>,
-    /// Where each Raft group is. A list that format 2 stored may need [`Members::completed`].
+    /// Where each Raft group is. A list that format 2 stored may need `Members::completed`.
     pub assignments: ReplicaAssignments,
 }
 

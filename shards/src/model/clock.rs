@@ -80,7 +80,7 @@ impl Clock {
         self.ahead_us
     }
 
-    #[cfg(any(test, feature = "sim"))]
+    #[cfg(feature = "sim")]
     pub fn is_shared(&self) -> bool {
         self.shared
     }

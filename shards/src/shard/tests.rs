@@ -8,7 +8,7 @@ use mortarmq_storage::{Entry, Error, Log, Range};
 use super::fixtures::{PARTITION, TOPIC, append, commands, empty_log, outcomes, publishes};
 use super::machine::Shard;
 use super::record::Command;
-use crate::backup::TERM_MARGIN;
+use crate::backup::new_cluster::TERM_MARGIN;
 use crate::catalog::settings::{TopicLimits, WhenFull};
 use crate::messages::{ShardMessage, ToShard};
 use crate::model::{Policy, RequestError, ShardId};

@@ -124,17 +124,17 @@ impl ReplicatedShard {
         })
     }
 
-    #[cfg(any(test, feature = "sim"))]
+    #[cfg(feature = "sim")]
     pub fn parts(&self) -> (&Replica, &Shard) {
         (&self.replica, &self.shard)
     }
 
-    #[cfg(any(test, feature = "sim"))]
+    #[cfg(feature = "sim")]
     pub fn replica_mut(&mut self) -> &mut Replica {
         &mut self.replica
     }
 
-    #[cfg(any(test, feature = "sim"))]
+    #[cfg(feature = "sim")]
     pub fn is_frozen(&self) -> bool {
         self.snapshots.is_frozen()
     }

@@ -1,7 +1,7 @@
 //! The bytes of format 3. Most records have those that they had in format 2.
 
 use super::{BOOTSTRAPPED, CURSOR, READING, TOPIC, catalog, pins, state};
-use crate::backup::{ClusterSnapshot, LogSnapshot, Manifest, Part, Stretch};
+use crate::backup::manifest::{ClusterSnapshot, LogSnapshot, Manifest, Part, Stretch};
 use crate::catalog::{Catalog, Edit};
 use crate::cluster::{
     Heartbeat, Lead, Lineage, Member, MemberPhase, Members, Reason, ReplicaAssignment, Scale, Tier,
