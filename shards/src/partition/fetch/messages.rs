@@ -12,7 +12,7 @@ use crate::partition::forks::Forks;
 pub struct Fetch {
     /// Where the answer goes.
     pub connection: ConnectionId,
-    /// Who is sent the messages, as in [`crate::groups::messages::Claim::client`], if anybody is.
+    /// Names the client that is sent the messages, if one is.
     pub client: Option<u64>,
     /// Each with the first sequence that is wanted, and about how many bytes at most.
     pub partitions: Vec<(PartitionId, u64, usize)>,
