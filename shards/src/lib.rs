@@ -4,7 +4,10 @@
 //! and bytes. `shard` and `controller` join those into the two kinds of state machine: messages and
 //! the time go in, effects come out. Only [`runtime`] and [`backup`] do I/O.
 
-#![allow(missing_docs, reason = "only the broker uses this crate, so a plain name needs no comment")]
+#![allow(
+    missing_docs,
+    reason = "only the broker uses this crate, so a plain name needs no comment"
+)]
 
 pub mod backup;
 pub mod catalog;

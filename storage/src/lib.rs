@@ -4,7 +4,10 @@
 //! same code runs on io_uring and in the simulator. `docs/storage-format.md` describes the files.
 //! The modules are listed from the bottom up, and each imports only those before it.
 
-#![allow(missing_docs, reason = "only the broker uses this crate, so a plain name needs no comment")]
+#![allow(
+    missing_docs,
+    reason = "only the broker uses this crate, so a plain name needs no comment"
+)]
 
 mod ids;
 

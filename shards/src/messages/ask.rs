@@ -13,7 +13,6 @@ use crate::partition::query::{Query, QueryAnswer};
 /// Names a request: who sent it, and which of theirs it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ReplyTo {
-    /// The sender.
     pub connection: ConnectionId,
     /// No other unanswered request of the sender has it. A connection chooses one below 2^48, and
     /// the router numbers the requests that come without one.
@@ -43,8 +42,6 @@ pub enum ShardRequest {
 /// The result of a [`ShardRequest`].
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ShardAnswer {
-    /// What a query found.
     Query(QueryAnswer),
-    /// What the coordinator says.
     Group(GroupAnswer),
 }

@@ -23,26 +23,13 @@ pub enum ToShard {
     /// A member that was called cannot grant credit now, so another should be called. It grants
     /// credit when it can.
     Pass(MemberId),
-    /// The member gives back what it holds of a revoked partition.
-    Yield {
-        /// The old owner.
-        member: MemberId,
-        /// The partition.
-        partition: PartitionId,
-        /// The epoch that the revoking notice named.
-        ownership_epoch: u64,
-    },
+    /// The member gives back what it holds of a partition, under the epoch that was revoked.
+    Yield { member: MemberId, partition: PartitionId, ownership_epoch: u64 },
     /// The broker stopped reading the member's connection, or went on. Leases that end meanwhile
     /// spend no attempt.
-    Unread {
-        /// The member.
-        member: MemberId,
-        /// Whether reading has stopped.
-        stopped: bool,
-    },
+    Unread { member: MemberId, stopped: bool },
     /// The member is gone. It goes to every shard of the topic, after the member's last requests.
     Detach {
-        /// The member.
         member: MemberId,
         /// Whether its connection was lost, which spends an attempt, rather than left or closed by
         /// the broker's own stop or change of role.
@@ -105,51 +92,23 @@ pub enum ToController {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToConnection {
     /// The outcomes of the oldest unanswered [`Requests`] to `shard`, one for each op.
-    Answers {
-        /// The shard that answers.
-        shard: ShardId,
-        /// The outcomes, in the order of the ops.
-        outcomes: Vec<Outcome>,
-    },
+    Answers { shard: ShardId, outcomes: Vec<Outcome> },
     /// The shard has messages for the member. It says so again only after a
     /// [`ToConnection::Delivered`] with [`Next::Idle`] or [`Next::Loading`].
-    Ready {
-        /// The member.
-        member: MemberId,
-        /// The shard to grant credit to.
-        shard: ShardId,
-    },
+    Ready { member: MemberId, shard: ShardId },
     /// The same in a shared group, where others wait their turn: grant credit at once, or pass.
-    Called {
-        /// The member.
-        member: MemberId,
-        /// The sender.
-        shard: ShardId,
-    },
+    Called { member: MemberId, shard: ShardId },
     /// Ends a credit grant. Credit that the runs did not use is the connection's again.
     Delivered {
-        /// The member.
         member: MemberId,
-        /// The shard that had the credit grant.
         shard: ShardId,
-        /// The deliveries.
         runs: Vec<Run>,
         /// Nothing else may be delivered to the member until these have ended.
         alone: bool,
-        /// What else the shard has for the member.
         next: Next,
     },
     /// Deliveries ended, for any reason, so their credit can be returned.
-    Ended {
-        /// The member.
-        member: MemberId,
-        /// The shard that had made them.
-        shard: ShardId,
-        /// How many deliveries.
-        count: u32,
-        /// The bytes of their values.
-        value_bytes: u64,
-    },
+    Ended { member: MemberId, shard: ShardId, count: u32, value_bytes: u64 },
     /// A partition came to the member, or is being taken from it.
     Notice(Notice),
     /// The member's topic or group was deleted.
@@ -183,7 +142,6 @@ pub enum Event {
     Message(ConnectionId, ToConnection),
     /// The catalog from now on.
     Catalog(Arc<CatalogSnapshot>),
-    /// The node's health changed.
     Health(Health),
     /// The leaders, whenever they change.
     Map(Arc<Map>),

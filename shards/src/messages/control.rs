@@ -26,7 +26,7 @@ pub enum ShardMessage {
     NodeStatus(NodeStatus),
     /// The unsettled bytes that the other shards hold, of topics that have a quota.
     UsageElsewhere(Vec<(TopicId, u64)>),
-    /// Commands with their serials, in order, which continue those sent to the same leader epoch.
+    /// For this leader epoch, the next commands in order, each with its serial.
     Commands(u64, Vec<(u64, Command)>),
     /// New owners for some of a group's partitions. Answered with [`FromShard::Assigned`].
     Assign(Assignment),
@@ -106,7 +106,6 @@ pub enum SnapshotMessage {
 /// Anything that the controller gets from its own node.
 #[derive(Debug)]
 pub enum ControllerMessage {
-    /// From a connection.
     Client(ToController),
     /// From one of its replicas.
     Shard(ShardId, FromReplica),
@@ -133,13 +132,11 @@ pub enum ControllerMessage {
 /// What the controller tells each shard of their node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeStatus {
-    /// The shard's own tier.
     pub tier: Tier,
     /// Whether the shard has no leader, and this replica is to serve reads to any who ask.
     pub stands_in: bool,
     /// Whether the node hears a leader of the catalog.
     pub has_catalog_leader: bool,
-    /// What the shard's replica does about leadership.
     pub election_policy: ElectionPolicy,
     /// Publishes wait once the shard's files reach this size.
     pub disk_limit_bytes: u64,
@@ -154,18 +151,14 @@ pub struct NodeStatus {
 /// A group member and its connection, as a shard knows them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Subscriber {
-    /// The member.
     pub member: MemberId,
-    /// Its connection.
     pub connection: ConnectionId,
 }
 
-/// New owners.
+/// Changes to a group's members, and to the owners of its partitions.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Assignment {
-    /// Names it in the answer.
     pub correlation_id: u64,
-    /// The group.
     pub group: GroupId,
     /// The group's membership epoch and assignment epoch.
     pub epochs: (u32, u32),
@@ -188,7 +181,6 @@ pub enum FromReplica {
     TrimmedEarly(Vec<TopicId>),
     /// A report on the replica itself.
     Described(u64, Box<ShardReport>),
-    /// It has ended.
     Stopped,
 }
 
@@ -208,9 +200,7 @@ pub enum FromShard {
     Groups(GroupNews),
     /// The assignment with this correlation id is in effect.
     Assigned(u64),
-    /// The answer to a report.
     Figures(u64, Box<Figures>),
-    /// What it holds.
     Inventory(u64, Box<Inventory>),
     /// The status of its Raft group, whenever that changes.
     GroupStatus(Option<GroupStatus>),
@@ -223,7 +213,7 @@ pub enum FromShard {
 }
 
 impl FromShard {
-    /// That of the request that it answers, if the router waits for that.
+    /// The id of the request that it answers, if the router tracks that request.
     pub(crate) fn correlation_id(&self) -> u64 {
         match *self {
             Self::Assigned(id) | Self::Batches(id, _) => id,
@@ -234,7 +224,6 @@ impl FromShard {
 
 /// What the catalog's commands have made of a shard.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "see `State`")]
 pub struct Inventory {
     pub serial: u64,
     pub topics: BTreeMap<TopicId, Topic>,
@@ -248,7 +237,6 @@ pub struct Inventory {
 /// What a shard tells the controller of itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ShardStatus {
-    /// Its role in its Raft group.
     pub role: Role,
     /// The node that leads it, if one is known.
     pub leader_id: Option<u64>,
@@ -287,7 +275,6 @@ pub struct ShardStatus {
 /// What a report still needs of a shard.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Scope {
-    /// The first partition.
     pub from: PartitionId,
     /// The topic at which to stop, which is left out.
     pub until: TopicId,
@@ -308,7 +295,6 @@ impl Scope {
 pub struct Figures {
     /// Its partitions, in order.
     pub topics: Vec<TopicFigures>,
-    /// What follows them.
     pub rest: Rest,
 }
 
@@ -323,7 +309,6 @@ pub enum Rest {
 
 /// Some of a topic's partitions on one shard, as they were at one moment.
 #[derive(Debug, Default, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "see `TopicReport` and `GroupReport`")]
 pub struct TopicFigures {
     /// The first of the partitions.
     pub first: PartitionId,
@@ -334,6 +319,7 @@ pub struct TopicFigures {
     /// The messages that are not due yet.
     pub scheduled: u64,
     pub unread: u64,
+    /// Each a partition's number, or `u16::MAX` for scheduled messages, and a range of sequences.
     pub damaged: Vec<(u16, u64, u64)>,
     pub partitions: Vec<PartitionReport>,
     /// In the order of the groups.

@@ -27,9 +27,7 @@ pub trait Driver {
     /// What its own node sends it.
     type Message;
 
-    /// Handles a message from its own node.
     fn handle(&mut self, message: Self::Message, now: Now);
-    /// Takes a packet from a peer.
     fn receive(&mut self, from: u64, packet: Packet, now: Now);
     /// Part of a long packet has come from a peer.
     fn receiving(&mut self, _from: u64, _now: Now) {}

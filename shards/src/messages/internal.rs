@@ -20,9 +20,7 @@ pub enum Envelope {
     Cores(Broadcast),
     /// For every executor. Answered with [`ControllerMessage::Installed`].
     Catalog(Arc<CatalogSnapshot>),
-    /// For a shard.
     Shard(ShardId, ShardMessage),
-    /// For the controller.
     Controller(ControllerMessage),
     /// For whatever keeps the node's superblock: record a newer list. Answered with
     /// [`ControllerMessage::Members`].
@@ -61,10 +59,10 @@ impl Envelope {
                 }
                 Self::Controller(ControllerMessage::Client(message))
             }
-            RpcRequest::Order(shard, term, message) => Self::Shard(
-                shard,
-                ShardMessage::FromCatalogLeader(from.connection, term, Box::new(message)),
-            ),
+            RpcRequest::Order(shard, term, message) => {
+                let order = ShardMessage::FromCatalogLeader(from.connection, term, message.into());
+                Self::Shard(shard, order)
+            }
             RpcRequest::Disconnected(group, disconnect) => Self::for_disconnect(group, disconnect),
         }
     }
@@ -93,21 +91,16 @@ impl Envelope {
 
     /// From a connection to a shard's leader.
     pub fn for_shard(from: ConnectionId, shard: ShardId, message: ToShard) -> Self {
-        Self::RpcClient(
-            from.core,
-            RpcClientMessage::Request(from, RpcRequest::Shard(shard, message)),
-        )
+        let request = RpcRequest::Shard(shard, message);
+        Self::RpcClient(from.core, RpcClientMessage::Request(from, request))
     }
 
-    /// Likewise, to the controller. Only a report on this node is asked of its own.
+    /// Likewise, to the catalog's leader. Only a report on this node goes to its own controller.
     pub fn for_controller(from: ConnectionId, message: ToController) -> Self {
-        match matches!(message, ToController::Ask(_, AdminRequest::Localize(..))) {
-            false => Self::RpcClient(
-                from.core,
-                RpcClientMessage::Request(from, RpcRequest::Controller(message)),
-            ),
-            true => Self::Controller(ControllerMessage::Client(message)),
+        if let ToController::Ask(_, AdminRequest::Localize(..)) = message {
+            return Self::Controller(ControllerMessage::Client(message));
         }
+        Self::RpcClient(from.core, RpcClientMessage::Request(from, RpcRequest::Controller(message)))
     }
 }
 
@@ -126,7 +119,6 @@ pub enum LifecycleCommand {
 
 /// An [`Event`] that every executor gets.
 #[derive(Clone, Debug)]
-#[allow(missing_docs, reason = "see `Event`")]
 pub enum Broadcast {
     Health(Health),
     Map(Arc<Map>),
