@@ -1,7 +1,7 @@
 //! What names a stream, some of its items, or a file.
 
 /// Names a sequence of items that the log indexes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct StreamId(pub u64);
 
 /// Consecutive items of a stream. It is empty if `first` is past `last`.
@@ -16,7 +16,7 @@ pub struct Range {
 }
 
 /// Segments count up from 1. Packs have the top bit set, so they sort after all segments.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct FileId(pub u64);
 
 impl FileId {

@@ -25,7 +25,6 @@ pub struct Content<'a> {
     pub key: &'a [u8],
     /// Repeated `name_len:u8`, name, big-endian `value_len:u16`, value. Empty if there are none.
     pub headers: &'a [u8],
-    /// The payload.
     pub value: &'a [u8],
     /// The parts of a copied Kafka record, or of an SQS message, that the fields above cannot hold.
     pub extension: &'a [u8],
@@ -50,7 +49,6 @@ pub fn put_header(headers: &mut Vec<u8>, name: &[u8], value: &[u8]) {
 }
 
 impl<'a> Content<'a> {
-    /// Content with no extension.
     #[inline]
     pub fn new(key: &'a [u8], headers: &'a [u8], value: &'a [u8]) -> Self {
         Self { key, headers, value, extension: &[] }
@@ -134,9 +132,7 @@ impl Origin {
 pub struct Message<'a> {
     /// Its position in the partition.
     pub sequence: u64,
-    /// Who published it.
     pub origin: Origin,
-    /// What was published.
     pub content: Content<'a>,
 }
 
@@ -169,13 +165,11 @@ pub struct Messages<'a> {
 }
 
 impl<'a> Messages<'a> {
-    /// The messages of `batch` from `position` on.
     pub fn at(batch: &'a Batch, position: Position) -> Self {
         let body = if is_native(batch) { batch.body() } else { &[] };
         Self { body, first: batch.header.first, position }
     }
 
-    /// All the messages of `batch`.
     pub fn of(batch: &'a Batch) -> Self {
         Self::at(batch, Position::default())
     }

@@ -29,9 +29,7 @@ const SEQUENCES_MAX: u64 = 1 << 30;
 /// A message that compaction has kept, with its times.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Survivor<'a> {
-    /// The message.
     pub message: Message<'a>,
-    /// When it was appended.
     pub appended_us: u64,
     /// If it is a tombstone that a pass has kept, when that was, and otherwise 0.
     pub kept_ms: u64,
@@ -58,7 +56,6 @@ impl<'a> Sparse<'a> {
         matches!(self.bytes, Cow::Owned(_))
     }
 
-    /// Its messages, in order.
     pub fn survivors(&self) -> impl Iterator<Item = Survivor<'_>> {
         let (mut rest, mut origin) = (&self.bytes[..], Origin::default());
         let (mut sequence, mut appended_us) = (self.header.first - 1, self.header.appended_us);
@@ -76,6 +73,7 @@ impl<'a> Sparse<'a> {
 }
 
 /// Makes consecutive batches of a layer.
+#[derive(Default)]
 pub(crate) struct SparseWriter {
     /// Whether to compress, because what is being copied was compressed.
     pub packs: bool,
@@ -90,7 +88,7 @@ pub(crate) struct SparseWriter {
     /// The first sequence of the open batch, and that after its last message.
     first: u64,
     next: u64,
-    /// What precedes its first message, and that one's time.
+    /// How many sequences are left out before its first message, and that one's time.
     head: Option<(u64, u64)>,
     body: Vec<u8>,
     previous: (Origin, u64),
@@ -99,20 +97,8 @@ pub(crate) struct SparseWriter {
 
 impl SparseWriter {
     pub fn new(stream: StreamId, first: u64) -> Self {
-        let (packs, payload, head, body, previous, newest_us) = Default::default();
-        Self {
-            packs,
-            spread_us: u64::MAX,
-            batch_bytes: usize::MAX,
-            stream,
-            payload,
-            first,
-            next: first,
-            head,
-            body,
-            previous,
-            newest_us,
-        }
+        let (spread_us, batch_bytes) = (u64::MAX, usize::MAX);
+        Self { spread_us, batch_bytes, stream, first, next: first, ..Self::default() }
     }
 
     pub fn bytes(&self) -> usize {

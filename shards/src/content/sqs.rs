@@ -14,7 +14,6 @@ pub struct Extension {
     pub sent_ns: Option<u64>,
     /// Its dedup id, as it was given.
     pub dedup_id: Option<String>,
-    /// Its trace header.
     pub trace: Option<String>,
     /// The name and the type of each attribute that is no plain string, with its value if the
     /// headers had no room for that.

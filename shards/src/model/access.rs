@@ -13,7 +13,6 @@ use super::names::DLQ_SUFFIX;
 pub enum Grant {
     /// Know that it exists, and see its figures. Any other grant includes this.
     See,
-    /// Write to it.
     Publish,
     /// Read its messages, their keys and why they failed.
     Consume,
@@ -21,17 +20,14 @@ pub enum Grant {
     Admin,
 }
 
-/// Who a client is, and what it has been granted. Each grant is a name or a prefix.
+/// Who a client is, and the topics that it has each [`Grant`] on, as names or prefixes.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Principal {
     /// `None` on a node that lets everyone in. Such a client owns no group, or its groups would be
     /// closed to everybody once the node has tokens.
     pub name: Option<String>,
-    /// The topics that it has [`Grant::Publish`] on.
     pub publish: Vec<String>,
-    /// The topics that it has [`Grant::Consume`] on.
     pub consume: Vec<String>,
-    /// The topics that it has [`Grant::Admin`] on.
     pub admin: Vec<String>,
     /// The groups that it may use, whoever owns them.
     pub groups: Vec<String>,
@@ -40,9 +36,7 @@ pub struct Principal {
 /// What decides who may use a group.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ownership {
-    /// The group's name.
     pub group: String,
-    /// The principal that it belongs to.
     pub owner: Option<String>,
     /// Its topic. A Kafka group has those that it has committed in or subscribes to, which may be
     /// none.
@@ -82,7 +76,6 @@ impl Principal {
         Self { name: None, publish: all(), consume: all(), admin: all(), groups: all() }
     }
 
-    /// Whether it is [`Principal::anonymous`].
     pub fn is_anonymous(&self) -> bool {
         self.name.is_none() && self.check_all(Grant::Admin).is_ok()
     }
@@ -98,7 +91,6 @@ impl Principal {
         }
     }
 
-    /// Whether it has a grant on a topic.
     pub fn allows(&self, grant: Grant, topic: &str) -> bool {
         self.holds(grant, |grants| covers_topic(grants, topic))
     }

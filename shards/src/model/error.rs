@@ -6,7 +6,6 @@ use crate::partition::retain::Age;
 
 /// A refused request. Its text names the cause and what to do next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "each variant's message describes it")]
 pub enum RequestError {
     #[error(
         "there is no such topic; check `topics list`, or make it with `topics create` or DECLARE"
@@ -194,19 +193,14 @@ impl RequestError {
 /// A count that is capped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum Limit {
-    /// Partitions of one topic.
     #[error("partitions of a topic (4096)")]
     TopicPartitions,
-    /// Topics.
     #[error("topics (32767)")]
     Topics,
-    /// Partitions of all topics.
     #[error("partitions of all topics (131072)")]
     Partitions,
-    /// Groups.
     #[error("groups (65535, and 1024 of one topic)")]
     Groups,
-    /// Partitions, counted once for each group.
     #[error("partitions summed over all groups (262144)")]
     GroupPartitions,
 }

@@ -1,50 +1,37 @@
 //! The identifiers that the broker assigns, as types that cannot be mixed up.
 
-use mortarmq_storage::layout;
-use sha2::{Digest, Sha256};
-
 use std::fmt;
 
+use mortarmq_storage::layout;
 use mortarmq_storage::record::StreamId;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
-macro_rules! id {
-    ($(#[$doc:meta])* $name:ident($inner:ty)) => {
+macro_rules! ids {
+    ($($(#[$doc:meta])* $name:ident($inner:ty);)+) => {$(
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub struct $name(pub $inner);
-    };
+    )+};
 }
 
-id! {
+ids! {
     /// A topic, never reused. Declared topics are odd, and the next number is the dead-letter
     /// topic.
-    TopicId(u64)
-}
-id! {
-    /// A partition of a topic.
-    PartitionId(u64)
-}
-id! {
+    TopicId(u64);
+    /// A topic, and a partition's number within it.
+    PartitionId(u64);
     /// A bucket of scheduled messages. The number is that of its stream.
-    BucketId(u64)
-}
-id! {
+    BucketId(u64);
     /// A compacted layer of a partition. The number is that of its stream.
-    LayerId(u64)
-}
-id! {
+    LayerId(u64);
     /// A consumer group of one topic, never reused.
-    GroupId(u64)
-}
-id! {
+    GroupId(u64);
     /// One subscription to a group, never reused.
     #[derive(Serialize, Deserialize)]
-    MemberId(u64)
-}
-id! {
+    MemberId(u64);
     /// A shard, from 0.
-    ShardId(u16)
+    ShardId(u16);
 }
 
 /// The most partitions that a topic can have.
@@ -66,7 +53,6 @@ impl TopicId {
     /// From here on, ids are those of topics that are not their dead-letter topic's first source.
     pub(crate) const LATER_SOURCES: Self = Self(1 << SOURCE_SHIFT);
 
-    /// Whether this is a dead-letter topic.
     pub fn is_dlq(self) -> bool {
         self.0.is_multiple_of(2)
     }
@@ -87,7 +73,6 @@ impl TopicId {
         Self(self.declared().0 | u64::from(earlier) << SOURCE_SHIFT)
     }
 
-    /// Partition `number` of this topic.
     #[inline]
     pub fn partition(self, number: u16) -> PartitionId {
         debug_assert!(number < MAX_PARTITIONS);
@@ -96,7 +81,6 @@ impl TopicId {
 }
 
 impl PartitionId {
-    /// The topic that it belongs to.
     #[inline]
     pub fn topic(self) -> TopicId {
         TopicId(self.0 >> PARTITION_BITS)
@@ -169,9 +153,7 @@ impl StreamKind {
 /// A Raft group, which is also the name of its directory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum GroupName {
-    /// The catalog.
     Catalog,
-    /// A shard.
     Shard(ShardId),
 }
 
@@ -216,7 +198,6 @@ impl ConnectionId {
 /// Who published a message. All zero for a publish that is not idempotent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Origin {
-    /// The producer's id.
     pub producer: u64,
     /// The producer's own number for the message.
     pub seq: u64,

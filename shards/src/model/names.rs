@@ -1,6 +1,5 @@
 //! The names that no new topic may have, because of what they mean to Kafka's clients.
 
-/// What a topic's name ends in if it is a dead-letter topic.
 pub const DLQ_SUFFIX: &str = ".dlq";
 
 /// Where Kafka keeps its groups' commits.

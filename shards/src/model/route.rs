@@ -1,5 +1,6 @@
 //! Where a topic's partitions are.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use mortarmq_storage::layout;
@@ -10,7 +11,6 @@ use super::ids::{ShardId, TopicId};
 /// How to reach a topic's partitions. It holds until the topic is deleted.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Route {
-    /// The topic.
     pub topic: TopicId,
     /// The id that clients use for it.
     pub wire_id: u16,
@@ -25,25 +25,18 @@ layout! { struct Route { topic: TopicId, wire_id: u16, name: Arc<str>, shards: A
 impl Route {
     /// Checks the count that a client expects, which is 0 for any.
     pub fn check_partitions(&self, expected: u16) -> Result<(), RequestError> {
-        match self.shards.len() as u16 {
-            actual if expected != 0 && expected != actual => {
-                Err(RequestError::PartitionsMismatch(actual))
-            }
-            _ => Ok(()),
-        }
+        let actual = self.shards.len() as u16;
+        let agrees = expected == 0 || expected == actual;
+        if agrees { Ok(()) } else { Err(RequestError::PartitionsMismatch(actual)) }
     }
 
     /// The shards that have some of its partitions, in order.
     pub fn distinct_shards(&self) -> Vec<ShardId> {
-        let shards: std::collections::BTreeSet<_> = self.shards.iter().copied().collect();
-        shards.into_iter().collect()
+        BTreeSet::from_iter(self.shards.iter().copied()).into_iter().collect()
     }
 
     /// The partitions that lie on a shard.
     pub fn numbers_on(&self, shard: ShardId) -> impl Iterator<Item = u16> {
-        (0..)
-            .zip(self.shards.iter())
-            .filter(move |(_, host)| **host == shard)
-            .map(|(number, _)| number)
+        (0..self.shards.len() as u16).filter(move |number| self.shards[*number as usize] == shard)
     }
 }

@@ -24,7 +24,6 @@ impl Now {
         (self.ms() + TICK_MS / 2).next_multiple_of(TICK_MS)
     }
 
-    /// Milliseconds since the Unix epoch.
     pub fn unix_ms(self) -> u64 {
         self.unix_us / 1000
     }

@@ -39,9 +39,7 @@ pub fn record_batch(batch: &Batch) -> Option<RecordBatch<'_>> {
 /// Who sent a batch idempotently.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Producer {
-    /// Its id.
     pub id: i64,
-    /// Its epoch.
     pub epoch: i16,
     /// Its own number for the first record.
     pub sequence: i32,
@@ -57,11 +55,11 @@ impl<'a> RecordBatch<'a> {
         if bytes.get(MAGIC).is_some_and(|magic| *magic < 2) {
             return Err(BadBatch::OldFormat);
         }
-        let batch =
-            Self(Some(bytes).filter(|bytes| bytes.len() >= RECORDS).ok_or(BadBatch::Corrupt)?);
+        let batch = (bytes.len() >= RECORDS).then_some(Self(bytes)).ok_or(BadBatch::Corrupt)?;
         let length = u32::from_be_bytes(batch.field(LENGTH)) as usize + LEADER_EPOCH;
         let covered = bytes.get(ATTRIBUTES..length).ok_or(BadBatch::Corrupt)?;
         let count = i32::from_be_bytes(batch.field(COUNT));
+        let is_incomplete = |producer: Producer| producer.epoch < 0 || producer.sequence < 0;
         let invalid = |why| Err(BadBatch::Invalid(why));
         if bytes[MAGIC] != 2 || crc32c::crc32c(covered).to_be_bytes() != batch.field(CRC) {
             Err(BadBatch::Corrupt)
@@ -71,10 +69,7 @@ impl<'a> RecordBatch<'a> {
             invalid("transactions are not supported, and a producer sets no append time")
         } else if count < 1 || i32::from_be_bytes(batch.field(LAST_DELTA)) != count - 1 {
             invalid("its count and its last offset delta differ")
-        } else if batch
-            .producer()
-            .is_some_and(|producer| producer.epoch < 0 || producer.sequence < 0)
-        {
+        } else if batch.producer().is_some_and(is_incomplete) {
             invalid("it has a producer id, but no epoch or no sequence")
         } else {
             Ok(batch)
@@ -99,7 +94,6 @@ impl<'a> RecordBatch<'a> {
         i16::from_be_bytes(self.field(ATTRIBUTES))
     }
 
-    /// How many records it has.
     pub fn count(self) -> u32 {
         u32::from_be_bytes(self.field(COUNT))
     }
@@ -112,8 +106,8 @@ impl<'a> RecordBatch<'a> {
     /// Its producer, if that is idempotent.
     pub fn producer(self) -> Option<Producer> {
         let id = i64::from_be_bytes(self.field(PRODUCER));
-        let (epoch, sequence) =
-            (i16::from_be_bytes(self.field(EPOCH)), i32::from_be_bytes(self.field(SEQUENCE)));
+        let epoch = i16::from_be_bytes(self.field(EPOCH));
+        let sequence = i32::from_be_bytes(self.field(SEQUENCE));
         (id >= 0).then_some(Producer { id, epoch, sequence })
     }
 
@@ -124,17 +118,12 @@ impl<'a> RecordBatch<'a> {
 
     /// The bytes of its records. It yields to other tasks while it decompresses many.
     pub async fn decompress(self) -> Result<Cow<'a, [u8]>, BadBatch> {
-        match self.plain() {
-            Some(plain) => Ok(plain.into()),
-            None => {
-                compression::expand(self.attributes() & 7, &self.0[RECORDS..]).await.map(Cow::from)
-            }
-        }
+        compression::expand(self.attributes() & 7, &self.0[RECORDS..]).await
     }
 
     /// Walks its records, given their bytes.
     pub fn records<'b>(self, plain: &'b [u8]) -> Records<'b> {
-        Records::new(plain, i64::from_be_bytes(self.field(FIRST_TIME)))
+        Records { rest: plain, first_ms: i64::from_be_bytes(self.field(FIRST_TIME)), index: 0 }
     }
 
     /// Checks its records, given their bytes, and returns their latest timestamp. `each_key` sees
@@ -149,7 +138,7 @@ impl<'a> RecordBatch<'a> {
         let (count, max_time_ms) = (records.by_ref())
             .inspect(|record| each_key(record.key))
             .fold((0, i64::MIN), |(count, latest), record| (count + 1, latest.max(record.time_ms)));
-        match records.is_exhausted() && count == self.count() {
+        match records.rest.is_empty() && count == self.count() {
             true => Ok(max_time_ms),
             false => Err(BadBatch::Invalid("its records are malformed, or not as many as it says")),
         }
@@ -199,14 +188,13 @@ pub struct BatchWriter<'a> {
     out: &'a mut Vec<u8>,
     start: usize,
     count: i32,
-    /// How many offsets it covers so far.
-    span: i32,
+    /// How many offsets it covers so far. To raise it leaves some out.
+    pub(super) span: u32,
     /// The first timestamp, and the latest.
     times_ms: Option<(i64, i64)>,
 }
 
 impl<'a> BatchWriter<'a> {
-    /// Starts a batch at the end of `out`.
     pub fn new(out: &'a mut Vec<u8>) -> Self {
         let start = out.len();
         out.resize(start + RECORDS, 0);
@@ -224,24 +212,12 @@ impl<'a> BatchWriter<'a> {
         writer.finish(offset, None);
     }
 
-    /// How many offsets it covers so far.
-    pub(super) fn span(&self) -> u32 {
-        self.span as u32
-    }
-
-    /// Adds a record.
     #[inline]
     pub fn push(&mut self, record: &Record<'_>) {
         let (first, latest) = self.times_ms.get_or_insert((record.time_ms, record.time_ms));
         *latest = record.time_ms.max(*latest);
-        record.encode(*first, self.span, self.out);
+        record.encode(*first, self.span as i32, self.out);
         (self.count, self.span) = (self.count + 1, self.span + 1);
-    }
-
-    /// Skips offsets until the batch covers `span` of them.
-    #[inline]
-    pub fn skip_to(&mut self, span: u32) {
-        self.span = span as i32;
     }
 
     /// Fills in the header.
@@ -252,7 +228,7 @@ impl<'a> BatchWriter<'a> {
         set(batch, 0, &offset.to_be_bytes());
         set(batch, LENGTH, &((batch.len() - LEADER_EPOCH) as u32).to_be_bytes());
         set(batch, MAGIC, &[2]);
-        set(batch, LAST_DELTA, &(self.span - 1).to_be_bytes());
+        set(batch, LAST_DELTA, &(self.span as i32 - 1).to_be_bytes());
         set(batch, FIRST_TIME, &first_ms.to_be_bytes());
         set(batch, MAX_TIME, &latest_ms.to_be_bytes());
         set(batch, PRODUCER, &producer.id.to_be_bytes());

@@ -1,5 +1,6 @@
 //! Decompresses a batch's records, up to the cap and a slice at a time.
 
+use std::borrow::Cow;
 use std::io::Read;
 
 use futures_lite::future::yield_now;
@@ -11,14 +12,16 @@ const BROKEN: BadBatch = BadBatch::Invalid("its records cannot be decompressed")
 /// Java's clients send Snappy as blocks, after this and two version numbers.
 const XERIAL: &[u8] = b"\x82SNAPPY\0";
 
-pub async fn expand(codec: i16, packed: &[u8]) -> Result<Vec<u8>, BadBatch> {
-    match codec {
+pub async fn expand(codec: i16, packed: &[u8]) -> Result<Cow<'_, [u8]>, BadBatch> {
+    let plain = match codec {
+        0 => return Ok(packed.into()),
         1 => drain(flate2::bufread::MultiGzDecoder::new(packed)).await,
         2 => snappy(packed).await,
         3 => drain(lz4_flex::frame::FrameDecoder::new(packed)).await,
         4 => drain(zstd::Decoder::with_buffer(packed).map_err(|_| BROKEN)?).await,
         _ => Err(BadBatch::UnknownCodec),
-    }
+    };
+    plain.map(Cow::from)
 }
 
 async fn drain(mut decoder: impl Read) -> Result<Vec<u8>, BadBatch> {
@@ -40,11 +43,9 @@ async fn snappy(packed: &[u8]) -> Result<Vec<u8>, BadBatch> {
     };
     while !blocks.is_empty() {
         let (length, rest) = blocks.split_first_chunk().ok_or(BROKEN)?;
-        let (block, slices) = (
-            rest.split_at_checked(u32::from_be_bytes(*length) as usize),
-            plain.len() / SLICE_BYTES,
-        );
-        let (block, rest) = block.ok_or(BROKEN)?;
+        let (block, rest) =
+            rest.split_at_checked(u32::from_be_bytes(*length) as usize).ok_or(BROKEN)?;
+        let slices = plain.len() / SLICE_BYTES;
         snappy_block(block, &mut plain)?;
         blocks = rest;
         if plain.len() / SLICE_BYTES > slices {

@@ -26,8 +26,8 @@ impl Converter {
             return false;
         }
         let mut writer = self.write_records(batch, out);
-        let ends_in_gap = writer.span() < batch.header.count;
-        writer.skip_to(batch.header.count);
+        let ends_in_gap = writer.span < batch.header.count;
+        writer.span = batch.header.count;
         writer.finish(batch.header.first - 1, None);
         ends_in_gap
     }
@@ -39,7 +39,7 @@ impl Converter {
     pub fn as_kafka_with_marker(&self, batch: &Batch, out: &mut Vec<u8>) {
         let start = out.len();
         match self.write_records(batch, out) {
-            writer if writer.span() > 0 => writer.finish(batch.header.first - 1, None),
+            writer if writer.span > 0 => writer.finish(batch.header.first - 1, None),
             _ => out.truncate(start),
         }
         let time_ms = (batch.header.appended_us / 1000) as i64;
@@ -49,7 +49,7 @@ impl Converter {
     fn write_records<'a>(&self, batch: &Batch, out: &'a mut Vec<u8>) -> BatchWriter<'a> {
         let mut writer = BatchWriter::new(out);
         self.each_record(batch, |sequence, record| {
-            writer.skip_to((sequence - batch.header.first) as u32);
+            writer.span = (sequence - batch.header.first) as u32;
             writer.push(record);
         });
         writer

@@ -4,9 +4,7 @@
 /// a native frame.
 pub const BATCH_MAX_BYTES: usize = (16 << 20) - (64 << 10);
 
-/// Why a record batch is refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[allow(missing_docs, reason = "each variant's message describes it")]
 pub enum BadBatch {
     #[error("the batch does not match its length or its CRC32C; send it again")]
     Corrupt,

@@ -5,20 +5,15 @@ use mortarmq_storage::record::{put_varint, take_varint};
 /// One record. A null key or value differs from an empty one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Record<'a> {
-    /// Its timestamp.
     pub time_ms: i64,
-    /// Its key.
     pub key: Option<&'a [u8]>,
-    /// Its value.
     pub value: Option<&'a [u8]>,
-    /// How many headers it has.
     pub header_count: u32,
     /// Each header's name and value, as Kafka lays them out.
     pub headers: &'a [u8],
 }
 
 impl<'a> Record<'a> {
-    /// Its headers, in order.
     pub fn each_header(&self) -> impl Iterator<Item = (&'a [u8], Option<&'a [u8]>)> + use<'a> {
         let mut rest = self.headers;
         std::iter::from_fn(move || take_header(&mut rest))
@@ -51,19 +46,9 @@ impl<'a> Record<'a> {
 /// Iterates over records, and stops at a malformed one.
 #[derive(Clone, Debug)]
 pub struct Records<'a> {
-    rest: &'a [u8],
-    first_ms: i64,
-    index: i64,
-}
-
-impl<'a> Records<'a> {
-    pub(super) fn new(rest: &'a [u8], first_ms: i64) -> Self {
-        Self { rest, first_ms, index: 0 }
-    }
-
-    pub(super) fn is_exhausted(&self) -> bool {
-        self.rest.is_empty()
-    }
+    pub(super) rest: &'a [u8],
+    pub(super) first_ms: i64,
+    pub(super) index: i64,
 }
 
 impl<'a> Iterator for Records<'a> {

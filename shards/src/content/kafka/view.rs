@@ -164,13 +164,8 @@ pub(super) fn as_record<'a>(
     let key = Some(content.key).filter(|key| !key.is_empty());
     let mut record = Record { time_ms, key, value: Some(content.value), ..Record::default() };
     if !was_record(content) {
-        return (
-            Record {
-                value: record.value.filter(|value| !is_compacted || !value.is_empty()),
-                ..record
-            },
-            0,
-        );
+        record.value = record.value.filter(|value| !is_compacted || !value.is_empty());
+        return (record, 0);
     }
     let shown_bytes = restore(&mut record, content.extension).unwrap_or(0);
     (record, shown_bytes)
