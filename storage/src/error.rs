@@ -1,13 +1,12 @@
 //! What can go wrong with a log.
 
+use std::io::ErrorKind::{NotFound, QuotaExceeded, StorageFull};
 use std::{fmt, io};
 
-use crate::ids::Range;
+use crate::Range;
 
-/// The result of an operation on a log or a disk.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// A failed operation.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// The operating system refused.
@@ -15,9 +14,7 @@ pub enum Error {
     Io {
         /// What was tried, as a verb.
         operation: &'static str,
-        /// On which file.
         path: String,
-        /// The reason given.
         source: io::Error,
     },
     /// Bytes that were once durable no longer pass their check.
@@ -25,12 +22,7 @@ pub enum Error {
     Corrupt(Damage),
     /// A later release wrote the file.
     #[error("{path} has format version {version}, which this release cannot read; upgrade it")]
-    Version {
-        /// The file.
-        path: String,
-        /// The version that it declares.
-        version: u32,
-    },
+    Version { path: String, version: u32 },
     /// Bytes that pass their check mean nothing to this release. To skip them would let replicas
     /// differ.
     #[error("{path} holds {what} that this release does not know; run the release that wrote it")]
@@ -43,7 +35,6 @@ pub enum Error {
     /// Something other than the log has changed a file that is in use.
     #[error("{path} was {how} while this node was using it")]
     Changed {
-        /// The file.
         path: String,
         /// What happened to it, as a participle.
         how: &'static str,
@@ -53,7 +44,7 @@ pub enum Error {
 impl Error {
     /// Whether the file system has no room left.
     pub fn is_full(&self) -> bool {
-        matches!(self.kind(), Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
+        matches!(self, Self::Io { source, .. } if matches!(source.kind(), StorageFull | QuotaExceeded))
     }
 
     /// Whether the process has no descriptor or kernel memory to spare, which passes by itself.
@@ -65,23 +56,14 @@ impl Error {
     }
 
     pub(crate) fn is_missing(&self) -> bool {
-        self.kind() == Some(io::ErrorKind::NotFound)
-    }
-
-    fn kind(&self) -> Option<io::ErrorKind> {
-        match self {
-            Self::Io { source, .. } => Some(source.kind()),
-            _ => None,
-        }
+        matches!(self, Self::Io { source, .. } if source.kind() == NotFound)
     }
 }
 
 /// A place where durable bytes are wrong or gone.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Damage {
-    /// The file's path.
     pub path: String,
-    /// Where in the file.
     pub offset: u64,
     /// The items that cannot be read, if that is all that is lost.
     pub items: Option<Range>,

@@ -1,19 +1,8 @@
-//! What names a stream, some of its items, or a file.
+//! What names a stream or a file.
 
 /// Names a sequence of items that the log indexes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct StreamId(pub u64);
-
-/// Consecutive items of a stream. It is empty if `first` is past `last`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Range {
-    /// The stream.
-    pub stream: StreamId,
-    /// The sequence of the first item.
-    pub first: u64,
-    /// The sequence of the last item.
-    pub last: u64,
-}
 
 /// Segments count up from 1. Packs have the top bit set, so they sort after all segments.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -25,5 +25,5 @@ pub use error::{Damage, Error, Result};
 pub use format::checkpoint::{Run, Terms};
 pub use format::commit::{Entry, HardState};
 pub use format::{FORMAT, layout, parse_untrusted, record};
-pub use ids::Range;
 pub use log::{Boundary, Log, OnDamage, Options, Pack, Packs, Reclaim, Recovered, Remains, View};
+pub use ranges::Range;

@@ -1,9 +1,16 @@
-//! Arithmetic on lists of ranges, for those who copy streams.
+//! Ranges of a stream's items, and arithmetic on lists of them.
 
-use crate::Range;
+use crate::ids::StreamId;
+
+/// The items of a stream with sequences in `first..=last`. It is empty if `first` is past `last`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Range {
+    pub stream: StreamId,
+    pub first: u64,
+    pub last: u64,
+}
 
 impl Range {
-    /// How many items it has.
     pub fn count(&self) -> u64 {
         (self.last + 1).saturating_sub(self.first)
     }
@@ -22,10 +29,8 @@ impl Range {
         held.sort_unstable();
         for &(mut rest) in wanted {
             let of_stream = &held[held.partition_point(|part| part.stream < rest.stream)..];
-            for part in of_stream
-                .iter()
-                .take_while(|part| (part.stream, part.first) <= (rest.stream, rest.last))
-            {
+            let end = (rest.stream, rest.last);
+            for part in of_stream.iter().take_while(|part| (part.stream, part.first) <= end) {
                 gaps.push(Self { last: part.first.saturating_sub(1), ..rest });
                 rest.first = rest.first.max(part.last + 1);
             }
@@ -58,7 +63,6 @@ impl Range {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ids::StreamId;
 
     fn ranges(all: &[(u64, u64, u64)]) -> Vec<Range> {
         all.iter()

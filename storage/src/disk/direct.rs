@@ -25,14 +25,10 @@ pub struct DirectDisk {
 }
 
 impl DirectDisk {
-    /// The directory at `path`.
     pub fn new(path: PathBuf) -> Self {
         // Glommio cannot open a directory by a relative path.
-        Self {
-            path: std::path::absolute(&path).unwrap_or(path),
-            writable: true,
-            shortcut: Rc::default(),
-        }
+        let path = std::path::absolute(&path).unwrap_or(path);
+        Self { path, writable: true, shortcut: Rc::default() }
     }
 
     /// The directory at `path`, whose files cannot be changed through this value.

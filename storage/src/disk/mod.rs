@@ -27,13 +27,10 @@ pub type Blocks = Box<dyn Deref<Target = [u8]>>;
 pub trait Disk {
     /// How to name a file to a person.
     fn path(&self, name: &str) -> String;
-    /// The names of its files.
     fn list(&self) -> Pending<Vec<String>>;
     /// Opens a file, making it first if `create` is set and there is none.
     fn open(&self, name: &str, create: bool) -> Pending<Rc<dyn File>>;
-    /// Renames a file.
     fn rename(&self, from: &str, to: &str) -> Pending<()>;
-    /// Removes a file.
     fn remove(&self, name: &str) -> Pending<()>;
     /// Removes a large file that nothing reads any more, without holding up the writes to others.
     fn discard(&self, name: &str) -> Pending<()> {
@@ -52,17 +49,14 @@ pub trait Disk {
 pub struct Stat {
     /// Tells it from another file that takes its name.
     pub inode: u64,
-    /// Its length.
     pub bytes: u64,
 }
 
 /// A file. Offsets and lengths are whole blocks.
 pub trait File {
-    /// Its length.
     fn size(self: Rc<Self>) -> Pending<u64>;
     /// Reserves room for its first `bytes`, and makes it at least that long.
     fn allocate(self: Rc<Self>, bytes: u64) -> Pending<()>;
-    /// Truncates it to this length.
     fn truncate(self: Rc<Self>, bytes: u64) -> Pending<()>;
     /// Makes whatever can be read from it durable.
     fn sync(self: Rc<Self>) -> Pending<()>;

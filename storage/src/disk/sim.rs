@@ -1,12 +1,13 @@
 //! A directory in memory that fails as real ones do, by a seed.
 //!
-//! Its operations use no waker: poll them again until they finish.
+//! An operation that is not finished wakes its task at once, to be polled again.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::io;
 use std::rc::Rc;
-use std::task::Poll;
+
+use futures_lite::future::yield_now;
 
 use super::{BLOCK_BYTES, Blocks, Disk, File, Pending, Stat};
 use crate::{Error, Result};
@@ -46,27 +47,27 @@ impl Default for Faults {
 
 /// A simulated directory. Clones share it.
 #[derive(Clone)]
-pub struct SimDisk(Rc<RefCell<State>>);
+pub struct SimDisk(Rc<RefCell<SimState>>);
 
-type Contents = Rc<RefCell<Vec<u8>>>;
+type FileBytes = Rc<RefCell<Vec<u8>>>;
 
-struct State {
+struct SimState {
     rng: fastrand::Rng,
     faults: Faults,
-    names: BTreeMap<String, Contents>,
+    names: BTreeMap<String, FileBytes>,
     /// What `names` was at the last sync, and after each change since.
-    history: Vec<BTreeMap<String, Contents>>,
-    writes: BTreeMap<u64, Write>,
+    history: Vec<BTreeMap<String, FileBytes>>,
+    writes: BTreeMap<u64, SimWrite>,
     next_write: u64,
 }
 
-struct Write {
-    contents: Contents,
+struct SimWrite {
+    contents: FileBytes,
     offset: usize,
     bytes: Vec<u8>,
 }
 
-impl Write {
+impl SimWrite {
     fn land(&self, mut keeps_sector: impl FnMut() -> bool) {
         let mut contents = self.contents.borrow_mut();
         let length = contents.len().max(self.offset + self.bytes.len());
@@ -80,13 +81,13 @@ impl Write {
     }
 }
 
-impl State {
+impl SimState {
     fn free_bytes(&self) -> u64 {
         let used: usize = self.names.values().map(|contents| contents.borrow().len()).sum();
         self.faults.capacity_bytes.saturating_sub(used as u64)
     }
 
-    fn has_room(&self, contents: &Contents, length: u64) -> bool {
+    fn has_room(&self, contents: &FileBytes, length: u64) -> bool {
         length.saturating_sub(contents.borrow().len() as u64) <= self.free_bytes()
     }
 
@@ -99,9 +100,8 @@ impl State {
 }
 
 impl SimDisk {
-    /// An empty, sound directory.
     pub fn new(seed: u64) -> Self {
-        Self(Rc::new(RefCell::new(State {
+        Self(Rc::new(RefCell::new(SimState {
             rng: fastrand::Rng::with_seed(seed),
             faults: Faults::default(),
             names: BTreeMap::new(),
@@ -111,7 +111,6 @@ impl SimDisk {
         })))
     }
 
-    /// Changes how it misbehaves.
     pub fn set_faults(&self, change: impl FnOnce(&mut Faults)) {
         change(&mut self.0.borrow_mut().faults);
     }
@@ -131,7 +130,6 @@ impl SimDisk {
         state.history = vec![state.names.clone()];
     }
 
-    /// The names of its files.
     pub fn names(&self) -> Vec<String> {
         self.0.borrow().names.keys().cloned().collect()
     }
@@ -149,41 +147,28 @@ impl SimDisk {
     }
 
     async fn hold_if_asked(&self) {
-        if !std::mem::take(&mut self.0.borrow_mut().faults.hold_next_read) {
-            return;
-        }
-        self.set_faults(|faults| faults.holds_read = true);
-        let released = std::future::poll_fn(|context| {
-            if !self.0.borrow().faults.holds_read {
-                return Poll::Ready(());
+        if std::mem::take(&mut self.0.borrow_mut().faults.hold_next_read) {
+            self.set_faults(|faults| faults.holds_read = true);
+            while self.0.borrow().faults.holds_read {
+                yield_now().await;
             }
-            context.waker().wake_by_ref();
-            Poll::Pending
-        });
-        released.await;
+        }
     }
 
     fn later<T: 'static>(
         &self,
         operation: &'static str,
         name: &str,
-        finish: impl FnOnce(&mut State) -> io::Result<T> + 'static,
+        finish: impl FnOnce(&mut SimState) -> io::Result<T> + 'static,
     ) -> Pending<T> {
         let (disk, path) = (self.clone(), name.to_owned());
         Box::pin(async move {
-            let mut polls = {
-                let state = &mut *disk.0.borrow_mut();
-                state.rng.u32(..=state.faults.max_polls)
-            };
-            let delay = std::future::poll_fn(|context| {
-                if polls == 0 && !disk.0.borrow().faults.stalled {
-                    return Poll::Ready(());
-                }
+            let max_polls = disk.0.borrow().faults.max_polls;
+            let mut polls = disk.0.borrow_mut().rng.u32(..=max_polls);
+            while polls > 0 || disk.0.borrow().faults.stalled {
                 polls = polls.saturating_sub(1);
-                context.waker().wake_by_ref();
-                Poll::Pending
-            });
-            delay.await;
+                yield_now().await;
+            }
             finish(&mut disk.0.borrow_mut()).map_err(|source| Error::Io { operation, path, source })
         })
     }
@@ -202,7 +187,7 @@ impl Disk for SimDisk {
         let (disk, owned) = (self.clone(), name.to_owned());
         self.later("open", name, move |state| {
             if create && !state.names.contains_key(&owned) {
-                state.names.insert(owned.clone(), Contents::default());
+                state.names.insert(owned.clone(), FileBytes::default());
                 state.history.push(state.names.clone());
             }
             let contents = state.names.get(&owned).ok_or(io::ErrorKind::NotFound)?.clone();
@@ -229,7 +214,7 @@ impl Disk for SimDisk {
 
     fn stat(&self, names: Vec<String>) -> Pending<Vec<Option<Stat>>> {
         self.later("examine", "", move |state| {
-            let stat = |contents: &Contents| Stat {
+            let stat = |contents: &FileBytes| Stat {
                 inode: Rc::as_ptr(contents).addr() as u64,
                 bytes: contents.borrow().len() as u64,
             };
@@ -245,17 +230,37 @@ impl Disk for SimDisk {
 struct SimFile {
     disk: SimDisk,
     name: String,
-    contents: Contents,
+    contents: FileBytes,
 }
 
 impl SimFile {
     fn later<T: 'static>(
         &self,
         operation: &'static str,
-        finish: impl FnOnce(&mut State, &Contents) -> io::Result<T> + 'static,
+        finish: impl FnOnce(&mut SimState, &FileBytes) -> io::Result<T> + 'static,
     ) -> Pending<T> {
         let contents = self.contents.clone();
         self.disk.later(operation, &self.name, move |state| finish(state, &contents))
+    }
+
+    async fn land(&self, write: SimWrite) -> Result<()> {
+        let end = (write.offset + write.bytes.len()) as u64;
+        let number = {
+            let state = &mut *self.disk.0.borrow_mut();
+            state.next_write += 1;
+            state.writes.insert(state.next_write, write);
+            state.next_write
+        };
+        let finish = self.later("write", move |state, contents| {
+            let write = state.writes.remove(&number).expect("no write outlives a power cut");
+            if !state.has_room(contents, end) {
+                return Err(io::ErrorKind::StorageFull.into());
+            }
+            let fails = std::mem::take(&mut state.faults.fail_next_write);
+            write.land(|| !fails || state.rng.bool());
+            if fails { Err(io::Error::other("a simulated fault")) } else { Ok(()) }
+        });
+        finish.await
     }
 }
 
@@ -313,29 +318,7 @@ impl File for SimFile {
         assert_aligned(offset, length);
         let mut bytes = vec![0xAA; length];
         fill(&mut bytes);
-        let write = Write { contents: self.contents.clone(), offset: offset as usize, bytes };
+        let write = SimWrite { contents: self.contents.clone(), offset: offset as usize, bytes };
         Box::pin(async move { self.land(write).await })
-    }
-}
-
-impl SimFile {
-    async fn land(&self, write: Write) -> Result<()> {
-        let end = (write.offset + write.bytes.len()) as u64;
-        let number = {
-            let state = &mut *self.disk.0.borrow_mut();
-            state.next_write += 1;
-            state.writes.insert(state.next_write, write);
-            state.next_write
-        };
-        let finish = self.later("write", move |state, contents| {
-            let write = state.writes.remove(&number).expect("no write outlives a power cut");
-            if !state.has_room(contents, end) {
-                return Err(io::ErrorKind::StorageFull.into());
-            }
-            let fails = std::mem::take(&mut state.faults.fail_next_write);
-            write.land(|| !fails || state.rng.bool());
-            if fails { Err(io::Error::other("a simulated fault")) } else { Ok(()) }
-        });
-        finish.await
     }
 }

@@ -4,16 +4,15 @@ use bytes::Bytes;
 
 use super::Enveloped;
 use super::commit::{HardState, Position};
-use crate::ids::{FileId, Range};
-use crate::layout;
-use crate::record::StreamId;
+use crate::ids::{FileId, StreamId};
+use crate::{Range, layout};
 
 const OLD_TERMS: usize = 64;
 
 /// Two copies are kept, and overwritten one after the other.
 pub(crate) const COPIES: [&str; 2] = ["checkpoint.a", "checkpoint.b"];
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Checkpoint {
     /// The copy with the higher serial is the later one.
     pub serial: u64,
@@ -23,10 +22,10 @@ pub(crate) struct Checkpoint {
     pub terms: Terms,
     pub hard_state: HardState,
     /// Where replay starts.
-    pub replay: Link,
+    pub replay: CommitLink,
     /// How far the log was durable.
     pub durable: Position,
-    pub files: Vec<Listing>,
+    pub files: Vec<ListedFile>,
     /// The retained items of each stream.
     pub streams: Vec<Range>,
     pub state: Bytes,
@@ -39,9 +38,9 @@ layout! {
         applied: u64,
         terms: Terms,
         hard_state: HardState,
-        replay: Link,
+        replay: CommitLink,
         durable: Position,
-        files: Vec<Listing>,
+        files: Vec<ListedFile>,
         streams: Vec<Range>,
         state: Bytes,
     }
@@ -49,10 +48,10 @@ layout! {
 layout! { struct Terms(Vec<(u64, u64)>) }
 layout! { struct Run { terms: Terms, last: u64 } }
 layout! { struct HardState { term: u64, vote: u64, commit: u64, rejoining: bool } }
-layout! { struct Link { position: Position, previous: u32 } }
+layout! { struct CommitLink { position: Position, previous: u32 } }
 layout! { struct Position { file: FileId, offset: u64 } }
 layout! { struct FileId(u64) }
-layout! { struct Listing { id: FileId, bytes: u64, end: u64, entries: Option<(u64, u64)> } }
+layout! { struct ListedFile { id: FileId, bytes: u64, end: u64, entries: Option<(u64, u64)> } }
 layout! { struct Range { stream: StreamId, first: u64, last: u64 } }
 layout! { struct StreamId(u64) }
 
@@ -61,8 +60,8 @@ impl Enveloped for Checkpoint {
 }
 
 /// Where a commit goes, and the CRC of the one before it.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Link {
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct CommitLink {
     pub position: Position,
     pub previous: u32,
 }
@@ -100,8 +99,8 @@ impl Terms {
 }
 
 /// What a checkpoint says of a file.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Listing {
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct ListedFile {
     pub id: FileId,
     pub bytes: u64,
     /// Where its indexed entries end.

@@ -27,7 +27,6 @@ pub(crate) const ENTRY_HEAD_BYTES: usize = 24;
 pub struct Entry {
     /// Its index, from 1. It supersedes any earlier entry at or above that index.
     pub index: u64,
-    /// The term in which it was proposed.
     pub term: u64,
     /// Records, as [`crate::record`] lays them out.
     pub payload: Bytes,
@@ -69,7 +68,7 @@ impl Enveloped for SegmentHead {
 }
 
 /// A point in the log. Points compare in the order written.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Position {
     pub file: FileId,
     pub offset: u64,

@@ -1,11 +1,11 @@
 //! The bytes of every kind of file. They are the same in every format, but for its number.
 
 use super::Enveloped;
-use super::checkpoint::{Checkpoint, Link, Terms};
+use super::checkpoint::{Checkpoint, CommitLink, Terms};
 use super::commit::{Commit, Entry, HardState, Place, Position, SegmentHead};
 use super::index::{self, Extent, IndexHead};
 use crate::Range;
-use crate::format::checkpoint::Listing;
+use crate::format::checkpoint::ListedFile;
 use crate::ids::FileId;
 use crate::record::{BatchHeader, PayloadWriter, StreamId};
 
@@ -62,9 +62,9 @@ fn a_checkpoint_is_as_it_was() {
         applied: 202,
         terms,
         hard_state: HARD_STATE,
-        replay: Link { position: POSITION, previous: 77 },
+        replay: CommitLink { position: POSITION, previous: 77 },
         durable: Position { file: FileId(5), offset: 4096 },
-        files: vec![Listing { id: FileId::FIRST_PACK, bytes: 6, end: 7, entries: Some((8, 9)) }],
+        files: vec![ListedFile { id: FileId::FIRST_PACK, bytes: 6, end: 7, entries: Some((8, 9)) }],
         streams: vec![Range { stream: StreamId(4097), first: 10, last: 11 }],
         state: "state".into(),
     };

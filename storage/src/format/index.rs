@@ -6,9 +6,8 @@ use std::collections::BTreeMap;
 
 use super::Enveloped;
 use super::layout::{decode, encode};
-use crate::ids::{FileId, Range};
-use crate::layout;
-use crate::record::StreamId;
+use crate::ids::{FileId, StreamId};
+use crate::{Range, layout};
 
 /// Keeps a row within about one block.
 const ROW_EXTENTS: usize = 192;
@@ -47,8 +46,7 @@ pub(crate) struct Row {
 
 impl Row {
     pub fn decode(&self, bytes: &[u8]) -> Option<Vec<Extent>> {
-        let extents = decode(bytes);
-        extents.filter(|_| crc32fast::hash(bytes) == self.crc)
+        decode(bytes).filter(|_| crc32fast::hash(bytes) == self.crc)
     }
 }
 

@@ -20,8 +20,8 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
 ///
 /// A struct's fields after `skip` live only in memory, and so do an enum's variants. Each other
 /// variant has its number. A number after `old` is only read: its function turns the fields that an
-/// earlier format stored under it into today's value. A field that is given `as` another type is
-/// converted to that and back.
+/// earlier format stored under it into today's value. A struct's field that is given `as` another
+/// type is converted to that and back.
 #[macro_export]
 macro_rules! layout {
     (@type $type:ty) => { $type };
@@ -87,7 +87,7 @@ macro_rules! layout {
     };
     (enum $name:ident { $(
         $number:literal => $variant:ident
-            $(($($item:ident: $item_type:ty $(as $form:ty)?),+))?
+            $(($($item:ident: $item_type:ty),+))?
             $({ $($field:ident: $field_type:ty),+ })?
             ),+ $(,)? }
         $(skip { $($skipped:ident),+ $(,)? })?
@@ -97,8 +97,8 @@ macro_rules! layout {
             fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
                 match self {
                     $(Self::$variant $(($($item),+))? $({ $($field),+ })? => {
-                        let fields: ($($(&$crate::layout!(@type $item_type $(, $form)?),)+)? $($(&$field_type,)+)?) =
-                            ($($($crate::layout!(@put $item $(, $form)?),)+)? $($($field,)+)?);
+                        let fields: ($($(&$item_type,)+)? $($(&$field_type,)+)?) =
+                            ($($($item,)+)? $($($field,)+)?);
                         serde::Serialize::serialize(&($number as u32, fields), out)
                     })+
                     $($(Self::$skipped { .. } => Err(serde::ser::Error::custom("it has no bytes")),)+)?
@@ -125,12 +125,8 @@ macro_rules! layout {
                         match input.next_element::<u32>()? {
                             $(Some($number) => {
                                 let ($($($item,)+)? $($($field,)+)?) = input
-                                    .next_element::<(
-                                        $($($crate::layout!(@type $item_type $(, $form)?),)+)?
-                                        $($($field_type,)+)?
-                                    )>()?
+                                    .next_element::<($($($item_type,)+)? $($($field_type,)+)?)>()?
                                     .ok_or_else(unknown)?;
-                                $($(let $item: $item_type = $crate::layout!(@take $item $(, $form)?);)+)?
                                 Ok($name::$variant $(($($item),+))? $({ $($field),+ })?)
                             })+
                             $($(Some($old_number) => {

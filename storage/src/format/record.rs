@@ -23,7 +23,6 @@ const CRC_BYTES: usize = 4;
 /// Where a batch lies in its stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BatchHeader {
-    /// The stream that the items belong to.
     pub stream: StreamId,
     /// The sequence of the first item, from 1.
     pub first: u64,
@@ -34,7 +33,6 @@ pub struct BatchHeader {
 }
 
 impl BatchHeader {
-    /// The sequence of the last item.
     pub fn last(&self) -> u64 {
         self.first + (u64::from(self.count) - 1)
     }
@@ -43,7 +41,6 @@ impl BatchHeader {
 /// A batch record, sharing the buffer that it was parsed from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Batch {
-    /// Where it lies in its stream.
     pub header: BatchHeader,
     record: Bytes,
     body_at: u8,
@@ -78,35 +75,21 @@ impl Batch {
 pub enum Record {
     /// Bytes that only the writer understands.
     Control(Bytes),
-    /// Items of a stream.
     Batch(Batch),
 }
 
-impl Record {
-    fn stored_bytes(&self) -> usize {
-        match self {
-            Self::Control(body) => PREFIX_BYTES + body.len(),
-            Self::Batch(batch) => batch.record.len(),
-        }
-    }
-}
-
 /// Bytes that are not a record.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("no valid record at byte {offset} of the payload")]
-pub struct Malformed {
-    /// Where the record should have started.
-    pub offset: usize,
-}
+#[derive(Debug)]
+pub struct MalformedRecord;
 
 /// Iterates over the records of a payload, and ends after the first error. It checks no CRC.
-pub fn records(payload: &Bytes) -> impl Iterator<Item = Result<Record, Malformed>> + '_ {
+pub fn records(payload: &Bytes) -> impl Iterator<Item = Result<Record, MalformedRecord>> + '_ {
     let mut offset = 0;
     std::iter::from_fn(move || {
         if offset == payload.len() {
             return None;
         }
-        let parsed = parse(payload, offset).ok_or(Malformed { offset });
+        let parsed = parse(payload, offset).ok_or(MalformedRecord);
         offset = parsed.as_ref().map_or(payload.len(), |(_, end)| *end);
         Some(parsed.map(|(record, _)| record))
     })
@@ -114,17 +97,19 @@ pub fn records(payload: &Bytes) -> impl Iterator<Item = Result<Record, Malformed
 
 /// Iterates over the batches of a payload, each with its offset, up to any malformed record.
 pub fn batches(payload: &Bytes) -> impl Iterator<Item = (usize, Batch)> + '_ {
-    let mut end = 0;
-    records(payload).map_while(Result::ok).filter_map(move |record| {
-        let offset = end;
-        end += record.stored_bytes();
-        match record {
-            Record::Batch(batch) => Some((offset, batch)),
-            Record::Control(_) => None,
+    let mut next = 0;
+    std::iter::from_fn(move || {
+        loop {
+            let (record, end) = parse(payload, next)?;
+            let offset = std::mem::replace(&mut next, end);
+            if let Record::Batch(batch) = record {
+                return Some((offset, batch));
+            }
         }
     })
 }
 
+/// The record at `offset`, and where it ends.
 fn parse(payload: &Bytes, offset: usize) -> Option<(Record, usize)> {
     let (&kind, rest) = payload[offset..].split_first()?;
     let (length, rest) = rest.split_first_chunk()?;
@@ -161,17 +146,14 @@ impl PayloadWriter {
     /// The most bytes that a record adds to its body.
     pub const OVERHEAD_BYTES: usize = PREFIX_BYTES + CRC_BYTES + 10 + 10 + 5 + 8;
 
-    /// Makes room for `bytes` more.
     pub fn reserve(&mut self, bytes: usize) {
         self.buffer.reserve(bytes);
     }
 
-    /// How many bytes have been written.
     pub fn len(&self) -> usize {
         self.buffer.len()
     }
 
-    /// Whether no record has been written.
     pub fn is_empty(&self) -> bool {
         self.buffer.is_empty()
     }

@@ -21,9 +21,9 @@ impl Log {
     /// One checkpoint must end before the next begins. It is safe to go on after one that failed.
     pub fn checkpoint(&self, state: Bytes) -> impl Future<Output = Result<()>> + use<> {
         let checkpoint = self.capture(state);
-        let dirty = self.state.borrow().segments.values().cloned().collect::<Vec<_>>();
-        let dirty = dirty.into_iter().filter(|segment| segment.unwritten.get() > 0);
-        let indexes: Vec<_> = dirty.map(|segment| self.files.save_index(&segment)).collect();
+        let segments = &self.state.borrow().segments;
+        let dirty = segments.values().filter(|segment| segment.unwritten.get() > 0);
+        let indexes: Vec<_> = dirty.map(|segment| self.files.save_index(segment)).collect();
         let log = self.clone();
         async move {
             for index in indexes {

@@ -6,17 +6,17 @@
 
 use std::rc::Rc;
 
-use super::Fetched;
+use super::FetchedPacks;
 use super::segment::Segment;
 use crate::disk::padded;
-use crate::format::checkpoint::Listing;
+use crate::format::checkpoint::ListedFile;
 use crate::format::index::Row;
 use crate::ids::FileId;
 use crate::{Log, Packs, Range, Result};
 
 const MARKER: &str = "fetched-";
 
-impl Fetched {
+impl FetchedPacks {
     pub fn has(&self, id: FileId) -> bool {
         self.packs.iter().any(|(pack, ..)| pack.id == id)
     }
@@ -51,7 +51,7 @@ impl Log {
 
     pub(super) async fn recover_fetched(&self, names: &[String]) -> Result<()> {
         for (name, (id, end, term)) in names.iter().filter_map(|name| Some((name, parse(name)?))) {
-            let pack = Segment::listed(Listing { id, bytes: padded(end), end, entries: None });
+            let pack = Segment::listed(ListedFile { id, bytes: padded(end), end, entries: None });
             let is_listed = self.state.borrow().segments.contains_key(&id);
             if is_listed || !names.contains(&id.name()) {
                 self.files.remove(name).await?;
@@ -68,10 +68,9 @@ impl Log {
     /// Removes the markers of the packs that have been taken or given up.
     pub(super) async fn remove_markers(&self) -> Result<()> {
         let spent: Vec<_> = {
-            let Fetched { packs, markers } = &mut self.state.borrow_mut().fetched;
-            markers
-                .extract_if(.., |(id, _)| packs.iter().all(|(pack, ..)| pack.id != *id))
-                .collect()
+            let FetchedPacks { packs, markers } = &mut self.state.borrow_mut().fetched;
+            let is_spent = |id: FileId| packs.iter().all(|(pack, ..)| pack.id != id);
+            markers.extract_if(.., |(id, _)| is_spent(*id)).collect()
         };
         for (_, name) in spent {
             self.files.remove(&name).await?;
@@ -94,6 +93,7 @@ impl Log {
     /// All the packs that have been fetched, to be installed or dropped.
     pub fn take_fetched(&self) -> Packs {
         let packs = std::mem::take(&mut self.state.borrow_mut().fetched.packs);
-        Packs::new(self.clone(), packs.into_iter().map(|(pack, rows, _)| (pack, rows)).collect())
+        let files = packs.into_iter().map(|(pack, rows, _)| (pack, rows)).collect();
+        Packs { log: self.clone(), files }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use super::scan::{self, Scanner};
-use super::segment::Segment;
+use super::segment::{FirstSeen, Segment};
 use crate::disk::{Disk, File, padded, read_range, write_all};
 use crate::format::Enveloped;
 use crate::format::commit::Place;
@@ -55,14 +55,9 @@ pub(crate) struct Files {
 
 impl Files {
     pub fn new(disk: Rc<dyn Disk>, salt: u64, open_files: usize) -> Self {
-        let each = (open_files / 2).max(1);
-        Self {
-            disk,
-            salt,
-            large_read: Default::default(),
-            open: Recent(RefCell::default(), each),
-            indexes: Recent(RefCell::default(), each),
-        }
+        let kept = (open_files / 2).max(1);
+        let (open, indexes) = (Recent(RefCell::default(), kept), Recent(RefCell::default(), kept));
+        Self { disk, salt, large_read: Default::default(), open, indexes }
     }
 
     pub fn place(&self, file: FileId, offset: u64) -> Place {
@@ -153,8 +148,8 @@ impl Files {
                 None => self.rebuild(file).await?,
             }
         }
-        let extents = file.extents.borrow();
-        Ok(extents.as_ref().and_then(|all| all.get(&stream)).map_or(Vec::new(), |e| onwards(e)))
+        let all = file.extents.borrow();
+        Ok(all.as_ref().and_then(|all| all.get(&stream)).map_or(Vec::new(), |found| onwards(found)))
     }
 
     async fn read_row(
@@ -229,12 +224,21 @@ impl Files {
         }
     }
 
+    /// Remembers the inode and size of these files.
+    pub async fn look_at(&self, files: &[Rc<Segment>]) -> Result<()> {
+        let stats = self.disk.stat(files.iter().map(|file| file.id.name()).collect()).await?;
+        for (file, stat) in files.iter().zip(stats) {
+            file.seen.set(stat.map_or(FirstSeen::Missing, FirstSeen::As));
+        }
+        Ok(())
+    }
+
     pub async fn remove(&self, name: &str) -> Result<()> {
         if_present(self.disk.remove(name).await).map(drop)
     }
 }
 
-pub(crate) fn if_present<T>(result: Result<T>) -> Result<Option<T>, Error> {
+pub(crate) fn if_present<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(error) if error.is_missing() => Ok(None),
         other => other.map(Some),

@@ -33,7 +33,7 @@ pub use self::remains::Remains;
 use self::segment::{ENTRIES, FirstSeen, Segment};
 use self::streams::{Span, Streams};
 pub use self::times::Boundary;
-use self::writer::Writer;
+use self::writer::{Unapplied, Writer};
 use crate::disk::Disk;
 use crate::format::checkpoint::Terms;
 use crate::format::commit::{Commit, Entry, HardState};
@@ -42,7 +42,6 @@ use crate::ids::FileId;
 use crate::record::StreamId;
 use crate::{Damage, Range, Result};
 
-/// How to open a log.
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
     /// The size of a busy log's segments: whole blocks, at most 2 GiB. A quiet log has smaller
@@ -50,7 +49,6 @@ pub struct Options {
     pub segment_bytes: u64,
     /// A random number for a new log's checksums.
     pub salt: u64,
-    /// What to do if entries after the checkpoint are damaged.
     pub on_damage: OnDamage,
     /// How many files and indexes stay open for reading.
     pub open_files: usize,
@@ -81,10 +79,10 @@ impl OnDamage {
 #[derive(Clone)]
 pub struct Log {
     pub(crate) files: Rc<Files>,
-    pub(crate) state: Rc<RefCell<State>>,
+    pub(crate) state: Rc<RefCell<LogState>>,
 }
 
-pub(crate) struct State {
+pub(crate) struct LogState {
     pub options: Options,
     pub writer: Writer,
     /// The files that the next checkpoint will list.
@@ -95,7 +93,7 @@ pub(crate) struct State {
     pub terms: Terms,
     pub applied: u64,
     pub next_pack: FileId,
-    pub fetched: Fetched,
+    pub fetched: FetchedPacks,
     pub saved: Saved,
     /// The last file that [`Log::watch`] looked at.
     pub watched: FileId,
@@ -105,7 +103,7 @@ pub(crate) struct State {
 
 /// The packs of a snapshot that is being fetched.
 #[derive(Default)]
-pub(crate) struct Fetched {
+pub(crate) struct FetchedPacks {
     /// Each pack with its index rows and its snapshot's term.
     packs: Vec<(Rc<Segment>, Vec<Row>, u64)>,
     markers: Vec<(FileId, String)>,
@@ -130,7 +128,7 @@ pub(crate) struct Saved {
 impl Log {
     /// Queues one durable write. [`Log::poll_durable`] carries it out.
     pub fn append(&self, entries: Vec<Entry>, hard_state: HardState) {
-        self.state.borrow_mut().writer.push(Commit { entries, hard_state });
+        self.state.borrow_mut().writer.queued.push_back(Commit { entries, hard_state });
     }
 
     /// Moves the writes on, and returns how many more appends are durable, in order. The context
@@ -155,7 +153,8 @@ impl Log {
     /// Makes the batches of the durable entries up to `index` readable. They must be committed.
     pub fn apply(&self, index: u64) {
         let state = &mut *self.state.borrow_mut();
-        while let Some(placed) = state.writer.unapplied.pop_front_if(|p| p.entry.index <= index) {
+        let is_committed = |placed: &mut Unapplied| placed.entry.index <= index;
+        while let Some(placed) = state.writer.unapplied.pop_front_if(is_committed) {
             state.terms.push(placed.entry.index, placed.entry.term);
             state.applied = placed.entry.index;
             placed.segment.index(&placed.entry, placed.offset, |stream, extent| {
@@ -257,7 +256,6 @@ impl Log {
             + state.fetched.disk_bytes()
     }
 
-    /// The directory.
     pub fn disk(&self) -> &dyn Disk {
         &*self.files.disk
     }

@@ -16,16 +16,12 @@ const COMMIT_BYTES: usize = 512 << 10;
 /// Packs that are durable, and not yet part of the log. If they are dropped, the next checkpoint
 /// removes their files.
 pub struct Packs {
-    log: Log,
+    pub(super) log: Log,
     /// Each has rows once it is whole.
-    files: Vec<(Rc<Segment>, Vec<Row>)>,
+    pub(super) files: Vec<(Rc<Segment>, Vec<Row>)>,
 }
 
 impl Packs {
-    pub(super) fn new(log: Log, files: Vec<(Rc<Segment>, Vec<Row>)>) -> Self {
-        Self { log, files }
-    }
-
     /// Takes over more packs of the same log.
     pub fn append(&mut self, mut more: Self) {
         self.files.append(&mut more.files);
@@ -66,10 +62,9 @@ impl Pack {
             return Ok(());
         }
         self.buffer.extend_from_slice(batch.record());
-        let segment_bytes = self.file_bytes;
-        if self.buffer.len() >= COMMIT_BYTES.min(segment_bytes as usize) {
+        if self.buffer.len() >= COMMIT_BYTES.min(self.file_bytes as usize) {
             self.flush().await?;
-            if self.open.as_ref().is_some_and(|(open, _)| open.disk_bytes() >= segment_bytes) {
+            if self.open.as_ref().is_some_and(|(open, _)| open.disk_bytes() >= self.file_bytes) {
                 self.seal().await?;
             }
         }
@@ -131,17 +126,9 @@ impl Pack {
 }
 
 impl Log {
-    /// Starts writing packs.
     pub fn pack(&self) -> Pack {
-        let file_bytes = self.state.borrow().options.segment_bytes;
-        Pack {
-            packs: self.no_packs(),
-            file_bytes,
-            open: None,
-            buffer: Vec::new(),
-            end: None,
-            fetched_for: None,
-        }
+        let (packs, file_bytes) = (self.no_packs(), self.state.borrow().options.segment_bytes);
+        Pack { packs, file_bytes, open: None, buffer: Vec::new(), end: None, fetched_for: None }
     }
 
     /// Starts writing packs for a snapshot of this term. They wait for [`Log::take_fetched`].
@@ -149,7 +136,6 @@ impl Log {
         Pack { fetched_for: Some(term), ..self.pack() }
     }
 
-    /// No packs at all.
     pub fn no_packs(&self) -> Packs {
         Packs { log: self.clone(), files: Vec::new() }
     }
@@ -157,10 +143,8 @@ impl Log {
     /// Reads the retained items that `packs` hold from them from now on. The next checkpoint makes
     /// this durable.
     pub fn adopt(&self, mut packs: Packs) {
-        let files = std::mem::take(&mut packs.files);
-        drop(packs);
         let state = &mut *self.state.borrow_mut();
-        for (segment, rows) in files {
+        for (segment, rows) in packs.files.drain(..) {
             for row in &rows {
                 state.streams.cover_retained(row.range.stream, &Span::of(&segment, row));
             }

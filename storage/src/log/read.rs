@@ -30,7 +30,7 @@ pub struct View {
 impl View {
     /// What each stream retains.
     pub fn ranges(&self) -> Vec<Range> {
-        self.streams.ranges().into_iter().filter(|range| range.stream != ENTRIES).collect()
+        self.streams.batch_ranges()
     }
 
     /// As [`Log::read`].
@@ -100,15 +100,13 @@ impl Log {
         Ok(extents.first().map(|extent| extent.appended_us))
     }
 
-    /// The sequence of a stream's last item.
     pub fn last(&self, stream: StreamId) -> u64 {
         self.state.borrow().streams.0.get(&stream).map_or(0, |held| held.last)
     }
 
     /// What each stream retains.
     pub fn ranges(&self) -> Vec<Range> {
-        let ranges = self.state.borrow().streams.ranges();
-        ranges.into_iter().filter(|range| range.stream != ENTRIES).collect()
+        self.state.borrow().streams.batch_ranges()
     }
 
     fn locate(&self, stream: StreamId, from: u64) -> Result<Option<FirstItem>> {
@@ -181,13 +179,11 @@ async fn fetch<T>(
     let Some(mut bytes) = gather(files, span.file.id, extents).await? else {
         return Err(corrupt(extents[0].offset, from, span.last));
     };
-    let items: Vec<T> = extents
-        .iter()
-        .map_while(|extent| {
-            let length = extent.bytes as usize;
-            check(extent, (length <= bytes.len()).then(|| bytes.split_to(length))?)
-        })
-        .collect();
+    let checked = extents.iter().map_while(|extent| {
+        let length = extent.bytes as usize;
+        check(extent, (length <= bytes.len()).then(|| bytes.split_to(length))?)
+    });
+    let items: Vec<T> = checked.collect();
     if items.is_empty() {
         return Err(corrupt(extents[0].offset, extents[0].first, extents[0].last()));
     }
@@ -222,11 +218,9 @@ async fn gather(files: &Files, id: FileId, extents: &[Extent]) -> Result<Option<
     let mut out = Vec::with_capacity(taken.iter().map(|extent| extent.bytes as usize).sum());
     'groups: for ((at, group), blocks) in groups.iter().zip(&read) {
         for extent in *group {
-            match blocks.get((u64::from(extent.offset) - at) as usize..(end(extent) - at) as usize)
-            {
-                Some(bytes) => out.extend_from_slice(bytes),
-                None => break 'groups,
-            }
+            let within = (u64::from(extent.offset) - at) as usize..(end(extent) - at) as usize;
+            let Some(bytes) = blocks.get(within) else { break 'groups };
+            out.extend_from_slice(bytes);
         }
     }
     Ok(Some(out.into()))

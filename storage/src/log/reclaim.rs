@@ -2,11 +2,11 @@
 
 use fnv::FnvHashMap;
 
-use super::State;
+use super::LogState;
 use super::segment::{ENTRIES, Segment};
 use crate::ids::FileId;
 use crate::record::StreamId;
-use crate::{Log, Range, Result};
+use crate::{Error, Log, Range, Result};
 
 /// Small packs are merged once there are this many, so that a trickle of writes cannot pile up
 /// files.
@@ -23,7 +23,7 @@ pub struct Reclaim {
     pub keep_incomplete: bool,
 }
 
-impl State {
+impl LogState {
     /// The files that may go, oldest first, each with the size of its retained batches.
     fn candidates(&self, reclaim: Reclaim) -> Vec<(&Segment, u64)> {
         let mut live: FnvHashMap<FileId, u64> = FnvHashMap::default();
@@ -45,7 +45,8 @@ impl Log {
     pub fn retire_dead(&self, reclaim: Reclaim) {
         let state = &mut *self.state.borrow_mut();
         let candidates = state.candidates(reclaim).into_iter();
-        let dead: Vec<_> = candidates.filter(|(_, live)| *live == 0).map(|(s, _)| s.id).collect();
+        let dead: Vec<_> =
+            candidates.filter(|(_, live)| *live == 0).map(|(file, _)| file.id).collect();
         for segment in dead.iter().filter_map(|id| state.segments.remove(id)) {
             if let Some((_, last)) = segment.listing.get().entries {
                 state.streams.entry(ENTRIES).trim(last);
@@ -105,9 +106,9 @@ impl Log {
         for Range { stream, mut first, last } in ranges {
             while first <= last {
                 let batches = match self.read(stream, first, 256 << 10).await {
-                    Err(crate::Error::Corrupt(damage)) => {
+                    Err(Error::Corrupt(damage)) => {
                         first = damage.items.map_or(last, |items| items.last) + 1;
-                        outcome = outcome.and(Err(crate::Error::Corrupt(damage)));
+                        outcome = outcome.and(Err(Error::Corrupt(damage)));
                         continue;
                     }
                     other => other?,
@@ -144,12 +145,11 @@ impl Log {
     /// each stream may lose.
     pub fn oldest(&self, bytes: u64, limit: impl Fn(StreamId) -> u64) -> Vec<(StreamId, u64)> {
         let state = self.state.borrow();
-        let mut spans: Vec<_> = state
-            .streams
-            .spans()
-            .filter_map(|(stream, span)| Some((stream, span.cut(0, limit(stream))?)))
-            .map(|(stream, span)| (span.newest_us, stream, span.last, span.bytes))
-            .collect();
+        let losable = state.streams.spans().filter_map(|(stream, span)| {
+            let span = span.cut(0, limit(stream))?;
+            Some((span.newest_us, stream, span.last, span.bytes))
+        });
+        let mut spans: Vec<_> = losable.collect();
         spans.sort_unstable();
         spans.truncate(enough(spans.iter().map(|(.., bytes)| *bytes), bytes));
         spans.into_iter().map(|(_, stream, last, _)| (stream, last)).collect()

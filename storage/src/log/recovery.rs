@@ -13,9 +13,9 @@ use super::segment::Segment;
 use super::sizing::Sizing;
 use super::streams::{Span, Streams};
 use super::writer::{OpenSegment, SCRATCH};
-use super::{Saved, State};
+use super::{LogState, Saved};
 use crate::disk::{BLOCK_BYTES, Disk};
-use crate::format::checkpoint::{COPIES, Checkpoint, Link};
+use crate::format::checkpoint::{COPIES, Checkpoint, CommitLink};
 use crate::format::commit::{Position, SegmentHead};
 use crate::ids::FileId;
 use crate::{Damage, Entry, Error, HardState, Log, Options, Result, Terms};
@@ -85,7 +85,7 @@ impl Log {
             checkpointed: checkpoint.serial > 0,
             stale_copy: good_copies != [true; 2],
         };
-        let state = State {
+        let state = LogState {
             options,
             writer,
             next_pack: last_pack.map_or(FileId::FIRST_PACK, |id| id.next()),
@@ -215,19 +215,8 @@ async fn load_checkpoint(
         }
         None => options.salt,
     };
-    let checkpoint = Checkpoint {
-        serial: 0,
-        salt,
-        applied: 0,
-        terms: Terms::default(),
-        hard_state: HardState::default(),
-        replay: Link { position: START, previous: 0 },
-        durable: START,
-        files: Vec::new(),
-        streams: Vec::new(),
-        state: Bytes::new(),
-    };
-    Ok((checkpoint, [false; 2]))
+    let replay = CommitLink { position: START, previous: 0 };
+    Ok((Checkpoint { salt, replay, durable: START, ..Checkpoint::default() }, [false; 2]))
 }
 
 async fn load_indexes(

@@ -8,7 +8,7 @@ use crate::{Entry, Run};
 pub(crate) enum Scrap {
     /// An entry, with its offset.
     Entry(u64, Entry),
-    Failed(FailedEntry),
+    Failed(BadEntry),
     /// Any number of lost entries.
     Gap,
 }
@@ -16,7 +16,7 @@ pub(crate) enum Scrap {
 /// Bytes where an entry starts, but fails its check. They can still identify its intact copy on a
 /// peer.
 #[derive(Debug)]
-pub(crate) struct FailedEntry {
+pub(crate) struct BadEntry {
     pub place: Place,
     /// How far they reach.
     pub bytes: u64,
@@ -90,11 +90,8 @@ impl Remains {
             (0..self.scraps.len()).filter(|at| matches!(self.scraps[*at], Scrap::Failed(_)));
         let guesses = failed.flat_map(|at| {
             let before = at.checked_sub(1).map_or(Some(self.base.last), index);
-            [
-                index(at),
-                before.map(|index| index + 1),
-                index(at + 1).map(|index| index.saturating_sub(1)),
-            ]
+            let after = index(at + 1).map(|index| index.saturating_sub(1));
+            [index(at), before.map(|index| index + 1), after]
         });
         let mut indexes: Vec<_> = guesses.flatten().collect();
         indexes.sort_unstable();

@@ -10,7 +10,7 @@ use super::segment::Segment;
 use super::sizing::Sizing;
 use super::writer::{Hold, OpenSegment, Unapplied, Writer, place};
 use crate::disk::BLOCK_BYTES;
-use crate::format::checkpoint::{Checkpoint, Link};
+use crate::format::checkpoint::{Checkpoint, CommitLink};
 use crate::format::commit::{Head, Position, SegmentHead};
 use crate::ids::FileId;
 use crate::{Damage, Entry, Error, HardState, OnDamage, Options, Result, Run};
@@ -42,7 +42,7 @@ pub(crate) struct Replay<'a> {
     later: BTreeSet<FileId>,
     pub segments: BTreeMap<FileId, Rc<Segment>>,
     applied: u64,
-    at: Link,
+    at: CommitLink,
     /// False after a lost commit, whose CRC the next one cannot be checked against.
     chained: bool,
     /// Everything before this was once durable.
@@ -56,11 +56,11 @@ pub(crate) struct Replay<'a> {
     bytes: u64,
     remains: Remains,
     /// The commit of each entry, with its term and index. A hole counts as the entry that ends it.
-    entry_commits: Vec<(Link, (u64, u64))>,
+    entry_commits: Vec<(CommitLink, (u64, u64))>,
     /// Where the hole starts that no entry has followed yet.
-    hole: Option<Link>,
+    hole: Option<CommitLink>,
     /// Where the first hole starts, and the commit index before it.
-    first_hole: Option<(Link, u64)>,
+    first_hole: Option<(CommitLink, u64)>,
 }
 
 impl<'a> Replay<'a> {
@@ -71,14 +71,12 @@ impl<'a> Replay<'a> {
         segments: BTreeMap<FileId, Rc<Segment>>,
         options: Options,
     ) -> Self {
+        let start = checkpoint.replay.position.file;
         let base = Run { terms: checkpoint.terms.clone(), last: checkpoint.applied };
         Self {
             files,
             options,
-            later: ids
-                .range(checkpoint.replay.position.file..FileId::FIRST_PACK)
-                .copied()
-                .collect(),
+            later: ids.range(start..FileId::FIRST_PACK).copied().collect(),
             segments,
             applied: checkpoint.applied,
             at: checkpoint.replay,
@@ -152,7 +150,7 @@ impl<'a> Replay<'a> {
                     let end = self.scavenge(here.as_mut(), scanned).await?;
                     if let Some(previous) = crc {
                         let position = Position { offset: end, ..position };
-                        (self.at, self.chained) = (Link { position, previous }, true);
+                        (self.at, self.chained) = (CommitLink { position, previous }, true);
                         continue;
                     }
                     let Some(next) = self.next_commit(end).await? else { return Ok(()) };
@@ -181,13 +179,11 @@ impl<'a> Replay<'a> {
         }
         // The old commits of a recycled file name earlier files than this.
         let since = Position { file: FileId(at.file.0 - 1), offset: BLOCK_BYTES };
-        Ok(Head::resembles(scanner.block_at(at.offset).await?, self.at.previous, since..=at)
-            || scanner
-                .scavenge(at.offset, None)
-                .await?
-                .0
-                .iter()
-                .any(|scrap| matches!(scrap, Scrap::Entry(..))))
+        if Head::resembles(scanner.block_at(at.offset).await?, self.at.previous, since..=at) {
+            return Ok(true);
+        }
+        let (scraps, _) = scanner.scavenge(at.offset, None).await?;
+        Ok(scraps.iter().any(|scrap| matches!(scrap, Scrap::Entry(..))))
     }
 
     fn keep(&mut self, scanned: ScannedCommit, file_bytes: u64) {
@@ -199,7 +195,7 @@ impl<'a> Replay<'a> {
         self.damage.extend(damage);
         scanned.entries.into_iter().flatten().for_each(|entry| self.add(entry, file_bytes));
         self.set_hard_state(scanned.head.hard_state);
-        (self.at, self.chained) = (Link { position, previous: scanned.head.crc }, true);
+        (self.at, self.chained) = (CommitLink { position, previous: scanned.head.crc }, true);
     }
 
     /// Recovers what it can from a damaged commit, and returns where the next one may start.
@@ -254,10 +250,8 @@ impl<'a> Replay<'a> {
         let segment = self.segments.entry(file).or_insert_with(|| Segment::new(file, file_bytes));
         self.remains.scraps.push(Scrap::Entry(offset, entry.clone()));
         if entry.index > self.applied {
-            place(
-                &mut self.unapplied,
-                Unapplied { entry, segment: segment.clone(), offset, commit },
-            );
+            let segment = segment.clone();
+            place(&mut self.unapplied, Unapplied { entry, segment, offset, commit });
         } else {
             self.unapplied.clear();
         }
@@ -354,9 +348,10 @@ impl<'a> Replay<'a> {
     /// Leaves only the entries that can be applied as they are, and returns the rest.
     fn hold(&mut self) -> (Hold, Remains) {
         let (hole, committed) = self.first_hole.unwrap_or((self.at, self.hard_state.commit));
-        let sound = (self.applied + 1..=committed).zip(&self.unapplied).take_while(|(index, p)| {
-            p.entry.index == *index && p.commit.position < hole.position && p.entry.is_intact()
-        });
+        let is_sound = |(index, Unapplied { entry, commit, .. }): &(u64, &Unapplied)| {
+            entry.index == *index && commit.position < hole.position && entry.is_intact()
+        };
+        let sound = (self.applied + 1..=committed).zip(&self.unapplied).take_while(is_sound);
         self.unapplied.truncate(sound.count());
         let applied = self.applied + self.unapplied.len() as u64;
         let mut remains = std::mem::take(&mut self.remains);

@@ -4,10 +4,10 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
-use super::remains::{FailedEntry, Scrap};
+use super::remains::{BadEntry, Scrap};
 use super::segment::extents_of;
 use crate::disk::{BLOCK_BYTES, Blocks, File, padded, read_range};
-use crate::format::checkpoint::Listing;
+use crate::format::checkpoint::ListedFile;
 use crate::format::commit::{
     ENTRY_HEAD_BYTES, Entry, HEAD_BYTES, Head, Place, claimed_bytes, claimed_entry, decode_entry,
     stored_bytes,
@@ -84,7 +84,7 @@ impl Scanner {
         let entries = entries(&bytes.into(), &head, Place { offset, ..self.start });
         let mut damaged = Vec::new();
         for (at, entry) in entries.iter().flatten() {
-            let payload_at = at + (stored_bytes(entry) - entry.payload.len()) as u64;
+            let payload_at = at + ENTRY_HEAD_BYTES as u64;
             for (at, batch) in batches(&entry.payload).filter(|(_, batch)| !batch.is_intact()) {
                 let (header, last) = (batch.header, batch.header.last());
                 let range = Range { stream: header.stream, first: header.first, last };
@@ -109,14 +109,8 @@ impl Scanner {
     ) -> Result<(Vec<Scrap>, u64)> {
         let end = scanned.map_or(self.bytes, |scanned| offset + u64::from(scanned.head.length));
         let (mut at, mut scraps) = (offset + HEAD_BYTES as u64, Vec::new());
-        let mut head = self
-            .block_at(offset)
-            .await?
-            .iter()
-            .skip(HEAD_BYTES)
-            .take(ENTRY_HEAD_BYTES)
-            .copied()
-            .collect::<Vec<_>>();
+        let after_head = self.block_at(offset).await?.iter().skip(HEAD_BYTES);
+        let mut head: Vec<_> = after_head.take(ENTRY_HEAD_BYTES).copied().collect();
         while at < end {
             let place = Place { offset: at, ..self.start };
             let claimed = claimed_bytes(&head).filter(|bytes| at + bytes <= end);
@@ -130,7 +124,7 @@ impl Scanner {
                 None => {
                     let crc = head.first_chunk().copied().map_or(0, u32::from_le_bytes);
                     let claimed = claimed_entry(&stored).map(|(entry, _)| entry);
-                    Scrap::Failed(FailedEntry { place, bytes, crc, claimed })
+                    Scrap::Failed(BadEntry { place, bytes, crc, claimed })
                 }
             });
             head = stored.get(bytes as usize..).unwrap_or_default().to_vec();
@@ -168,7 +162,11 @@ fn entries(commit: &Bytes, head: &Head, place: Place) -> Option<Vec<(u64, Entry)
 
 /// Indexes a file from its commits, and says whether that worked for all of it. What cannot be read
 /// is left out, and shows as lost items.
-pub(crate) async fn extents(scanner: Option<Scanner>, listing: Listing) -> Result<(Extents, bool)> {
+pub(crate) async fn extents(
+    scanner: Option<Scanner>,
+    listing: ListedFile,
+) -> Result<(Extents, bool)> {
+    // Each entry's index, term and extents.
     let mut indexed: Vec<(u64, u64, Vec<_>)> = Vec::new();
     let (mut offset, mut complete, mut committed) = (BLOCK_BYTES, true, 0);
     // A lost entry of a later term may have superseded those that were not committed before it.
@@ -192,24 +190,20 @@ pub(crate) async fn extents(scanner: Option<Scanner>, listing: Listing) -> Resul
                 let same_term = indexed.last().is_some_and(|last| last.1 == entry.term);
                 let kept = certain_through.take().filter(|_| !same_term).unwrap_or(u64::MAX);
                 if !listing.id.is_pack() {
-                    indexed.truncate(indexed.partition_point(|e| e.0 < entry.index && e.0 <= kept));
+                    let stays = |index: u64| index < entry.index && index <= kept;
+                    indexed.truncate(indexed.partition_point(|(index, ..)| stays(*index)));
                 }
-                indexed.push((
-                    entry.index,
-                    entry.term,
-                    extents_of(listing.id, &entry, at).collect(),
-                ));
+                let of_entry = extents_of(listing.id, &entry, at).collect();
+                indexed.push((entry.index, entry.term, of_entry));
             }
             committed = scanned.map_or(committed, |scanned| scanned.head.hard_state.commit);
             offset = end;
         }
     }
     let (first, last) = listing.entries.unwrap_or((0, u64::MAX));
-    let reaches_end = indexed.last().is_some_and(|(.., of_entry)| {
-        of_entry
-            .first()
-            .is_some_and(|(_, whole)| u64::from(whole.offset + whole.bytes) == listing.end)
-    });
+    let whole = indexed.last().and_then(|(.., of_entry)| of_entry.first());
+    let reaches_end =
+        whole.is_some_and(|(_, whole)| u64::from(whole.offset + whole.bytes) == listing.end);
     let last = last.min(certain_through.filter(|_| !reaches_end).unwrap_or(u64::MAX));
     let mut extents = Extents::new();
     let applied = indexed.into_iter().filter(|(index, ..)| (first..=last).contains(index));

@@ -7,7 +7,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use crate::disk::{Stat, padded};
-use crate::format::checkpoint::Listing;
+use crate::format::checkpoint::ListedFile;
 use crate::format::commit::{ENTRY_HEAD_BYTES, Entry, stored_bytes};
 use crate::format::index::{Extent, Extents};
 use crate::ids::FileId;
@@ -16,9 +16,10 @@ use crate::record::{StreamId, batches};
 /// The entries themselves are indexed as this stream, by their index.
 pub(crate) const ENTRIES: StreamId = StreamId(0);
 
+#[derive(Default)]
 pub(crate) struct Segment {
     pub id: FileId,
-    pub listing: Cell<Listing>,
+    pub listing: Cell<ListedFile>,
     pub index_bytes: Cell<u64>,
     /// The index, for as long as it can grow or is not on disk.
     pub extents: RefCell<Option<Extents>>,
@@ -32,8 +33,9 @@ pub(crate) struct Segment {
 }
 
 /// What a file was when the log first looked.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) enum FirstSeen {
+    #[default]
     NotYet,
     /// It was gone before the log was opened, which is damage like any other.
     Missing,
@@ -42,22 +44,13 @@ pub(crate) enum FirstSeen {
 
 impl Segment {
     pub fn new(id: FileId, bytes: u64) -> Rc<Self> {
-        let segment = Self::listed(Listing { id, bytes, end: 0, entries: None });
+        let segment = Self::listed(ListedFile { id, bytes, end: 0, entries: None });
         segment.extents.replace(Some(Extents::new()));
         segment
     }
 
-    pub fn listed(listing: Listing) -> Rc<Self> {
-        Rc::new(Self {
-            id: listing.id,
-            listing: Cell::new(listing),
-            index_bytes: Cell::new(0),
-            extents: RefCell::new(None),
-            unwritten: Cell::new(0),
-            index_damaged: Cell::new(false),
-            incomplete: Cell::new(false),
-            seen: Cell::new(FirstSeen::NotYet),
-        })
+    pub fn listed(listing: ListedFile) -> Rc<Self> {
+        Rc::new(Self { id: listing.id, listing: Cell::new(listing), ..Self::default() })
     }
 
     pub fn disk_bytes(&self) -> u64 {

@@ -1,14 +1,14 @@
 //! Installs a peer's snapshot. Committed batches are the same on every replica, so those that are
 //! here already stay where they are.
 
-use super::State;
+use super::LogState;
 use super::segment::ENTRIES;
 use super::streams::Streams;
-use crate::format::checkpoint::Listing;
+use crate::format::checkpoint::ListedFile;
 use crate::format::index::Extents;
 use crate::{HardState, Log, Packs, Range, Terms};
 
-impl State {
+impl LogState {
     /// Streams that retain `ranges`, with the spans that can outlast a snapshot.
     fn reusing(&self, ranges: &[Range]) -> Streams {
         // The active segment goes on after the snapshot. Were its index ever rebuilt, entries that
@@ -48,8 +48,8 @@ impl Log {
         let state = &mut *self.state.borrow_mut();
         state.streams = Streams::default();
         state.resets += 1;
-        let kept =
-            state.writer.hold.map_or(state.writer.active.segment.id, |h| h.replay.position.file);
+        let active = state.writer.active.segment.id;
+        let kept = state.writer.hold.map_or(active, |hold| hold.replay.position.file);
         let serial = state.saved.begun + 1;
         let old = state.segments.extract_if(.., |id, _| *id < kept || id.is_pack());
         state.retired.extend(old.map(|(_, segment)| (serial, segment)));
@@ -83,7 +83,7 @@ impl Log {
 
             let active = &state.writer.active.segment;
             active.extents.replace(Some(Extents::new()));
-            active.listing.update(|listing| Listing { entries: None, end: 0, ..listing });
+            active.listing.update(|listing| ListedFile { entries: None, end: 0, ..listing });
         }
         self.adopt(packs);
     }

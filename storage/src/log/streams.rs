@@ -8,8 +8,8 @@ use std::rc::Rc;
 use fnv::FnvHashMap;
 
 use super::segment::{ENTRIES, Segment};
+use crate::Range;
 use crate::format::index::Row;
-use crate::ids::Range;
 use crate::record::StreamId;
 
 /// Consecutive items in one file. It keeps that file from being recycled or removed.
@@ -126,14 +126,16 @@ impl Streams {
 
     /// What each stream retains, in order.
     pub fn ranges(&self) -> Vec<Range> {
-        let range = |(&stream, held): (_, &Stream)| Range {
-            stream,
-            first: held.trimmed + 1,
-            last: held.last,
-        };
-        let mut ranges: Vec<_> = self.0.iter().map(range).collect();
+        let range =
+            |stream, held: &Stream| Range { stream, first: held.trimmed + 1, last: held.last };
+        let mut ranges: Vec<_> = self.0.iter().map(|(id, held)| range(*id, held)).collect();
         ranges.sort_unstable();
         ranges
+    }
+
+    /// The same, without the stream of entries.
+    pub fn batch_ranges(&self) -> Vec<Range> {
+        self.ranges().into_iter().filter(|range| range.stream != ENTRIES).collect()
     }
 
     /// The retained items that no span covers, in order.

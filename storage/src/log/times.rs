@@ -21,7 +21,7 @@ pub struct Boundary {
 }
 
 /// Where a batch lies, seen from a boundary.
-enum Side {
+enum BatchSide {
     Before,
     After,
     /// Its time makes no sense, so its neighbours decide.
@@ -38,9 +38,9 @@ impl Log {
         now_us: u64,
     ) -> impl Future<Output = Result<Boundary>> + use<> {
         let side = move |extent: &Extent| match extent.appended_us {
-            appended_us if appended_us < time_us => Side::Before,
-            appended_us if appended_us > now_us => Side::Unclear,
-            _ => Side::After,
+            appended_us if appended_us < time_us => BatchSide::Before,
+            appended_us if appended_us > now_us => BatchSide::Unclear,
+            _ => BatchSide::After,
         };
         self.walker(stream).walk(self.surely_before(stream, time_us), side)
     }
@@ -70,7 +70,7 @@ impl Log {
                 (excess, passed) = (excess - span.bytes, span.last);
             }
             let side = |extent: &Extent| {
-                let side = if excess > 0 { Side::Before } else { Side::After };
+                let side = if excess > 0 { BatchSide::Before } else { BatchSide::After };
                 excess = excess.saturating_sub(extent.bytes.into());
                 side
             };
@@ -97,10 +97,10 @@ impl Log {
     ) -> Result<()> {
         let side = |extent: &Extent| {
             if extent.first > last {
-                return Side::After;
+                return BatchSide::After;
             }
             each(extent.first, extent.last(), extent.bytes.into());
-            Side::Before
+            BatchSide::Before
         };
         self.walker(stream).walk(passed, side).await.map(drop)
     }
@@ -120,7 +120,11 @@ struct Walker {
 
 impl Walker {
     /// Goes on from item `passed`, up to the first batch that lies after the boundary.
-    async fn walk(self, passed: u64, mut side: impl FnMut(&Extent) -> Side) -> Result<Boundary> {
+    async fn walk(
+        self,
+        passed: u64,
+        mut side: impl FnMut(&Extent) -> BatchSide,
+    ) -> Result<Boundary> {
         let (stream, trimmed, end) = (self.stream, self.held.trimmed, self.held.last);
         let mut boundary = Boundary { last: passed.max(trimmed), unknown: None };
         let mut seen = boundary.last;
@@ -133,9 +137,9 @@ impl Walker {
                 boundary.unknown = boundary.unknown.or(gap(seen, extent.first - 1));
                 seen = extent.last();
                 match side(extent) {
-                    Side::Before => boundary = Boundary { last: seen, unknown: None },
-                    Side::After => return Ok(boundary),
-                    Side::Unclear => {}
+                    BatchSide::Before => boundary = Boundary { last: seen, unknown: None },
+                    BatchSide::After => return Ok(boundary),
+                    BatchSide::Unclear => {}
                 }
             }
             if seen == before {

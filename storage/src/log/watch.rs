@@ -5,7 +5,6 @@
 use std::ops::Bound;
 use std::rc::Rc;
 
-use super::files::Files;
 use super::segment::{FirstSeen, Segment};
 use crate::disk::BLOCK_BYTES;
 use crate::format::checkpoint::COPIES;
@@ -14,17 +13,6 @@ use crate::{Error, Log, Result};
 
 /// How many of the older files one look covers. The next goes on from there.
 const FILES_PER_LOOK: usize = 2048;
-
-impl Files {
-    /// Remembers the inode and size of these files.
-    pub async fn look_at(&self, files: &[Rc<Segment>]) -> Result<()> {
-        let stats = self.disk.stat(files.iter().map(|file| file.id.name()).collect()).await?;
-        for (file, stat) in files.iter().zip(stats) {
-            file.seen.set(stat.map_or(FirstSeen::Missing, FirstSeen::As));
-        }
-        Ok(())
-    }
-}
 
 impl Log {
     /// Fails if a file that holds messages was removed, replaced or cut short, or the last commit

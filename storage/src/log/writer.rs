@@ -4,13 +4,15 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 
+use futures_lite::FutureExt;
+
 use super::files::{Files, if_present};
 use super::segment::Segment;
 use super::sizing::Sizing;
 use crate::Result;
 use crate::disk::{BLOCK_BYTES, File, Pending, padded, write_all};
 use crate::format::Enveloped;
-use crate::format::checkpoint::Link;
+use crate::format::checkpoint::CommitLink;
 use crate::format::commit::{
     Commit, Entry, HEAD_BYTES, HardState, Position, SegmentHead, stored_bytes,
 };
@@ -70,14 +72,14 @@ pub(crate) struct Unapplied {
     pub entry: Entry,
     pub segment: Rc<Segment>,
     pub offset: u64,
-    pub commit: Link,
+    pub commit: CommitLink,
 }
 
 /// Set while there is damage that is not repaired, so that the next start meets it again.
 #[derive(Clone, Copy)]
 pub(crate) struct Hold {
     /// Where replay has to start.
-    pub replay: Link,
+    pub replay: CommitLink,
     /// New commits claim no more than this as durable, or a torn write would come to look corrupt.
     pub confirmed: Position,
 }
@@ -87,7 +89,7 @@ struct PendingWrite {
     write: Option<Pending<()>>,
     placed: Vec<Unapplied>,
     hard_state: HardState,
-    next: Link,
+    next: CommitLink,
 }
 
 pub(crate) struct Writer {
@@ -103,11 +105,11 @@ pub(crate) struct Writer {
     pub recyclable: Vec<Rc<Segment>>,
     zeroing: Option<(Position, Pending<()>)>,
     mean_commit_bytes: u64,
-    queued: VecDeque<Commit>,
+    pub queued: VecDeque<Commit>,
     in_flight: VecDeque<PendingWrite>,
-    tail: Link,
+    tail: CommitLink,
     /// Where the log is durable up to.
-    pub durable: Link,
+    pub durable: CommitLink,
     /// Where the last commit that this writer made durable starts.
     pub last_commit: Option<Position>,
     pub hold: Option<Hold>,
@@ -120,7 +122,7 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    pub fn new(files: Rc<Files>, sizing: Sizing, active: OpenSegment, tail: Link) -> Self {
+    pub fn new(files: Rc<Files>, sizing: Sizing, active: OpenSegment, tail: CommitLink) -> Self {
         Self {
             files,
             sizing,
@@ -145,16 +147,12 @@ impl Writer {
         }
     }
 
-    pub fn push(&mut self, commit: Commit) {
-        self.queued.push_back(commit);
-    }
-
     pub fn pending(&self) -> usize {
         self.queued.len() + self.in_flight.len()
     }
 
     /// Where a replay would have to start now.
-    pub fn replay(&self) -> Link {
+    pub fn replay(&self) -> CommitLink {
         let unapplied = self.unapplied.front().map_or(self.durable, |first| first.commit);
         self.hold.map_or(unapplied, |hold| hold.replay)
     }
@@ -202,7 +200,7 @@ impl Writer {
         }
         for commit in &mut self.in_flight {
             if let Some(Poll::Ready(written)) =
-                commit.write.as_mut().map(|w| w.as_mut().poll(context))
+                commit.write.as_mut().map(|write| write.poll(context))
             {
                 written?;
                 commit.write = None;
@@ -226,7 +224,7 @@ impl Writer {
             self.preparing = Some((bytes, Box::pin(create)));
         }
         if let Some(Poll::Ready(prepared)) =
-            self.preparing.as_mut().map(|(_, create)| create.as_mut().poll(context))
+            self.preparing.as_mut().map(|(_, create)| create.poll(context))
         {
             self.preparing = None;
             match prepared {
@@ -243,7 +241,7 @@ impl Writer {
                 self.zeroing = self.start_zeroing();
             }
             let Some((_, write)) = &mut self.zeroing else { return Ok(()) };
-            let Poll::Ready(written) = write.as_mut().poll(context) else { return Ok(()) };
+            let Poll::Ready(written) = write.poll(context) else { return Ok(()) };
             self.zeroing = None;
             written?;
         }
@@ -295,7 +293,7 @@ impl Writer {
         let write = self.active.file.clone().write(offset, length as usize, &mut |out| {
             crc = commit.encode(out, place, link.previous, self.confirmed());
         });
-        self.tail = Link { position: end, previous: crc };
+        self.tail = CommitLink { position: end, previous: crc };
         self.written_bytes += length;
         self.sizing.wrote(length);
         self.mean_commit_bytes = (self.mean_commit_bytes * 15 + length) / 16;
@@ -307,14 +305,8 @@ impl Writer {
             Unapplied { entry, segment: self.active.segment.clone(), offset, commit: link }
         });
         let (placed, hard_state) = (placed.collect(), commit.hard_state);
-        let (start, write) = (link.position, Some(write));
-        self.in_flight.push_back(PendingWrite {
-            start,
-            write,
-            placed,
-            hard_state,
-            next: self.tail,
-        });
+        let (start, next, write) = (link.position, self.tail, Some(write));
+        self.in_flight.push_back(PendingWrite { start, write, placed, hard_state, next });
         true
     }
 }
