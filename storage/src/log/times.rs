@@ -3,10 +3,6 @@
 //! A lost item counts as before the boundary only if a later item is, so no answer depends on what
 //! cannot be read.
 
-use std::rc::Rc;
-
-use super::files::Files;
-use super::streams::Stream;
 use crate::format::index::Extent;
 use crate::record::StreamId;
 use crate::{Log, Range, Result};
@@ -42,7 +38,7 @@ impl Log {
             appended_us if appended_us > now_us => BatchSide::Unclear,
             _ => BatchSide::After,
         };
-        self.walker(stream).walk(self.surely_before(stream, time_us), side)
+        self.walk(stream, self.surely_before(stream, time_us), side)
     }
 
     /// A quick and cautious [`Log::before`], which passes only whole files.
@@ -58,23 +54,23 @@ impl Log {
         stream: StreamId,
         bytes: u64,
     ) -> impl Future<Output = Result<u64>> + use<> {
-        let (walker, mut excess, mut passed) =
-            (self.walker(stream), self.stream_bytes(stream).saturating_sub(bytes), 0);
-        async move {
-            if excess == 0 {
-                return Ok(0);
+        let (mut excess, mut passed) = (self.stream_bytes(stream).saturating_sub(bytes), 0);
+        let walk = (excess > 0).then(|| {
+            for (last, size) in self.file_sizes(stream, 0) {
+                if size >= excess {
+                    break;
+                }
+                (excess, passed) = (excess - size, last);
             }
-            while let Some(span) =
-                walker.held.span_from(passed + 1).filter(|span| span.bytes < excess)
-            {
-                (excess, passed) = (excess - span.bytes, span.last);
-            }
-            let side = |extent: &Extent| {
+            self.walk(stream, passed, move |extent| {
                 let side = if excess > 0 { BatchSide::Before } else { BatchSide::After };
                 excess = excess.saturating_sub(extent.bytes.into());
                 side
-            };
-            Ok(walker.walk(passed, side).await?.last)
+            })
+        });
+        async move {
+            let Some(walk) = walk else { return Ok(0) };
+            Ok(walk.await?.last)
         }
     }
 
@@ -102,50 +98,43 @@ impl Log {
             each(extent.first, extent.last(), extent.bytes.into());
             BatchSide::Before
         };
-        self.walker(stream).walk(passed, side).await.map(drop)
+        self.walk(stream, passed, side).await.map(drop)
     }
 
-    fn walker(&self, stream: StreamId) -> Walker {
-        let held = self.state.borrow().streams.0.get(&stream).cloned().unwrap_or_default();
-        Walker { files: self.files.clone(), stream, held }
-    }
-}
-
-/// A stream as it was when a question was asked.
-struct Walker {
-    files: Rc<Files>,
-    stream: StreamId,
-    held: Stream,
-}
-
-impl Walker {
-    /// Goes on from item `passed`, up to the first batch that lies after the boundary.
-    async fn walk(
-        self,
+    /// Goes on from item `passed` of the stream as it is now, up to the first batch that lies after
+    /// the boundary.
+    fn walk<F: FnMut(&Extent) -> BatchSide>(
+        &self,
+        stream: StreamId,
         passed: u64,
-        mut side: impl FnMut(&Extent) -> BatchSide,
-    ) -> Result<Boundary> {
-        let (stream, trimmed, end) = (self.stream, self.held.trimmed, self.held.last);
-        let mut boundary = Boundary { last: passed.max(trimmed), unknown: None };
-        let mut seen = boundary.last;
-        let gap =
-            |seen: u64, last: u64| (seen < last).then_some(Range { stream, first: seen + 1, last });
-        while let Some(span) = self.held.span_from(seen + 1).filter(|_| seen < end) {
-            let extents = self.files.extents(&span.file, stream, span.first.max(seen + 1)).await?;
-            let before = seen;
-            for extent in extents.iter().take_while(|extent| extent.first <= span.last) {
-                boundary.unknown = boundary.unknown.or(gap(seen, extent.first - 1));
-                seen = extent.last();
-                match side(extent) {
-                    BatchSide::Before => boundary = Boundary { last: seen, unknown: None },
-                    BatchSide::After => return Ok(boundary),
-                    BatchSide::Unclear => {}
+        mut side: F,
+    ) -> impl Future<Output = Result<Boundary>> + use<F> {
+        let held = self.state.borrow().streams.0.get(&stream).cloned().unwrap_or_default();
+        let files = self.files.clone();
+        async move {
+            let mut boundary = Boundary { last: passed.max(held.trimmed), unknown: None };
+            let mut seen = boundary.last;
+            let gap = |seen: u64, last: u64| {
+                (seen < last).then_some(Range { stream, first: seen + 1, last })
+            };
+            while let Some(span) = held.span_from(seen + 1).filter(|_| seen < held.last) {
+                let extents = files.extents(&span.file, stream, span.first.max(seen + 1)).await?;
+                let before = seen;
+                for extent in extents.iter().take_while(|extent| extent.first <= span.last) {
+                    boundary.unknown = boundary.unknown.or(gap(seen, extent.first - 1));
+                    seen = extent.last();
+                    match side(extent) {
+                        BatchSide::Before => boundary = Boundary { last: seen, unknown: None },
+                        BatchSide::After => return Ok(boundary),
+                        BatchSide::Unclear => {}
+                    }
+                }
+                if seen == before {
+                    (boundary.unknown, seen) =
+                        (boundary.unknown.or(gap(seen, span.last)), span.last);
                 }
             }
-            if seen == before {
-                (boundary.unknown, seen) = (boundary.unknown.or(gap(seen, span.last)), span.last);
-            }
+            Ok(Boundary { unknown: boundary.unknown.or(gap(seen, held.last)), ..boundary })
         }
-        Ok(Boundary { unknown: boundary.unknown.or(gap(seen, end)), ..boundary })
     }
 }
