@@ -14,7 +14,7 @@ pub struct SizedRun {
     coarse: bool,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Backlog {
     /// The first run begins after this sequence.
     start: u64,
@@ -34,6 +34,11 @@ impl Backlog {
     /// No messages yet. The first will follow `floor`.
     pub fn after(floor: u64) -> Self {
         Self::of_files(floor, Vec::new())
+    }
+
+    /// It counts nothing, and lies above every floor, so that it is made anew from the files.
+    pub fn unknown() -> Self {
+        Self::after(u64::MAX)
     }
 
     pub fn floor(&self) -> u64 {

@@ -77,7 +77,7 @@ impl Quota {
         bytes.div_ceil(self.partitions) * self.backlogs.len() as u64
     }
 
-    fn check(&self) -> std::result::Result<(), RequestError> {
+    fn check(&self) -> Result<(), RequestError> {
         let granted_bytes = || self.granted_bytes.unwrap_or_else(|| self.part_of(self.max_bytes));
         match self.room_bytes() {
             0 => Err(RequestError::TopicFull),
@@ -102,7 +102,7 @@ impl Quota {
     }
 
     fn change(&mut self, id: PartitionId, change: impl FnOnce(&mut Backlog)) {
-        let backlog = self.backlogs.entry(id).or_default();
+        let backlog = self.backlogs.entry(id).or_insert_with(Backlog::unknown);
         self.committed_bytes -= backlog.bytes();
         change(backlog);
         self.committed_bytes += backlog.bytes();
@@ -122,13 +122,13 @@ impl Quota {
 
 impl Quotas {
     /// Refuses if the topic is full.
-    pub fn check(&self, topic: TopicId) -> std::result::Result<(), RequestError> {
+    pub fn check(&self, topic: TopicId) -> Result<(), RequestError> {
         self.topics.get(&topic).map_or(Ok(()), Quota::check)
     }
 
     /// Counts a message of the next entry, unless its topic is full.
     #[inline]
-    pub fn admit(&mut self, topic: TopicId, bytes: usize) -> std::result::Result<(), RequestError> {
+    pub fn admit(&mut self, topic: TopicId, bytes: usize) -> Result<(), RequestError> {
         let Some(quota) = self.topics.get_mut(&topic) else { return Ok(()) };
         quota.check()?;
         if quota.staged_bytes == 0 {
@@ -172,7 +172,7 @@ impl Quotas {
 
     pub fn compacted(&mut self, id: PartitionId, state: &ShardState, log: &Log) {
         if let Some(quota) = self.topics.get_mut(&id.topic()) {
-            quota.change(id, |backlog| *backlog = Backlog::after(u64::MAX));
+            quota.change(id, |backlog| *backlog = Backlog::unknown());
             self.floor_moved(id, state, log);
         }
     }
@@ -269,10 +269,8 @@ impl Quotas {
 
     /// Tells the controller of the figures that have moved enough.
     pub fn report(&mut self, out: &mut Outgoing) {
-        let mut usage = Vec::new();
-        for topic in
-            std::mem::take(&mut self.changed).into_iter().chain(self.staged.iter().copied())
-        {
+        let (changed, mut usage) = (std::mem::take(&mut self.changed), Vec::new());
+        for topic in changed.into_iter().chain(self.staged.iter().copied()) {
             match self.topics.get_mut(&topic) {
                 Some(quota) if quota.should_report() => {
                     quota.reported_bytes = Some(quota.own_bytes());
@@ -298,22 +296,18 @@ impl Quotas {
         &self,
         log: &Log,
     ) -> Option<impl Future<Output = Result<Vec<Refinement>>> + use<>> {
-        let backlogs = self.topics.values().flat_map(|quota| {
-            let coarse = quota
-                .backlogs
-                .iter()
-                .filter_map(|(id, backlog)| Some((*id, backlog.coarse_front()?)));
-            // What lies in a compacted layer stays coarse.
-            let is_uncompacted = |(id, (floor, last)): &(PartitionId, (u64, u64))| {
-                log.retained(Range { stream: id.stream(), first: floor + 1, last: *last }).first
-                    == floor + 1
-            };
-            coarse.filter(is_uncompacted).map(|(id, range)| (id, range, quota.grain_bytes()))
+        let coarse = self.topics.values().flat_map(|quota| {
+            quota.backlogs.iter().filter_map(|(&id, backlog)| {
+                let (floor, last) = backlog.coarse_front()?;
+                // What lies in a compacted layer stays coarse.
+                let range = Range { stream: id.stream(), first: floor + 1, last };
+                (log.retained(range) == range).then(|| (id, floor, last, quota.grain_bytes()))
+            })
         });
-        let (wanted, log) = (backlogs.take(REFINED_MAX).collect::<Vec<_>>(), log.clone());
+        let (wanted, log) = (coarse.take(REFINED_MAX).collect::<Vec<_>>(), log.clone());
         (!wanted.is_empty()).then_some(async move {
             let mut refined = Vec::new();
-            for (id, (floor, end), grain_bytes) in wanted {
+            for (id, floor, end, grain_bytes) in wanted {
                 let mut finer = Backlog::after(floor);
                 let add = |first: u64, last: u64, bytes: u64| {
                     let unsettled = last - floor.max(first - 1);
@@ -333,5 +327,29 @@ impl Quotas {
                 self.changed.insert(id.topic());
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_lite::future::block_on;
+
+    use super::*;
+    use crate::catalog::settings::WhenFull;
+    use crate::shard::fixtures::{PARTITION, TOPIC, log_of, state};
+
+    #[test]
+    fn a_batch_that_follows_a_snapshot_at_once_does_not_hide_the_backlog_before_it() {
+        let (mut state, mut quotas) = (state(), Quotas::default());
+        let log = log_of(&mut state, &[0, 1, 2]);
+        let limits = &mut state.topics.get_mut(&TOPIC).unwrap().limits;
+        (limits.max_bytes, limits.when_full) = (Some(1 << 20), WhenFull::Refuse);
+        quotas.command_committed();
+        quotas.follow(&state, &log);
+
+        quotas.state_replaced();
+        quotas.batch_committed(&block_on(log.read(PARTITION.stream(), 3, 0)).unwrap()[0]);
+        quotas.follow(&state, &log);
+        assert_eq!(quotas.backlog_bytes(PARTITION), Some(log.stream_bytes(PARTITION.stream())));
     }
 }
