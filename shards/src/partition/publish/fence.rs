@@ -3,12 +3,17 @@
 use std::collections::{HashMap, VecDeque};
 use std::hash::Hash;
 
-use crate::model::RequestError;
+use fnv::FnvHashMap;
+
+use crate::messages::ToShard;
+use crate::model::{ConnectionId, Origin, PartitionId, RequestError};
 
 /// The most producers that one connection can have fenced. Past it, it publishes no more.
 const PRODUCERS_MAX: usize = 65_536;
 /// What a fenced producer weighs, in seqs.
 const PRODUCER_WEIGHT: usize = 12;
+/// The most weight of a table's fences together: 32 MiB, or 250 producers with full windows.
+const WEIGHT_MAX: usize = 4 << 20;
 
 /// The refused seqs that one connection has yet to send again, by producer and by where they go.
 #[derive(Debug)]
@@ -33,15 +38,6 @@ impl<K: Eq + Hash> Fence<K> {
     /// Its memory, in units of one seq.
     pub fn weight(&self) -> usize {
         self.weight
-    }
-
-    /// The refused seqs, each with its destination and producer; or `None` if it refuses
-    /// everything.
-    pub(super) fn refused(&self) -> Option<impl Iterator<Item = (&K, u64, u64)>> {
-        let all = self.refused.iter().flat_map(|((destination, producer), seqs)| {
-            seqs.iter().map(move |seq| (destination, *producer, *seq))
-        });
-        (!self.overflowed).then_some(all)
     }
 
     /// Remembers a refused seq. If there is no `room` for it, the fence refuses every producer from
@@ -75,6 +71,77 @@ impl<K: Eq + Hash> Fence<K> {
             self.weight -= PRODUCER_WEIGHT;
         }
         Ok(())
+    }
+}
+
+/// The fences that connections have at one shard, within one budget.
+#[derive(Debug, Default)]
+pub struct FenceTable {
+    connections: FnvHashMap<ConnectionId, Fence<PartitionId>>,
+    weight: usize,
+}
+
+impl FenceTable {
+    pub fn has(&self, connection: ConnectionId) -> bool {
+        self.connections.contains_key(&connection)
+    }
+
+    pub fn raise(&mut self, connection: ConnectionId, (partition, origin): (PartitionId, Origin)) {
+        let room = self.weight < WEIGHT_MAX;
+        self.change(connection, |fence| fence.raise(partition, origin.producer, origin.seq, room));
+    }
+
+    pub fn pass(
+        &mut self,
+        connection: ConnectionId,
+        (partition, origin): (PartitionId, Origin),
+    ) -> Result<(), RequestError> {
+        self.change(connection, |fence| fence.pass(partition, origin.producer, origin.seq))
+    }
+
+    pub fn close(&mut self, connection: ConnectionId) {
+        self.change(connection, std::mem::take);
+    }
+
+    pub fn connections(&self) -> impl Iterator<Item = ConnectionId> {
+        self.connections.keys().copied()
+    }
+
+    /// Each fence, as a message for another leader of the shard.
+    pub fn hand_over(&self) -> impl Iterator<Item = (ConnectionId, ToShard)> {
+        self.connections.iter().map(|(&connection, fence)| {
+            let refused = fence.refused.iter().flat_map(|(&(partition, producer), seqs)| {
+                seqs.iter().map(move |&seq| (partition, Origin { producer, seq }))
+            });
+            let refused = (!fence.overflowed).then(|| refused.collect());
+            (connection, ToShard::Fenced(connection, refused))
+        })
+    }
+
+    /// Takes what [`FenceTable::hand_over`] gave. `None` is a fence that refuses everything.
+    pub fn take_over(
+        &mut self,
+        connection: ConnectionId,
+        refused: Option<Vec<(PartitionId, Origin)>>,
+    ) {
+        match refused {
+            Some(all) => all.into_iter().for_each(|publish| self.raise(connection, publish)),
+            None => self.change(connection, |fence| fence.raise(PartitionId(0), 1, 0, false)),
+        }
+    }
+
+    fn change<T>(
+        &mut self,
+        connection: ConnectionId,
+        change: impl FnOnce(&mut Fence<PartitionId>) -> T,
+    ) -> T {
+        let fence = self.connections.entry(connection).or_default();
+        let (before, result) = (fence.weight(), change(fence));
+        self.weight = self.weight - before + fence.weight();
+        if fence.is_open() {
+            self.connections.remove(&connection);
+        }
+        result
     }
 }
 

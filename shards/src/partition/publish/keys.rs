@@ -15,9 +15,7 @@ pub struct Hashes(pub(crate) u8);
 layout! { struct Hashes(u8) }
 
 impl Hashes {
-    /// How many key hashes there are.
     pub const COUNT: usize = 4;
-    /// All the hashes.
     pub const ALL: Self = Self((1 << Self::COUNT) - 1);
     /// The hash that native keys get if they come first.
     pub const NATIVE: Self = Self::only(0);
@@ -27,31 +25,26 @@ impl Hashes {
         Self(1 << number)
     }
 
-    /// Whether there is none.
     #[inline]
     pub fn is_empty(self) -> bool {
         self.0 == 0
     }
 
-    /// Whether there is exactly one.
     #[inline]
     pub fn is_single(self) -> bool {
         self.0.is_power_of_two()
     }
 
-    /// The number of the likeliest hash.
     #[inline]
     pub fn likeliest(self) -> Option<usize> {
         self.0.checked_ilog2().map(|number| number as usize)
     }
 
-    /// Whether the hash of this number is in the set.
     #[inline]
     pub fn contains(self, number: usize) -> bool {
         self.0 >> number & 1 == 1
     }
 
-    /// The hashes whose numbers pass a test.
     #[inline]
     pub fn filter(self, mut test: impl FnMut(usize) -> bool) -> Self {
         let kept = (0..Self::COUNT).filter(|number| self.contains(*number) && test(*number));
@@ -121,24 +114,12 @@ pub enum KeyEvent {
     Native([u16; Hashes::COUNT]),
     /// A client is about to write keys where these hashes would put them.
     Kafka(Hashes),
-    /// An operator chooses a hash.
-    Set {
-        /// A set of just that hash.
-        hash: Hashes,
-        /// The Unix time.
-        now_ms: u64,
-        /// Whether the topic holds no key that another partition could get next.
-        is_harmless: bool,
-    },
-    /// The stored keys of a topic with `is_unread` set were scanned.
-    Read {
-        /// The side whose keys are the oldest, if there are any.
-        first: Option<Side>,
-        /// Whether the broker placed some.
-        has_native: bool,
-        /// The hashes that explain where clients put the others.
-        kafka: Hashes,
-    },
+    /// An operator chooses a single hash, at this Unix time. That `is_harmless` if the topic holds
+    /// no key that another partition could get next.
+    Set { hash: Hashes, now_ms: u64, is_harmless: bool },
+    /// The stored keys of a topic with `is_unread` set were scanned. The oldest, if any, are of the
+    /// `first` side, and the hashes in `kafka` explain those that the broker did not place.
+    Read { first: Option<Side>, has_native: bool, kafka: Hashes },
 }
 
 impl Keys {
@@ -256,7 +237,6 @@ impl Keys {
 /// The keys of a write that may lie in another partition than the other side's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Misplaced {
-    /// How many there are.
     pub count: u32,
     /// Whether their side came second, and so is refused where order by key is relied on.
     pub came_second: bool,

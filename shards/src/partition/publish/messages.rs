@@ -5,22 +5,18 @@ use serde::{Deserialize, Serialize};
 use super::keys::Misplaced;
 use crate::model::{ConnectionId, DedupId, GroupId, MemberId, Origin, PartitionId, RequestError};
 
-/// What one read of a connection's socket held for one shard.
+/// What one read of a connection's socket held for one shard, in the order sent.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Requests {
-    /// Where the answers go.
     pub connection: ConnectionId,
-    /// The requests, in the order sent.
     pub ops: Vec<Op>,
     /// The publishes' contents, end to end, from [`crate::content::message::Content::encode`].
     #[serde(with = "crate::messages::bulk")]
     pub contents: Vec<u8>,
 }
 
-/// One request.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Op {
-    /// Append a message.
     Publish(Publish),
     /// Acknowledge, fail, release or renew a delivery.
     Disposition(Disposition),
@@ -35,7 +31,6 @@ pub enum Op {
 }
 
 impl Op {
-    /// The partition that it concerns.
     pub fn partition(&self) -> PartitionId {
         match self {
             Self::Publish(publish)
@@ -73,11 +68,9 @@ pub struct Extras {
 }
 
 impl Extras {
-    /// 400 days.
     pub const DELAY_MAX_MS: u64 = 400 * 86_400_000;
 }
 
-/// A message to append.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Publish {
     /// Where to. A dead-letter topic takes no [`Op::Publish`], and no delay.
@@ -98,79 +91,54 @@ impl Publish {
 /// A member's ACK, NACK or lease renewal for one delivery.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Disposition {
-    /// The member.
     pub member: MemberId,
-    /// Its group.
     pub group: GroupId,
-    /// The message's partition.
     pub partition: PartitionId,
-    /// The message's sequence.
     pub sequence: u64,
-    /// The delivery.
     pub delivery_id: u64,
     /// The epoch that it was delivered under.
     pub ownership_epoch: u64,
-    /// What became of it.
     pub ack_kind: AckKind,
 }
 
 /// What became of a delivery.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum AckKind {
-    /// Handled.
-    Ack {
-        /// Earlier deliveries of the partition were too.
-        cumulative: bool,
-    },
+    /// Handled. If it is `cumulative`, earlier deliveries of the partition were too.
+    Ack { cumulative: bool },
     /// Handled, like this many deliveries before it, whose sequences and ids count down by one.
     AckSpan(u8),
-    /// Still being handled.
-    Progress {
-        /// Earlier deliveries of the partition are too.
-        cumulative: bool,
-    },
+    /// Still being handled. If it is `cumulative`, earlier deliveries of the partition are too.
+    Progress { cumulative: bool },
     /// Its lease is to end after this many milliseconds. Only a queue's lease can be set so.
     Hold(u32),
-    /// Failed, and worth another attempt.
-    Retry {
-        /// Replaces the backoff.
-        delay_ms: Option<u32>,
-    },
-    /// Failed for good.
-    Reject {
-        /// The message itself is at fault.
-        poison: bool,
-    },
+    /// Failed, and worth another attempt. A delay replaces the backoff.
+    Retry { delay_ms: Option<u32> },
+    /// Failed for good. `poison` says that the message itself is at fault.
+    Reject { poison: bool },
     /// Given back untried.
     Release,
 }
 
-/// The answer to one [`Op`].
+/// The answer to one [`Op`]. `deduplicated` says that an earlier publish stored the message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Outcome {
-    /// The message is on stable storage on a majority.
-    Stored {
-        /// Its position in the partition.
-        sequence: u64,
-        /// The partition's committed ceiling.
-        commit_sequence: u64,
-        /// An earlier publish stored it.
-        deduplicated: bool,
-    },
+    /// The message is on stable storage on a majority, as is its partition up to `commit_sequence`.
+    Stored { sequence: u64, commit_sequence: u64, deduplicated: bool },
     /// The message is as durable, and gets its sequence when it is due.
-    Scheduled {
-        /// An earlier publish scheduled it.
-        deduplicated: bool,
-    },
-    /// The batch is as durable, by this request or an earlier one.
-    Appended {
-        /// The sequence of its first record.
-        first: u64,
-        /// The partition's last sequence that has left the disk.
-        trimmed: u64,
-    },
+    Scheduled { deduplicated: bool },
+    /// The batch is as durable, by this request or an earlier one, from the sequence `first` on.
+    /// The partition's messages up to `trimmed` have left the disk.
+    Appended { first: u64, trimmed: u64 },
     /// The ack or nack is as durable as a publish.
     Recorded,
-    /// The request was refused.
+    /// The request failed. It may yet take effect if that was because its leader stepped down.
     Refused(RequestError),
+}
+
+impl Outcome {
+    #[inline]
+    pub(super) fn is_repeat(self) -> bool {
+        matches!(self, Self::Stored { deduplicated, .. } | Self::Scheduled { deduplicated } if deduplicated)
+    }
 }

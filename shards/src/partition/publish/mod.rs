@@ -3,7 +3,6 @@
 //! behind one that was refused, and `keys` is what decides a key's partition.
 
 mod fence;
-mod fence_table;
 mod intake;
 mod keys;
 mod messages;
@@ -11,7 +10,7 @@ mod proposal;
 mod quota;
 
 pub use self::fence::Fence;
-pub(crate) use self::fence_table::FenceTable;
+pub(crate) use self::fence::FenceTable;
 pub(crate) use self::intake::{Destination, Intake, Recall, Waiter, first_outcome};
 pub use self::keys::{Hashes, KeyEvent, Keys, Misplaced, Side};
 pub use self::messages::{AckKind, Disposition, Extras, Op, Outcome, Publish, Requests};

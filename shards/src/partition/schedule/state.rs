@@ -234,7 +234,6 @@ impl Serialize for Schedule {
 
 impl<'de> Deserialize<'de> for Schedule {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        let (buckets, purges): (BTreeMap<_, _>, _) = Deserialize::deserialize(input)?;
-        Ok(Self::new(buckets, purges))
+        Deserialize::deserialize(input).map(|(buckets, purges)| Self::new(buckets, purges))
     }
 }

@@ -66,7 +66,7 @@ impl Recall {
     }
 
     /// The sequence of a publish, or 0 if this search says nothing of it.
-    fn answer(&self, publish: &Publish) -> std::result::Result<u64, RequestError> {
+    fn answer(&self, publish: &Publish) -> Result<u64, RequestError> {
         let Origin { producer, seq } = publish.origin;
         let is_covered = (publish.partition, producer) == (self.partition, self.origin.producer)
             && seq >= self.origin.seq;
@@ -97,6 +97,7 @@ pub struct Recalls {
     count: u64,
 }
 
+/// Whether it is a repeat whose sequence is not known yet.
 fn is_open(outcome: &Outcome) -> bool {
     matches!(outcome, Outcome::Stored { sequence: 0, .. })
 }
@@ -109,10 +110,11 @@ impl Recalls {
     /// Gives the answer back if it can be sent now.
     #[inline]
     pub fn admit(&mut self, answer: Unanswered) -> Option<Unanswered> {
-        match self.parked.iter_mut().find(|(connection, _)| *connection == answer.connection) {
+        let connection = answer.reply_to.connection;
+        match self.parked.iter_mut().find(|(parked, _)| *parked == connection) {
             Some((_, answers)) => answers.push_back(answer),
             None if answer.repeats && answer.outcomes.iter().any(is_open) => {
-                self.parked.push_back((answer.connection, [answer].into()));
+                self.parked.push_back((connection, [answer].into()));
             }
             None => return Some(answer),
         }
@@ -145,11 +147,8 @@ impl Recalls {
         for (connection, answers) in &mut self.parked {
             for answer in answers.iter_mut().filter(|answer| answer.repeats) {
                 for (op, outcome) in answer.ops.iter().zip(&mut answer.outcomes) {
-                    let (Some(publish), Outcome::Stored { sequence: open @ 0, .. }) =
-                        (op.publish(), &mut *outcome)
-                    else {
-                        continue;
-                    };
+                    let Some(publish) = op.publish() else { continue };
+                    let Outcome::Stored { sequence: open @ 0, .. } = outcome else { continue };
                     match recall.answer(publish) {
                         Ok(sequence) => *open = sequence,
                         Err(error) => {

@@ -1,5 +1,7 @@
 use super::*;
-use crate::model::ShardId;
+use crate::model::{Now, ShardId};
+use crate::partition::publish::Quotas;
+use crate::partition::schedule::Scheduler;
 use crate::shard::fixtures::{PARTITION, commit, outcomes, publishes, state};
 
 struct Rig {

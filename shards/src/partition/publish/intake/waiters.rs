@@ -9,8 +9,7 @@ use crate::partition::publish::messages::{Op, Outcome};
 /// Requests that have been carried out.
 #[derive(Debug)]
 pub struct Unanswered {
-    pub connection: ConnectionId,
-    pub correlation_id: u64,
+    pub reply_to: ReplyTo,
     pub ops: Vec<Op>,
     pub outcomes: Vec<Outcome>,
     /// Whether some publish repeats an earlier one.
@@ -70,7 +69,10 @@ impl Waiters {
     }
 
     pub fn close(&mut self, gone: ConnectionId) {
-        let stays = |waiter: &Waiter| !matches!(waiter, Waiter::Connection(unanswered) if unanswered.connection == gone);
+        let stays = |waiter: &Waiter| match waiter {
+            Waiter::Connection(unanswered) => unanswered.reply_to.connection != gone,
+            Waiter::Ask(..) => true,
+        };
         self.proposed.retain(|(_, waiter)| stays(waiter));
         self.staged.retain(stays);
     }
@@ -78,7 +80,7 @@ impl Waiters {
     pub fn connections(&self) -> impl Iterator<Item = ConnectionId> {
         let all = self.proposed.iter().map(|(_, waiter)| waiter).chain(&self.staged);
         all.filter_map(|waiter| match waiter {
-            Waiter::Connection(unanswered) => Some(unanswered.connection),
+            Waiter::Connection(unanswered) => Some(unanswered.reply_to.connection),
             Waiter::Ask(..) => None,
         })
     }

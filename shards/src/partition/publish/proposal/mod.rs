@@ -3,7 +3,7 @@
 //! It also remembers the sequences that earlier entries took, until those commit. A shard that
 //! stops leading throws all of this away.
 
-mod pending_state;
+mod appender;
 mod slots;
 
 use std::collections::HashMap;
@@ -13,9 +13,10 @@ use bytes::Bytes;
 use foldhash::fast::FixedState;
 use mortarmq_storage::record::{PayloadWriter, StreamId};
 
-use self::pending_state::PendingState;
+pub use self::appender::Appender;
+use self::appender::PendingEnd;
 use self::slots::StagedStreams;
-use crate::model::{BucketId, Origin, PartitionId, StreamKind};
+use crate::model::{BucketId, PartitionId, StreamKind};
 use crate::partition::compact::Step;
 use crate::partition::dedup::Receipt;
 use crate::shard::{ControlRecord, ShardState};
@@ -23,8 +24,7 @@ use crate::stored::Control;
 
 #[derive(Debug, Default)]
 pub struct Proposal {
-    /// Each with the number of its slot, if it has messages in this entry.
-    pending_states: HashMap<StreamId, (PendingState, Option<u32>), FixedState>,
+    ends: HashMap<StreamId, PendingEnd, FixedState>,
     slots: StagedStreams,
     /// The records that must precede the batches, and those that follow them.
     preface: Vec<ControlRecord>,
@@ -33,76 +33,24 @@ pub struct Proposal {
     layers: Vec<Bytes>,
 }
 
-/// Adds messages to one partition or bucket.
-pub struct Appender<'a> {
-    stream: StreamId,
-    pending_state: &'a mut PendingState,
-    slot: &'a mut Option<u32>,
-    slots: &'a mut StagedStreams,
-}
-
-impl Appender<'_> {
-    /// A producer's highest seq: an uncommitted one, or else the `committed` one.
-    #[inline(always)]
-    pub fn highest_seq(
-        &mut self,
-        producer: u64,
-        committed: impl FnOnce() -> Option<u64>,
-    ) -> Option<u64> {
-        self.pending_state.highest(producer, committed)
-    }
-
-    /// Takes a producer's seq for a message that goes to a bucket first.
-    pub fn take_seq(&mut self, origin: Origin) {
-        if origin.producer != 0 {
-            self.pending_state.raise(origin);
-        }
-    }
-
-    /// Adds a message. Returns its sequence.
-    #[inline]
-    pub fn push(&mut self, origin: Origin, content: &[u8]) -> u64 {
-        self.push_from(None, origin, content)
-    }
-
-    /// Adds the body of a batch of `count` messages, and returns their first sequence.
-    pub fn push_whole(&mut self, count: u32, body: Bytes) -> u64 {
-        let first = self.pending_state.push_many(count);
-        let slot = *self.slot.get_or_insert_with(|| self.slots.open(self.stream, first));
-        self.slots.push_whole(slot, count, body);
-        first
-    }
-
-    /// As [`Appender::push`], for a content that need not be copied yet if it has an `owner`.
-    #[inline(always)]
-    pub fn push_from(&mut self, owner: Option<&Bytes>, origin: Origin, content: &[u8]) -> u64 {
-        let sequence = self.pending_state.push(origin);
-        let slot = *self.slot.get_or_insert_with(|| self.slots.open(self.stream, sequence));
-        self.slots.push(slot, origin, content, owner);
-        sequence
-    }
-}
-
 impl Proposal {
     /// `None` if the shard has no such partition.
     #[inline(always)]
     pub fn appender(&mut self, partition: PartitionId, state: &ShardState) -> Option<Appender<'_>> {
-        let (pending_state, slot) = match self.pending_states.entry(partition.stream()) {
+        let end = match self.ends.entry(partition.stream()) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
-                new.insert((PendingState::after(state.partitions.get(&partition)?.last), None))
+                new.insert(PendingEnd::after(state.partitions.get(&partition)?.last))
             }
         };
-        Some(Appender { stream: partition.stream(), pending_state, slot, slots: &mut self.slots })
+        Some(Appender { stream: partition.stream(), end, slots: &mut self.slots })
     }
 
     /// For a bucket of scheduled messages, whose last sequence so far is `last`.
     #[inline]
     pub fn bucket_appender(&mut self, bucket: BucketId, last: u64) -> Appender<'_> {
-        let stream = bucket.stream();
-        let (pending_state, slot) =
-            self.pending_states.entry(stream).or_insert_with(|| (PendingState::after(last), None));
-        Appender { stream, pending_state, slot, slots: &mut self.slots }
+        let end = self.ends.entry(bucket.stream()).or_insert_with(|| PendingEnd::after(last));
+        Appender { stream: bucket.stream(), end, slots: &mut self.slots }
     }
 
     pub fn compact(&mut self, step: Step, batches: Bytes) {
@@ -131,7 +79,7 @@ impl Proposal {
     /// The last sequence of a partition that has messages in this entry.
     #[inline]
     pub fn last_of(&self, partition: PartitionId) -> Option<u64> {
-        Some(self.pending_states.get(&partition.stream())?.0.last())
+        Some(self.ends.get(&partition.stream())?.last)
     }
 
     /// The size of its messages.
@@ -141,19 +89,19 @@ impl Proposal {
 
     /// How many partitions have messages in it.
     pub fn partitions(&self) -> usize {
-        self.slots.len()
+        self.slots.streams().len()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.slots.is_empty() && self.records.is_empty()
+        self.partitions() == 0 && self.records.is_empty()
     }
 
     /// Makes the entry's payload, messages first, and starts the next one.
     pub fn seal(&mut self, appended_us: u64) -> Bytes {
         for stream in self.slots.streams() {
             match StreamKind::of(stream) {
-                StreamKind::Bucket(_) => _ = self.pending_states.remove(&stream),
-                _ => _ = self.pending_states.entry(stream).and_modify(|(_, slot)| *slot = None),
+                StreamKind::Bucket(_) => _ = self.ends.remove(&stream),
+                _ => _ = self.ends.entry(stream).and_modify(|end| end.slot = None),
             }
         }
         let mut payload = PayloadWriter::default();
@@ -166,18 +114,17 @@ impl Proposal {
 
     /// Drops what is assumed about partitions and producers, where the state now says the same.
     pub fn prune(&mut self, state: &ShardState) {
-        self.pending_states.retain(|stream, (pending_state, _)| {
+        self.ends.retain(|stream, end| {
             let Some(id) = StreamKind::of(*stream).partition() else { return true };
             let Some(partition) = state.partitions.get(&id) else { return false };
-            pending_state.prune(|producer| partition.highest_seq(producer));
+            let has_producers = end.prune(|producer| partition.highest_seq(producer));
             // The state has no seqs of a dead-letter topic, so its producers would stay for ever.
-            pending_state.last() > partition.last
-                || !(pending_state.has_no_producers() || id.topic().is_dlq())
+            end.last > partition.last || (has_producers && !id.topic().is_dlq())
         });
     }
 
     pub fn forget_stream(&mut self, stream: StreamId) {
-        self.pending_states.remove(&stream);
+        self.ends.remove(&stream);
     }
 }
 
@@ -186,6 +133,7 @@ mod tests {
     use mortarmq_storage::record::batches;
 
     use super::*;
+    use crate::model::Origin;
     use crate::shard::fixtures::{PARTITION, commit, content, state};
 
     fn push(proposal: &mut Proposal, state: &ShardState, seq: u64, value: &[u8]) -> u64 {
@@ -208,7 +156,7 @@ mod tests {
 
         commit(&mut state, &second);
         proposal.prune(&state);
-        assert!(proposal.pending_states.is_empty() && proposal.is_empty());
+        assert!(proposal.ends.is_empty() && proposal.is_empty());
         assert!(proposal.appender(PartitionId(99), &state).is_none());
     }
 

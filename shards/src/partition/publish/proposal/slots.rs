@@ -20,7 +20,7 @@ pub struct StagedStreams {
     bytes: usize,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct StagedStream {
     stream: StreamId,
     first: u64,
@@ -38,18 +38,8 @@ struct StagedStream {
 impl StagedStreams {
     /// Starts a partition's slot at the sequence `first`, and returns its number.
     pub fn open(&mut self, stream: StreamId, first: u64) -> u32 {
-        let (body, previous) = (self.pool.pop().unwrap_or_default(), Origin::default());
-        let (count, borrowed, open_bytes, batch_ends) = Default::default();
-        self.slots.push(StagedStream {
-            stream,
-            first,
-            count,
-            previous,
-            body,
-            borrowed,
-            open_bytes,
-            batch_ends,
-        });
+        let body = self.pool.pop().unwrap_or_default();
+        self.slots.push(StagedStream { stream, first, body, ..StagedStream::default() });
         self.slots.len() as u32 - 1
     }
 
@@ -90,15 +80,7 @@ impl StagedStreams {
         self.bytes
     }
 
-    pub fn len(&self) -> usize {
-        self.slots.len()
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.slots.is_empty()
-    }
-
-    pub fn streams(&self) -> impl Iterator<Item = StreamId> {
+    pub fn streams(&self) -> impl ExactSizeIterator<Item = StreamId> {
         self.slots.iter().map(|slot| slot.stream)
     }
 

@@ -43,10 +43,8 @@ impl Fingerprints {
 
     /// The first message at or after `from` that may have this key, and whether it is a known one.
     pub fn next_candidate(&self, bucket: BucketId, from: u64, key: &[u8]) -> (u64, bool) {
-        let known = self
-            .buckets
-            .get(&bucket)
-            .and_then(|(first, all)| all.get(from.checked_sub(*first)? as usize..));
+        let all = self.buckets.get(&bucket);
+        let known = all.and_then(|(first, all)| all.get(from.checked_sub(*first)? as usize..));
         let (prints, print) = (known.unwrap_or_default(), self.of(key));
         // `contains` compares many at once.
         let passed: usize =

@@ -61,11 +61,8 @@ impl Scheduler {
         self.last_bucket = self.last_bucket.max(state.leader_epoch << 32);
         for (&id, bucket) in state.schedule.buckets() {
             self.last_bucket = self.last_bucket.max(id.number());
-            self.wheels
-                .entry(bucket.topic)
-                .or_default()
-                .buckets
-                .insert(bucket.slot, (id, bucket.clone()));
+            let wheel = self.wheels.entry(bucket.topic).or_default();
+            wheel.buckets.insert(bucket.slot, (id, bucket.clone()));
             self.list(bucket.topic, 0);
         }
     }
@@ -78,20 +75,9 @@ impl Scheduler {
         self.ended.extend(searches.into_keys().map(|reply_to| (reply_to, Err(error))));
     }
 
-    /// Adds a message that a client has scheduled to the next entry.
-    pub fn schedule(
-        &mut self,
-        topic: TopicId,
-        origin: Origin,
-        delay_ms: u64,
-        envelope: &Delayed<'_>,
-        proposal: &mut Proposal,
-    ) {
-        self.put(topic, Slot::first(delay_ms, envelope.due_ms), origin, envelope, proposal);
-    }
-
+    /// Adds a message to the next entry, in the bucket of its slot.
     #[inline]
-    fn put(
+    pub fn schedule(
         &mut self,
         topic: TopicId,
         slot: Slot,
@@ -174,10 +160,8 @@ impl Scheduler {
         }
         let Some(wheel) = self.wheels.get_mut(&topic) else { return };
         wheel.is_draining = false;
-        let slot = state.schedule.get(id).map(|bucket| bucket.slot);
-        let entry = slot.and_then(|slot| wheel.buckets.get(&slot)).filter(|entry| entry.0 == id);
-        let (Ok(batches), Some(proposal), Some((_, bucket))) = (&result, proposal, entry.cloned())
-        else {
+        let bucket = state.schedule.get(id).and_then(|known| wheel.bucket(id, known.slot)).cloned();
+        let (Ok(batches), Some(proposal), Some(bucket)) = (&result, proposal, bucket) else {
             return self.list(topic, now.unix_ms() + if result.is_err() { RETRY_MS } else { 1 });
         };
         let mut through = bucket.drained;
@@ -191,27 +175,17 @@ impl Scheduler {
             if searches.any(|search| search.meet((id, bucket.slot), message.sequence, &envelope)) {
                 continue;
             }
+            let partition = topic.partition(envelope.partition);
             if let Some(depth) = bucket.slot.depth.checked_sub(1) {
-                self.put(
-                    topic,
-                    Slot::at(depth, envelope.due_ms),
-                    Origin::default(),
-                    &envelope,
-                    proposal,
-                );
-            } else if let Some(mut appender) =
-                proposal.appender(topic.partition(envelope.partition), state)
-            {
+                let slot = Slot::at(depth, envelope.due_ms);
+                self.schedule(topic, slot, Origin::default(), &envelope, proposal);
+            } else if let Some(mut appender) = proposal.appender(partition, state) {
                 let origin =
                     if envelope.is_idempotent { Origin::SCHEDULED } else { Origin::default() };
                 let sequence = appender.push(origin, envelope.content);
-                let (partition, purged) = (
-                    topic.partition(envelope.partition),
-                    state.schedule.purged_since(topic, envelope.serial),
-                );
-                proposal.record(purged.map(|group| {
-                    ControlRecord::Unwanted(CursorKey { partition, group }, sequence)
-                }));
+                let unwanted =
+                    |group| ControlRecord::Unwanted(CursorKey { partition, group }, sequence);
+                proposal.record(state.schedule.purged_since(topic, envelope.serial).map(unwanted));
             }
         }
         proposal.record([ControlRecord::Drained(id, through)]);
@@ -219,11 +193,13 @@ impl Scheduler {
     }
 
     fn change(&mut self, topic: TopicId, slot: Slot, change: impl FnOnce(&mut Bucket)) {
-        if let Some(wheel) = self.wheels.get_mut(&topic) {
-            if let Some((_, bucket)) = wheel.buckets.get_mut(&slot) {
-                change(bucket);
+        if let Some(wheel) = self.wheels.get_mut(&topic)
+            && let Some((_, bucket)) = wheel.buckets.get_mut(&slot)
+        {
+            change(bucket);
+            if bucket.count() == 0 {
+                wheel.buckets.remove(&slot);
             }
-            wheel.tidy(slot);
         }
         self.list(topic, 0);
     }
@@ -231,9 +207,7 @@ impl Scheduler {
     /// A salvage has given up some messages of a bucket.
     pub fn abandon(&mut self, id: BucketId, first: u64, last: u64) {
         let mut buckets = self.wheels.values().flat_map(|wheel| wheel.buckets.values());
-        if let Some((topic, slot)) =
-            buckets.find(|entry| entry.0 == id).map(|(_, bucket)| (bucket.topic, bucket.slot))
-        {
+        if let Some(&(_, Bucket { topic, slot, .. })) = buckets.find(|(other, _)| *other == id) {
             self.change(topic, slot, |bucket| bucket.cancel(first..=last));
         }
     }

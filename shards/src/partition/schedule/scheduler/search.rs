@@ -25,14 +25,9 @@ pub struct Unsearched {
 #[derive(Debug)]
 enum Goal {
     /// The lowest ranks so far.
-    List {
-        after: Rank,
-        limit: usize,
-        found: BinaryHeap<Scheduled>,
-    },
-    Cancel {
-        count: u64,
-    },
+    List { after: Rank, limit: usize, found: BinaryHeap<Scheduled> },
+    /// How many it has cancelled so far.
+    Cancel { count: u64 },
 }
 
 #[derive(Debug)]
@@ -63,13 +58,11 @@ impl Search {
             Query::Cancel(key) => (Some(key), Goal::Cancel { count: 0 }),
             other => unreachable!("{other:?} is no search"),
         };
-        let rests =
-            wheel.into_iter().flat_map(|wheel| &wheel.buckets).map(|(&slot, (id, bucket))| {
-                (
-                    (slot.start_ms(), *id),
-                    Unsearched { slot, next: bucket.drained + 1, last: bucket.last },
-                )
-            });
+        let buckets = wheel.into_iter().flat_map(|wheel| &wheel.buckets);
+        let rests = buckets.map(|(&slot, (id, bucket))| {
+            let rest = Unsearched { slot, next: bucket.drained + 1, last: bucket.last };
+            ((slot.start_ms(), *id), rest)
+        });
         Self { topic, key, rests: rests.collect(), is_reading: false, goal, shard, ahead_ms }
     }
 

@@ -29,10 +29,8 @@ impl Scheduler {
         if self.searches.len() >= SEARCHES_MAX {
             return self.ended.push((reply_to, Err(RequestError::Busy)));
         }
-        self.searches.insert(
-            reply_to,
-            Search::new(topic, query, self.wheels.get(&topic), shard, ahead_us / 1000),
-        );
+        let search = Search::new(topic, query, self.wheels.get(&topic), shard, ahead_us / 1000);
+        self.searches.insert(reply_to, search);
     }
 
     /// The result of a search that has ended. It holds once all that is staged is committed.
@@ -58,11 +56,8 @@ impl Scheduler {
     fn next_read(&mut self, reply_to: ReplyTo, state: &ShardState) -> Option<Read> {
         let search = self.searches.get_mut(&reply_to).filter(|search| !search.is_reading)?;
         while let Some((&(start_ms, id), &rest)) = search.rests.first_key_value() {
-            let entry =
-                self.wheels.get(&search.topic).and_then(|wheel| wheel.buckets.get(&rest.slot));
-            let bucket = entry
-                .filter(|entry| entry.0 == id && search.needs(rest.slot))
-                .map(|entry| &entry.1);
+            let wheel = self.wheels.get(&search.topic).filter(|_| search.needs(rest.slot));
+            let bucket = wheel.and_then(|wheel| wheel.bucket(id, rest.slot));
             let (mut from, mut is_known) = (Some(rest.next), false);
             loop {
                 from = from.and_then(|from| bucket?.next_from(from));
@@ -81,13 +76,8 @@ impl Scheduler {
             // Only what is committed can be read, and the commit brings it here again.
             search.is_reading = state.last_in(id.stream()) >= Some(from);
             let max_bytes = if is_known { 1 } else { 2 * READ_BYTES };
-            let purpose = Purpose::Search(reply_to, id);
-            return search.is_reading.then_some(Read {
-                stream: id.stream(),
-                from,
-                max_bytes,
-                purpose,
-            });
+            let (stream, purpose) = (id.stream(), Purpose::Search(reply_to, id));
+            return search.is_reading.then_some(Read { stream, from, max_bytes, purpose });
         }
         None
     }
@@ -117,12 +107,8 @@ impl Scheduler {
         };
         let Some((&rest_key, &rest)) = search.rests.first_key_value() else { return };
         let (topic, mut cancelled, mut next) = (search.topic, Vec::new(), rest.next);
-        let entry = self.wheels.get(&topic).and_then(|wheel| wheel.buckets.get(&rest.slot));
-        let Some((_, bucket)) =
-            entry.filter(|entry| entry.0 == id && (proposal.is_some() || !search.cancels()))
-        else {
-            return;
-        };
+        let wheel = self.wheels.get(&topic).filter(|_| proposal.is_some() || !search.cancels());
+        let Some(bucket) = wheel.and_then(|wheel| wheel.bucket(id, rest.slot)) else { return };
         for message in batches.iter().flat_map(Messages::of) {
             next = next.max(message.sequence + 1);
             let Some(envelope) = Delayed::of(&message) else { continue };

@@ -42,13 +42,8 @@ impl Rig {
                 serial: 0,
                 content: &content,
             };
-            rig.scheduler.schedule(
-                TOPIC,
-                Origin::default(),
-                delay_ms,
-                &envelope,
-                &mut rig.proposal,
-            );
+            let slot = Slot::first(delay_ms, due_ms);
+            rig.scheduler.schedule(TOPIC, slot, Origin::default(), &envelope, &mut rig.proposal);
         }
         rig
     }

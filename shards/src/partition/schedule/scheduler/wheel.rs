@@ -15,6 +15,11 @@ pub struct Wheel {
 }
 
 impl Wheel {
+    /// A bucket, unless it has been emptied. Its slot may have another by now.
+    pub fn bucket(&self, id: BucketId, slot: Slot) -> Option<&Bucket> {
+        self.buckets.get(&slot).filter(|(current, _)| *current == id).map(|(_, bucket)| bucket)
+    }
+
     fn first(&self, depth: u8) -> Option<Slot> {
         let from = Slot { depth, number: 0 };
         self.buckets.range(from..).next().map(|(slot, _)| *slot).filter(|slot| slot.depth == depth)
@@ -36,12 +41,5 @@ impl Wheel {
         let wide = self.wide().filter(is_ready).min_by_key(|slot| slot.start_ms());
         let is_first = |slot: &Slot| wide.is_none_or(|wide| wide.start_ms() > slot.start_ms());
         self.first(0).filter(is_ready).filter(is_first).or(wide)
-    }
-
-    /// Forgets a bucket that has become empty. Its slot may get another.
-    pub fn tidy(&mut self, slot: Slot) {
-        if self.buckets.get(&slot).is_some_and(|(_, bucket)| bucket.count() == 0) {
-            self.buckets.remove(&slot);
-        }
     }
 }
