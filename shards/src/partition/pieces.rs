@@ -73,22 +73,19 @@ impl<'a> Pieces<'a> {
         time_us: u64,
         now_us: u64,
     ) -> impl Future<Output = Result<Boundary>> + use<> {
-        let (before, layers) =
-            (self.before(time_us, now_us), self.all[..self.all.len() - 1].to_vec());
+        let before = self.before(time_us, now_us);
+        let layers = self.all[..self.all.len() - 1].to_vec();
         let view = (!layers.is_empty()).then(|| self.log.view());
         async move {
             let mut boundary = before.await?;
-            let layer = layers
-                .iter()
-                .find(|layer| layer.last > boundary.last && boundary.unknown.is_none());
-            if let Some((view, layer)) = view.zip(layer) {
+            let layer = layers.iter().find(|layer| layer.last > boundary.last);
+            if let (Some(view), Some(layer), None) = (view, layer, boundary.unknown) {
                 let batches = view.read(layer.stream, boundary.last + 1, 0).await?;
                 for sparse in batches.iter().filter_map(Sparse::of) {
-                    let earlier =
-                        sparse.survivors().take_while(|survivor| survivor.appended_us < time_us);
-                    boundary.last = earlier
-                        .map(|survivor| survivor.message.sequence)
-                        .fold(boundary.last, u64::max);
+                    for earlier in sparse.survivors().take_while(|kept| kept.appended_us < time_us)
+                    {
+                        boundary.last = boundary.last.max(earlier.message.sequence);
+                    }
                 }
             }
             Ok(boundary)
@@ -103,9 +100,8 @@ impl<'a> Pieces<'a> {
     ) -> impl Future<Output = Result<u64>> + use<> {
         let mut pieces = &self.all[..];
         while let [older @ .., newest] = pieces
-            && let Some(left) = bytes
-                .checked_sub(self.log.stream_bytes(newest.stream))
-                .filter(|_| !older.is_empty())
+            && !older.is_empty()
+            && let Some(left) = bytes.checked_sub(self.log.stream_bytes(newest.stream))
         {
             (pieces, bytes) = (older, left);
         }

@@ -115,9 +115,7 @@ impl Partition {
             Some(floor) => self.settle(group, 0, floor, Fate::Acked),
             None => {}
         }
-        self.groups
-            .entry(group)
-            .and_modify(|ack_state| ack_state.committed_offset = committed_offset);
+        self.groups.entry(group).and_modify(|known| known.committed_offset = committed_offset);
     }
 
     /// Like [`Self::commit`], for a group that may not have read all that it commits.
@@ -144,11 +142,8 @@ impl Partition {
     /// Sets a Kafka group's committed offset to its floor, after a seek.
     pub fn commit_at_floor(&mut self, group: GroupId) {
         if let Some(ack_state) = self.groups.get_mut(&group) {
-            ack_state.committed_offset = Some(CommittedOffset {
-                offset: ack_state.floor as i64,
-                epoch: -1,
-                metadata: String::new(),
-            });
+            let (offset, metadata) = (ack_state.floor as i64, String::new());
+            ack_state.committed_offset = Some(CommittedOffset { offset, epoch: -1, metadata });
         }
     }
 
@@ -198,9 +193,9 @@ impl Partition {
         let mut ack_state = AckState::starting_after(floor);
         self.abandoned.iter().for_each(|(first, last)| ack_state.settle(first, last));
         let others = self.addressed.iter().filter(|(addressee, _)| **addressee != group);
-        others
-            .flat_map(|(_, sequences)| sequences)
-            .for_each(|other| ack_state.settle(other, other));
+        for other in others.flat_map(|(_, sequences)| sequences) {
+            ack_state.settle(other, other);
+        }
         ack_state
     }
 
@@ -208,11 +203,9 @@ impl Partition {
         let Some(ack_state) = self.groups.remove(&group) else { return };
         if ack_state.is_dlq_subscription && !self.drops_unread {
             // It has only passed over the dead letters that were not for it.
-            for letter in self
-                .claimed
-                .iter()
-                .filter(|letter| *letter > ack_state.start && ack_state.is_settled(*letter))
-            {
+            let is_handled =
+                |letter: &u64| *letter > ack_state.start && ack_state.is_settled(*letter);
+            for letter in self.claimed.iter().filter(is_handled) {
                 self.orphaned.insert(letter, letter);
             }
         } else {
@@ -297,10 +290,8 @@ impl Partition {
 
     /// The group that a message was redriven for.
     pub fn addressee(&self, sequence: u64) -> Option<GroupId> {
-        self.addressed
-            .iter()
-            .find(|(_, sequences)| sequences.contains(sequence))
-            .map(|(group, _)| *group)
+        let mut all = self.addressed.iter();
+        all.find(|(_, sequences)| sequences.contains(sequence)).map(|(group, _)| *group)
     }
 
     /// How many messages would come again, and how many be skipped, if a group went on from `next`.
@@ -318,17 +309,14 @@ impl Partition {
         let fresh = self.ack_state_after(group, floor);
         if let Some(ack_state) = self.groups.get_mut(&group) {
             ack_state.forget_fates(floor + 1..=u64::MAX);
-            let passed_over = Ranges(ack_state.passed_over.within(0, floor).collect());
-            let AckState { start, dropped, dead_lettered, is_dlq_subscription, generation, .. } =
-                std::mem::take(ack_state);
-            let start = start.min(floor);
+            let old = std::mem::take(ack_state);
             *ack_state = AckState {
-                start,
-                dropped,
-                dead_lettered,
-                is_dlq_subscription,
-                passed_over,
-                generation,
+                start: old.start.min(floor),
+                dropped: old.dropped,
+                dead_lettered: old.dead_lettered,
+                is_dlq_subscription: old.is_dlq_subscription,
+                passed_over: Ranges(old.passed_over.within(0, floor).collect()),
+                generation: old.generation,
                 ..fresh
             };
         }

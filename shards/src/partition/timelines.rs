@@ -57,9 +57,8 @@ impl Timelines {
         for (id, partition) in partitions {
             ends.extend((partition.last > 0).then_some((*id, partition.last)));
             // A salvage can keep a commit, and lose the messages that it counts.
-            for committed_offset in
-                partition.groups.values_mut().flat_map(|ack_state| &mut ack_state.committed_offset)
-            {
+            let ack_states = partition.groups.values_mut();
+            for committed_offset in ack_states.flat_map(|known| &mut known.committed_offset) {
                 committed_offset.offset = committed_offset.offset.min(partition.last as i64);
             }
         }

@@ -53,10 +53,8 @@ pub(crate) fn decode_entry<'a, T: Control>(
 }
 
 pub(crate) fn unknown_record(entry: &Entry, log: &Log) -> Error {
-    Error::Unknown {
-        path: log.disk().path(""),
-        what: format!("a record, in entry {},", entry.index),
-    }
+    let what = format!("a record, in entry {},", entry.index);
+    Error::Unknown { path: log.disk().path(""), what }
 }
 
 pub(crate) fn encode(value: &impl Serialize) -> Bytes {

@@ -15,7 +15,6 @@ const MAGIC: &str = "MORTNODE";
 /// Identifies the node and the cluster that a data directory belongs to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Superblock {
-    /// The node.
     pub node_id: u64,
     /// The nodes that formed the cluster, or that voted when this node joined.
     pub voters: Vec<u64>,
@@ -49,18 +48,20 @@ layout! { enum NodeFate { 0 => Forcing, 1 => Claimed(by: u64), 2 => Superseded(b
 struct Json {
     node_id: u64,
     voters: Vec<u64>,
-    phase: JsonPhase,
+    #[serde(with = "JsonPhase")]
+    phase: Phase,
     /// The lineage, `is_forced` and the fate, as postcard in hexadecimal.
     #[serde(default)]
     later: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(remote = "Phase", deny_unknown_fields)]
 enum JsonPhase {
     Blank,
     Proposed(#[serde(with = "JsonIdentity")] Identity),
-    Formed(#[serde(with = "JsonIdentity")] Identity),
+    #[serde(rename = "Formed")]
+    Bootstrapped(#[serde(with = "JsonIdentity")] Identity),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -85,7 +86,6 @@ impl Superblock {
         self.format < FORMAT
     }
 
-    /// Stores a member list.
     pub(crate) fn take_members(&mut self, members: &Members) {
         if let Phase::Bootstrapped(identity) = &mut self.phase {
             identity.shards = identity.shards.max(members.shards);
@@ -98,11 +98,6 @@ impl Superblock {
         let Self { node_id, ref voters, phase, format, ref lineage, is_forced, fate } = *self;
         assert!(!self.is_old(), "only the newest format is written");
         let later = Some(hex::encode(encode(&(lineage, is_forced, fate))));
-        let phase = match phase {
-            Phase::Blank => JsonPhase::Blank,
-            Phase::Proposed(identity) => JsonPhase::Proposed(identity),
-            Phase::Bootstrapped(identity) => JsonPhase::Formed(identity),
-        };
         let json = serde_json::to_string(&Json { node_id, voters: voters.clone(), phase, later });
         let json = json.expect("plain data always encodes");
         format!("{MAGIC} {format} {:08x} {json}\n", checksum(format, &json))
@@ -122,11 +117,6 @@ impl Superblock {
         let (lineage, is_forced, fate) = later
             .map_or(Some(Default::default()), |text| decode(&hex::decode(text).ok()?))
             .ok_or(format)?;
-        let phase = match phase {
-            JsonPhase::Blank => Phase::Blank,
-            JsonPhase::Proposed(identity) => Phase::Proposed(identity),
-            JsonPhase::Formed(identity) => Phase::Bootstrapped(identity),
-        };
         Ok(Some(Self { node_id, voters, phase, format, lineage, is_forced, fate }))
     }
 }

@@ -46,9 +46,7 @@ pub struct Compactor {
 /// The last message of a compacted topic's partition that its groups allow to be removed.
 fn limit(id: PartitionId, state: &ShardState) -> Option<u64> {
     let partition = state.partitions.get(&id).filter(|_| state.is_compacted(id.topic()))?;
-    Some(partition.compaction_limit(|group| {
-        state.groups.get(&group).is_some_and(|known| known.rules.is_kafka())
-    }))
+    Some(partition.compaction_limit(|group| state.is_kafka_group(group)))
 }
 
 /// The work of finding where a pass over a partition would end, if one may be due.
@@ -66,26 +64,14 @@ fn review(
     }
     let (lags, clean) =
         (state.topics[&id.topic()].limits.lags, stack.last().max(partition.trimmed));
-    let tombstone_ms = stack
-        .old
-        .filter(|layer| layer.last > partition.trimmed)
-        .and_then(|layer| layer.tombstone_ms);
+    let retained = stack.old.filter(|layer| layer.last > partition.trimmed);
+    let tombstone_ms = retained.and_then(|layer| layer.tombstone_ms);
     // A little late, so that one pass takes many.
     let kept_ms = lags.tombstone_ms().saturating_add(lags.tombstone_ms() / 4);
     let has_spent = tombstone_ms.is_some_and(|ms| ms.saturating_add(kept_ms) <= now.unix_ms());
-    let dirty = log.file_sizes(id.stream(), 0);
-    let least_bytes =
-        (Pieces::of(id, state, log).bytes() - log.stream_bytes(id.stream())) / CLEAN_PER_DIRTY;
-    // The first message at which enough is new, taking a file's messages to be of one size.
-    let enough =
-        dirty.into_iter().try_fold((clean, least_bytes), |(passed, lacking), (last, bytes)| {
-            match lacking.checked_sub(bytes) {
-                Some(lacking @ 1..) => Ok((last, lacking)),
-                _ => Err(passed
-                    + ((last - passed) as f64 * lacking as f64 / bytes as f64).max(1.0) as u64),
-            }
-        });
-    let enough = enough.err().filter(|sequence| *sequence <= limit);
+    let layer_bytes = Pieces::of(id, state, log).bytes() - log.stream_bytes(id.stream());
+    let enough = reaching(layer_bytes / CLEAN_PER_DIRTY, clean, log.file_sizes(id.stream(), 0));
+    let enough = enough.filter(|sequence| *sequence <= limit);
     if limit < clean || !(has_spent || enough.is_some() || (lags.max_ms.is_some() && limit > clean))
     {
         return None;
@@ -103,6 +89,19 @@ fn review(
         };
         Ok((has_spent || is_late || enough.is_some_and(|sequence| sequence <= end)).then_some(end))
     }))
+}
+
+/// The sequence at which the messages after `passed` add up to `bytes`, given the last sequence and
+/// the size of each file's part. A file's messages are taken to be of one size.
+fn reaching(mut bytes: u64, mut passed: u64, files: Vec<(u64, u64)>) -> Option<u64> {
+    for (last, size) in files {
+        if bytes <= size {
+            let count = (last - passed) as f64 * bytes as f64 / size as f64;
+            return Some(passed + count.max(1.0) as u64);
+        }
+        (passed, bytes) = (last, bytes - size);
+    }
+    None
 }
 
 impl Compactor {

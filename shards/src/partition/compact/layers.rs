@@ -106,12 +106,9 @@ impl Layers {
 
     /// Applies a step, and returns the layers that are no longer needed.
     pub fn advance(&mut self, &Step { partition, layer, end, .. }: &Step) -> Vec<LayerId> {
-        let before = self.of(partition);
+        let old = self.of(partition).old.filter(|old| old.last > layer.last);
         let after = match layer.last < end {
-            true => Stack {
-                new: Some((layer, end)),
-                old: before.old.filter(|old| old.last > layer.last),
-            },
+            true => Stack { new: Some((layer, end)), old },
             false => Stack { new: None, old: Some(layer) },
         };
         let mut spent = self.remove(partition);
@@ -124,13 +121,8 @@ impl Layers {
 
     /// Forgets a partition, and returns its layers.
     pub fn remove(&mut self, partition: PartitionId) -> Vec<LayerId> {
-        let ids: Vec<_> = self
-            .stacks
-            .remove(&partition)
-            .unwrap_or_default()
-            .layers()
-            .map(|layer| layer.id)
-            .collect();
+        let stack = self.stacks.remove(&partition).unwrap_or_default();
+        let ids: Vec<_> = stack.layers().map(|layer| layer.id).collect();
         ids.iter().for_each(|id| _ = self.owners.remove(id));
         ids
     }

@@ -13,7 +13,7 @@ use super::keys::KeyIndex;
 use super::layers::{Layer, Step};
 use crate::catalog::settings::TopicLimits;
 use crate::content::kafka::{as_native, key_and_value, record_batch};
-use crate::content::message::Messages;
+use crate::content::message::{Message, Messages};
 use crate::content::sparse::{Sparse, SparseWriter, Survivor};
 use crate::model::{Now, PartitionId};
 use crate::partition::pieces::Pieces;
@@ -41,7 +41,7 @@ pub struct Pass {
 }
 
 /// What the state says of the messages of one read.
-struct ReadFacts {
+struct Stretch {
     /// Those that count, leaving out any that were given up.
     range: Range,
     /// The redriven copies, which supersede nothing and do not stay.
@@ -103,7 +103,7 @@ impl Pass {
             (if is_learning { self.learning } else { self.copying }).max(partition.trimmed + 1);
         let (first, last) = partition.abandoned.gaps(from, end).next().unwrap_or((end + 1, end));
         let stream = Pieces::of(id, state, log).stream_at(first);
-        let mut stretch = ReadFacts {
+        let mut stretch = Stretch {
             range: Range { stream, first, last },
             copies: partition.copies(first, last),
             ack_floor: partition.ack_floor,
@@ -130,22 +130,21 @@ impl Pass {
         }
     }
 
-    async fn learn(&mut self, batches: Vec<Batch>, stretch: &ReadFacts) {
+    async fn learn(&mut self, batches: Vec<Batch>, stretch: &Stretch) {
         self.learning = stretch.range.last + 1;
-        stretch
-            .each(batches, |Survivor { message, .. }, _| {
-                if self.keys.is_full() && !self.is_resumed {
-                    self.step.end = self.step.end.min(message.sequence - 1);
-                } else if let (Some(key), false) =
-                    (key_and_value(&message.content).0, stretch.is_copy(message.sequence))
-                {
-                    self.keys.insert(key, message.sequence);
-                }
-            })
-            .await;
+        let learn = |Survivor { message, .. }: Survivor<'_>, _| {
+            if self.keys.is_full() && !self.is_resumed {
+                self.step.end = self.step.end.min(message.sequence - 1);
+            } else if let (Some(key), _) = key_and_value(&message.content)
+                && !stretch.is_copy(message.sequence)
+            {
+                self.keys.insert(key, message.sequence);
+            }
+        };
+        stretch.each(batches, learn).await;
     }
 
-    async fn copy(&mut self, batches: Vec<Batch>, stretch: &ReadFacts) {
+    async fn copy(&mut self, batches: Vec<Batch>, stretch: &Stretch) {
         let Self { step, keys, writer, .. } = self;
         let writer =
             writer.get_or_insert_with(|| SparseWriter::new(step.layer.id.stream(), self.copying));
@@ -155,38 +154,32 @@ impl Pass {
         batches.iter().for_each(|batch| writer.pass(batch.header.appended_us));
         self.read_bytes += self.last_read_bytes;
         self.copying = stretch.range.last + 1;
-        stretch
-            .each(batches, |mut survivor, is_packed| {
-                let (sequence, (key, value)) =
-                    (survivor.message.sequence, key_and_value(&survivor.message.content));
-                let is_spent = survivor.kept_ms > 0
-                    && stretch.now_ms
-                        >= survivor.kept_ms.saturating_add(stretch.limits.lags.tombstone_ms());
-                if is_spent
-                    || stretch.is_copy(sequence)
-                    || key.is_some_and(|key| keys.supersedes(key, sequence))
-                {
-                    return match step.removed.last_mut() {
-                        Some((first, more)) if *first + *more + 1 == sequence => *more += 1,
-                        _ => step
-                            .removed
-                            .extend((sequence > stretch.ack_floor).then_some((sequence, 0))),
-                    };
-                }
-                if key.is_some() && value.is_none() {
-                    survivor.kept_ms =
-                        if survivor.kept_ms > 0 { survivor.kept_ms } else { stretch.now_ms };
-                    step.layer.tombstone_ms =
-                        Some(survivor.kept_ms.min(step.layer.tombstone_ms.unwrap_or(u64::MAX)));
-                }
-                writer.packs |= is_packed;
-                writer.keep(&survivor);
-            })
-            .await;
+        let tombstone_ms = stretch.limits.lags.tombstone_ms();
+        let copy = |mut survivor: Survivor<'_>, is_packed: bool| {
+            let Survivor { message: Message { sequence, content, .. }, kept_ms, .. } = survivor;
+            let (key, value) = key_and_value(&content);
+            let is_spent = kept_ms > 0 && stretch.now_ms >= kept_ms.saturating_add(tombstone_ms);
+            let is_superseded = || key.is_some_and(|key| keys.supersedes(key, sequence));
+            if is_spent || stretch.is_copy(sequence) || is_superseded() {
+                return match step.removed.last_mut() {
+                    Some((first, more)) if *first + *more + 1 == sequence => *more += 1,
+                    _ if sequence > stretch.ack_floor => step.removed.push((sequence, 0)),
+                    _ => {}
+                };
+            }
+            if key.is_some() && value.is_none() {
+                survivor.kept_ms = if kept_ms > 0 { kept_ms } else { stretch.now_ms };
+                let oldest_ms = step.layer.tombstone_ms.unwrap_or(u64::MAX);
+                step.layer.tombstone_ms = Some(oldest_ms.min(survivor.kept_ms));
+            }
+            writer.packs |= is_packed;
+            writer.keep(&survivor);
+        };
+        stretch.each(batches, copy).await;
     }
 }
 
-impl ReadFacts {
+impl Stretch {
     fn is_copy(&self, sequence: u64) -> bool {
         self.copies.binary_search(&sequence).is_ok()
     }
@@ -198,23 +191,17 @@ impl ReadFacts {
         };
         for batch in batches.into_iter().take_while(|batch| batch.header.first <= self.range.last) {
             if let Some(sparse) = Sparse::of(&batch) {
-                sparse
-                    .survivors()
-                    .filter(counts)
-                    .for_each(|survivor| visit(survivor, sparse.is_packed()));
+                for survivor in sparse.survivors().filter(counts) {
+                    visit(survivor, sparse.is_packed());
+                }
                 yield_now().await;
                 continue;
             }
-            let (appended_us, is_packed) = (
-                batch.header.appended_us,
-                record_batch(&batch).is_some_and(|records| records.plain().is_none()),
-            );
+            let appended_us = batch.header.appended_us;
+            let is_packed = record_batch(&batch).is_some_and(|records| records.plain().is_none());
             for piece in as_native(vec![batch], self.range.first, usize::MAX).await {
-                let all = Messages::of(&piece).map(|message| Survivor {
-                    message,
-                    appended_us,
-                    kept_ms: 0,
-                });
+                let survivor = |message| Survivor { message, appended_us, kept_ms: 0 };
+                let all = Messages::of(&piece).map(survivor);
                 for (survivor, number) in all.filter(counts).zip(1u32..) {
                     visit(survivor, is_packed);
                     if number.is_multiple_of(256) {

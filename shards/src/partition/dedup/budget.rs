@@ -89,10 +89,8 @@ impl WindowKeeper {
                     || scheduling.has_silent(before_ms, producers)
             });
         let native = has_silent.then_some(ControlRecord::ForgetProducers(before_ms));
-        let kafka = self
-            .producer_state_cutoff(state, before_ms, now)
-            .map(ControlRecord::ForgetProducerStates);
-        native.into_iter().chain(kafka).collect()
+        let kafka = self.producer_state_cutoff(state, before_ms, now);
+        native.into_iter().chain(kafka.map(ControlRecord::ForgetProducerStates)).collect()
     }
 
     /// The time before which Kafka's producers are to be forgotten, if any are. Those that are
@@ -128,10 +126,10 @@ impl WindowKeeper {
     }
 
     fn may_warn(&mut self, warning: Warning, now: Now) -> bool {
-        let kind = warning as usize;
-        let is_due = now.ms() >= self.quiet_until_ms[kind];
+        let quiet_until_ms = &mut self.quiet_until_ms[warning as usize];
+        let is_due = now.ms() >= *quiet_until_ms;
         if is_due {
-            self.quiet_until_ms[kind] = now.ms() + WARNING_MS;
+            *quiet_until_ms = now.ms() + WARNING_MS;
         }
         is_due
     }

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use crate::model::{DedupId, PartitionId, TopicId};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::model::{DedupId, PartitionId, TopicId};
 
 /// The memory for one id: its slot in a partly empty hash map, and in a queue.
 const ID_BYTES: u64 = 96;
@@ -70,22 +71,15 @@ impl DedupIds {
         });
         emptied.for_each(drop);
     }
-
-    /// All of them, in an order in which they can be inserted again.
-    pub fn iter(
-        &self,
-    ) -> impl Iterator<Item = (PartitionId, impl Iterator<Item = (u64, Receipt)>)> {
-        self.partitions.iter().map(|(partition, window)| {
-            let sequence = |id| window.known.get(&id).map_or(0, |(_, sequence)| *sequence);
-            (*partition, window.order.iter().map(move |&(at_ms, id)| (at_ms, (id, sequence(id)))))
-        })
-    }
 }
 
+/// Each partition's ids are stored oldest first, so that they can be inserted again.
 impl Serialize for DedupIds {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        let lists = self.iter().map(|(partition, ids)| (partition, Vec::from_iter(ids)));
-        Vec::from_iter(lists).serialize(out)
+        out.collect_seq(self.partitions.iter().map(|(partition, IdWindow { known, order })| {
+            let receipt = |id| (id, known.get(&id).map_or(0, |(_, sequence)| *sequence));
+            (partition, Vec::from_iter(order.iter().map(|&(at_ms, id)| (at_ms, receipt(id)))))
+        }))
     }
 }
 

@@ -6,7 +6,6 @@ mod ids;
 mod producer_states;
 mod producers;
 mod runs;
-mod stored;
 mod window;
 
 pub use self::budget::WindowKeeper;

@@ -1,5 +1,7 @@
 //! The dedup windows of one partition, and the memory that they take.
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
 use super::window::DedupWindow;
 use crate::model::Origin;
 
@@ -69,10 +71,6 @@ impl Producers {
     #[inline]
     pub fn get(&self, producer: u64) -> Option<&DedupWindow> {
         self.windows.get(&producer)
-    }
-
-    pub fn windows(&self) -> &foldhash::HashMap<u64, DedupWindow> {
-        &self.windows
     }
 
     #[inline]
@@ -146,5 +144,17 @@ impl Producers {
     fn recount(&mut self) {
         self.heap_bytes = self.windows.values().map(DedupWindow::heap_bytes).sum();
         self.is_shortened = self.windows.values().any(|window| window.rest_from.is_some());
+    }
+}
+
+impl Serialize for Producers {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        self.windows.serialize(out)
+    }
+}
+
+impl<'de> Deserialize<'de> for Producers {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        Deserialize::deserialize(input).map(Self::new)
     }
 }

@@ -7,7 +7,7 @@ use std::num::NonZeroU64;
 
 use mortarmq_storage::layout;
 
-use super::runs::{Run, RunStack};
+use super::runs::{RunStack, StepRun};
 
 /// A window holds every stored seq within this of its highest.
 const SPAN: u64 = 16_384;
@@ -36,7 +36,7 @@ pub struct DedupWindow {
     /// Its sequence is 0 while the window is empty.
     pub(crate) newest: StoredSeq,
     /// The steps to the newest message, which may yet grow.
-    pub(crate) open: Run,
+    pub(crate) open: StepRun,
     pub(crate) closed: RunStack,
     /// Whether a seq that is older than the window has been discarded.
     pub(crate) dropped: bool,
@@ -49,7 +49,7 @@ pub struct DedupWindow {
 layout! {
     struct DedupWindow {
         newest: (u64, u64),
-        open: Run,
+        open: StepRun,
         closed: RunStack,
         dropped: bool,
         rest_from: Option<NonZeroU64>,
@@ -59,12 +59,12 @@ layout! {
 
 /// What a window holds, without the entries that are yet to be discarded.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Contents {
-    pub oldest: StoredSeq,
+struct WindowContents {
+    oldest: StoredSeq,
     /// From the oldest message on.
-    pub runs: Vec<Run>,
-    pub dropped: bool,
-    pub rest_from: Option<NonZeroU64>,
+    runs: Vec<StepRun>,
+    dropped: bool,
+    rest_from: Option<NonZeroU64>,
 }
 
 /// Goes back through a window, run by run, to its edge.
@@ -79,7 +79,7 @@ struct Walk {
 impl Walk {
     /// Takes as much of a run as lies within the window.
     #[inline]
-    fn back(&mut self, mut run: Run) -> Run {
+    fn back(&mut self, mut run: StepRun) -> StepRun {
         let (seq, sequence) = self.at;
         if seq - run.count * run.seq_step < self.lowest {
             let near = seq.saturating_sub(self.lowest) / run.seq_step;
@@ -115,8 +115,8 @@ impl DedupWindow {
     pub fn push(&mut self, seq: u64, sequence: u64) {
         let (last_seq, last_sequence) = self.newest;
         let step =
-            Run { seq_step: seq - last_seq, sequence_step: sequence - last_sequence, count: 1 };
-        if (Run { count: 1, ..self.open }) == step {
+            StepRun { seq_step: seq - last_seq, sequence_step: sequence - last_sequence, count: 1 };
+        if (StepRun { count: 1, ..self.open }) == step {
             self.open.count += 1;
         } else if last_sequence > 0 {
             if self.open.count > 0 {
@@ -131,15 +131,11 @@ impl DedupWindow {
     }
 
     fn walk(&self) -> Walk {
-        Walk {
-            at: self.newest,
-            count: 1,
-            lowest: self.newest.0.saturating_sub(SPAN),
-            overran: false,
-        }
+        let lowest = self.newest.0.saturating_sub(SPAN);
+        Walk { at: self.newest, count: 1, lowest, overran: false }
     }
 
-    fn runs(&self) -> impl Iterator<Item = Run> {
+    fn runs(&self) -> impl Iterator<Item = StepRun> {
         (self.open.count > 0).then_some(self.open).into_iter().chain(self.closed.newest_first())
     }
 
@@ -158,7 +154,7 @@ impl DedupWindow {
 
     pub fn lookup(&self, seq: u64) -> Lookup {
         let (mut walk, mut runs) = (self.walk(), self.runs());
-        let mut last = Run { seq_step: 1, ..Run::default() };
+        let mut last = StepRun { seq_step: 1, ..StepRun::default() };
         while seq < walk.at.0 {
             let Some(run) = runs.next().filter(|_| !walk.overran) else {
                 return match walk.overran || self.dropped {
@@ -177,13 +173,13 @@ impl DedupWindow {
         }
     }
 
-    pub fn contents(&self) -> Contents {
+    fn contents(&self) -> WindowContents {
         let mut walk = self.walk();
         let within = self.runs().map_while(|run| (!walk.overran).then(|| walk.back(run)));
         let mut runs: Vec<_> = within.filter(|run| run.count > 0).collect();
         runs.reverse();
         let rest_from = self.rest_from.filter(|_| !walk.overran);
-        Contents { oldest: walk.at, runs, dropped: self.dropped || walk.overran, rest_from }
+        WindowContents { oldest: walk.at, runs, dropped: self.dropped || walk.overran, rest_from }
     }
 
     /// Keeps only `kept` closed runs in memory.
@@ -194,10 +190,9 @@ impl DedupWindow {
         let mut walk = self.walk();
         let count =
             self.runs().take_while(|run| !walk.overran && walk.back(*run).count > 0).count();
-        (self.dropped, self.rest_from) = match walk.overran {
-            true => (true, None),
-            false => (self.dropped, self.rest_from),
-        };
+        if walk.overran {
+            (self.dropped, self.rest_from) = (true, None);
+        }
         if count > kept + 1 {
             self.rest_from = self.rest_from.or(NonZeroU64::new(walk.at.1));
         }
@@ -208,14 +203,14 @@ impl DedupWindow {
 
     /// The half-open range of sequences in which the rest of the window may lie on disk.
     pub fn on_disk(&self) -> Option<(u64, u64)> {
-        let Contents { oldest, rest_from, .. } = self.contents();
+        let WindowContents { oldest, rest_from, .. } = self.contents();
         Some((rest_from?.get(), oldest.1))
     }
 
     /// The window with the messages that directly precede it added. `is_rest` says that no more of
     /// it is on disk.
     pub fn with_older(&self, older: &[StoredSeq], is_rest: bool) -> Self {
-        let Contents { oldest: mut at, runs, dropped, rest_from } = self.contents();
+        let WindowContents { oldest: mut at, runs, dropped, rest_from } = self.contents();
         let mut longer =
             Self { dropped, rest_from: rest_from.filter(|_| !is_rest), ..Self::default() };
         older.iter().chain([&at]).for_each(|&(seq, sequence)| longer.push(seq, sequence));
@@ -234,6 +229,7 @@ mod tests {
     use quickcheck::{Gen, QuickCheck};
 
     use super::*;
+    use crate::stored::{decode, encode};
 
     fn agrees_with_a_list(seed: u64) {
         let mut rng = fastrand::Rng::with_seed(seed);
@@ -284,5 +280,23 @@ mod tests {
             window.push(sequence * 4, sequence);
         }
         assert_eq!(window.heap_bytes(), 0);
+    }
+
+    #[test]
+    fn a_window_is_read_as_it_was_written() {
+        for seed in 0..200 {
+            let (mut rng, mut window) = (fastrand::Rng::with_seed(seed), DedupWindow::default());
+            let (mut seq, mut sequence) = (0, 1);
+            for _ in 0..rng.usize(1..80) {
+                let steps = ([1, 3, 900, 1 << 40][rng.usize(..4)], [1, 2, 70_000][rng.usize(..3)]);
+                for _ in 0..[1, 2, 300][rng.usize(..3)] {
+                    window.push(seq, sequence);
+                    (seq, sequence) = (seq + steps.0, sequence + steps.1);
+                }
+            }
+            assert_eq!(decode(&encode(&window)).as_ref(), Some(&window), "seed {seed}");
+            window.shorten(2);
+            assert_eq!(decode(&encode(&window)), Some(window), "seed {seed}");
+        }
     }
 }

@@ -16,20 +16,14 @@ const PRODUCER_WEIGHT: usize = 12;
 const WEIGHT_MAX: usize = 4 << 20;
 
 /// The refused seqs that one connection has yet to send again, by producer and by where they go.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Fence<K> {
     refused: HashMap<(K, u64), VecDeque<u64>, foldhash::fast::RandomState>,
     weight: usize,
     overflowed: bool,
 }
 
-impl<K> Default for Fence<K> {
-    fn default() -> Self {
-        Self { refused: HashMap::default(), weight: 0, overflowed: false }
-    }
-}
-
-impl<K: Eq + Hash> Fence<K> {
+impl<K: Default + Eq + Hash> Fence<K> {
     /// Whether it lets everything through.
     pub fn is_open(&self) -> bool {
         self.weight == 0 && !self.overflowed

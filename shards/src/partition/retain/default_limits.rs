@@ -24,11 +24,7 @@ pub fn report(topic: TopicId, state: &ShardState, out: &mut Outgoing) {
 
 /// The same for every topic. A failover or a busy catalog can lose a report.
 pub fn report_all(state: &ShardState, out: &mut Outgoing) {
-    for (&topic, known) in &state.topics {
-        if known.limits.default_age == DefaultAge::Limit {
-            report(topic, state, out);
-        }
-    }
+    state.topics.keys().for_each(|topic| report(*topic, state, out));
 }
 
 /// Whether the topic is still Kafka's alone, as far as this shard can tell.

@@ -70,18 +70,12 @@ pub fn expiries(
         let Some(age_ms) = known.rules.max_age_ms else { continue };
         for partition in state.partitions_of(known.topic) {
             let stored = &state.partitions[&partition];
-            let floor = stored
-                .groups
-                .get(&group)
-                .map(|ack_state| ack_state.floor)
-                .filter(|floor| *floor < stored.last);
-            aging.extend(floor.map(|floor| {
-                (
-                    CursorKey { partition, group },
-                    floor,
-                    Pieces::of(partition, state, log).before(before(now, age_ms), now.unix_us),
-                )
-            }));
+            let floor = stored.groups.get(&group).map(|ack_state| ack_state.floor);
+            if let Some(floor) = floor.filter(|floor| *floor < stored.last) {
+                let old =
+                    Pieces::of(partition, state, log).before(before(now, age_ms), now.unix_us);
+                aging.push((CursorKey { partition, group }, floor, old));
+            }
         }
     }
     (!limited.is_empty() || !aging.is_empty()).then_some(async move {

@@ -47,7 +47,8 @@ impl Scrub {
             let rest_ms = ((now.ms() - self.started_ms) * REST).clamp(5000, 3_600_000);
             let first_pass = self.started_ms == 0;
             if first_pass || *self.rest_until_ms.get_or_insert(now.ms() + rest_ms) <= now.ms() {
-                self.todo = log.ranges().into_iter().rev().filter(|r| r.first <= r.last).collect();
+                self.todo =
+                    log.ranges().into_iter().rev().filter(|held| held.count() > 0).collect();
                 (self.started_ms, self.rest_until_ms) = (now.ms().max(1), None);
             }
         }

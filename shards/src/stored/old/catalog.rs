@@ -50,17 +50,8 @@ pub fn catalog_state(bytes: &[u8]) -> Option<Catalog> {
         let (limits, groups) =
             (settings.limits(id, limits), groups.into_iter().map(group).collect());
         let (properties, group_properties) = properties.remove(&id).unwrap_or_default();
-        (
-            id,
-            state::Topic {
-                limits,
-                properties,
-                groups,
-                group_properties,
-                sources: id.is_dlq().into(),
-                ..state::Topic::new(route, created_epoch)
-            },
-        )
+        let (sources, new) = (id.is_dlq().into(), state::Topic::new(route, created_epoch));
+        (id, state::Topic { limits, properties, groups, group_properties, sources, ..new })
     });
     // Nobody knows who has used these topics, so none goes with its queue, and each group goes to
     // the principal that uses it next.

@@ -89,23 +89,21 @@ fn limits(head: Limits, tail: LimitsTail) -> TopicLimits {
 }
 
 pub fn rules(head: Rules, tail: RulesTail) -> GroupRules {
-    let Rules { lease_ms, max_attempts, backoff_ms, ordered, paused } = head;
-    let RulesTail { shared, max_backoff_ms, kafka, max_age_ms, letters_to } = tail;
-    let kind = match (kafka, shared) {
+    let kind = match (tail.kafka, tail.shared) {
         (true, _) => GroupKind::Kafka,
         (false, true) => GroupKind::Shared,
         (false, false) => GroupKind::Assigned,
     };
     GroupRules {
         kind,
-        lease_ms,
-        max_attempts,
-        backoff_ms,
-        ordered,
-        paused,
-        max_backoff_ms,
-        max_age_ms,
-        letters_to,
+        lease_ms: head.lease_ms,
+        max_attempts: head.max_attempts,
+        backoff_ms: head.backoff_ms,
+        ordered: head.ordered,
+        paused: head.paused,
+        max_backoff_ms: tail.max_backoff_ms,
+        max_age_ms: tail.max_age_ms,
+        letters_to: tail.letters_to,
     }
 }
 

@@ -14,7 +14,7 @@ use crate::model::{BucketId, GroupId, PartitionId, TopicId};
 use crate::partition::Ranges;
 use crate::partition::compact::Layers;
 use crate::partition::dedup::{DedupIds, ProducerState};
-use crate::partition::deliver::{CommittedOffset, Tries};
+use crate::partition::deliver::{self, CommittedOffset, Tries};
 use crate::partition::schedule::{Bucket, Purge, Schedule};
 use crate::replication::Configuration;
 use crate::reports::Counters;
@@ -111,7 +111,7 @@ impl Tail {
             },
             drops_unread: true,
             // That is the only trace of who wrote it.
-            has_native: !producers.windows().is_empty() || self.scheduling.contains_key(&id),
+            has_native: producers.footprint().windows > 0 || self.scheduling.contains_key(&id),
             producers,
             scheduling: self.scheduling.remove(&id).map(Into::into).unwrap_or_default(),
             producer_states,
@@ -126,12 +126,8 @@ impl Tail {
         }
     }
 
-    fn ack_state(
-        &mut self,
-        cursor: CursorKey,
-        head: AckState,
-    ) -> crate::partition::deliver::AckState {
-        crate::partition::deliver::AckState {
+    fn ack_state(&mut self, cursor: CursorKey, head: AckState) -> deliver::AckState {
+        deliver::AckState {
             start: head.start,
             floor: head.floor,
             settled: head.settled,

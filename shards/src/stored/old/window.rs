@@ -23,9 +23,7 @@ pub struct Producers(Vec<(u64, Window)>);
 
 impl From<Producers> for crate::partition::dedup::Producers {
     fn from(Producers(windows): Producers) -> Self {
-        Self::new(
-            windows.into_iter().map(|(producer, Window(window))| (producer, window)).collect(),
-        )
+        Self::new(windows.into_iter().map(|(producer, window)| (producer, window.0)).collect())
     }
 }
 
