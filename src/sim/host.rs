@@ -16,9 +16,9 @@ use mortarmq_shards::sim::{Node, policy};
 use tokio::sync::watch;
 
 use crate::auth::{Tokens, digest};
+use crate::listener::session::buffers::SCRATCH_BYTES;
 use crate::listener::session::context::Context;
 use crate::listener::session::outbox::{ListingRequest, Outgoing};
-use crate::listener::session::read_buffer::SCRATCH_BYTES;
 use crate::listener::session::traits::Session;
 use crate::listener::{Shared, sample_shared};
 
@@ -113,7 +113,7 @@ impl Host {
         self.last_key += 1;
         let (id, wire) = (ConnectionId::new(0, self.last_key), Rc::<RefCell<Wire>>::default());
         let connection = Accepted {
-            session: Box::new(S::new(id, String::new(), self.context.now_ms)),
+            session: Box::new(S::new(id, String::new(), &self.context)),
             id,
             wire: wire.clone(),
             mailbox: Vec::new(),

@@ -3,6 +3,8 @@
 use bytes::BufMut;
 use mortarmq_shards::content::kafka::{put_varint, take_varint};
 
+use super::fault::Outcome;
+
 /// The most array elements in one request. Each takes more memory than it does on the wire.
 const ELEMENTS_MAX: usize = 262_144;
 
@@ -150,11 +152,29 @@ pub type ByTopic<'a, T> = Vec<(&'a str, Vec<(i32, T)>)>;
 /// Like [`ByTopic`], with owned names so that it can outlive the request.
 pub type ByName<T> = Vec<(String, Vec<(i32, T)>)>;
 
-/// Writes one response.
+/// What every partition of every topic has.
+pub fn partitions<N, T>(topics: &[(N, Vec<(i32, T)>)]) -> impl Iterator<Item = &T> {
+    topics.iter().flat_map(|(_, partitions)| partitions).map(|(_, fields)| fields)
+}
+
+/// Replaces what each partition has, given its topic's name and its number.
+pub fn map_partitions<'a, T, U>(
+    topics: ByTopic<'a, T>,
+    mut map: impl FnMut(&'a str, i32, T) -> U,
+) -> ByTopic<'a, U> {
+    let map_topic = |(name, partitions): (_, Vec<_>)| {
+        let each = |(number, fields)| (number, map(name, number, fields));
+        (name, partitions.into_iter().map(each).collect())
+    };
+    topics.into_iter().map(map_topic).collect()
+}
+
+/// Writes one response. The default writes bare fields, in their classic forms.
+#[derive(Default)]
 pub struct Writer {
     pub version: i16,
     is_flexible: bool,
-    out: Vec<u8>,
+    pub out: Vec<u8>,
     start: usize,
     /// Whether the struct that is being written has its tagged fields already.
     is_tagged: bool,
@@ -205,11 +225,8 @@ impl Writer {
         // A varint may be longer than it needs to be.
         let padded = [0, 7, 14, 21]
             .map(|shift| ((length + 1) >> shift) as u8 & 0x7f | u8::from(shift < 21) << 7);
-        self.out[start - 4..start].copy_from_slice(&if self.is_flexible {
-            padded
-        } else {
-            (length as u32).to_be_bytes()
-        });
+        let prefix = if self.is_flexible { padded } else { (length as u32).to_be_bytes() };
+        self.out[start - 4..start].copy_from_slice(&prefix);
         length
     }
 
@@ -222,6 +239,14 @@ impl Writer {
 
     pub fn string(&mut self, text: &str) -> &mut Self {
         self.nullable_string(Some(text))
+    }
+
+    pub fn code<T>(&mut self, outcome: &Outcome<T>) -> &mut Self {
+        self.i16(outcome.as_ref().map_or_else(|fault| fault.code as i16, |_| 0))
+    }
+
+    pub fn reason<T>(&mut self, outcome: &Outcome<T>) -> &mut Self {
+        self.nullable_string(outcome.as_ref().err().and_then(|fault| fault.reason.as_deref()))
     }
 
     pub fn empty_array(&mut self) -> &mut Self {

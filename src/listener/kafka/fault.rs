@@ -4,7 +4,6 @@ use mortarmq_shards::content::kafka::BadBatch;
 use mortarmq_shards::groups::messages::GroupError;
 use mortarmq_shards::model::{Limit, RequestError};
 
-use super::codec::Writer;
 use crate::auth::Denied;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,6 +94,16 @@ impl Fault {
         Code::InvalidTopic.because(
             "a topic's name has 1 to 249 ASCII letters, digits, `.`, `_` and `-`, and is not `.` or `..`",
         )
+    }
+
+    /// For `__consumer_offsets`. Every client gives this code to its user, and would retry most
+    /// others in silence.
+    pub fn unreadable() -> Self {
+        Code::TopicAuthorizationFailed.because("commits are not kept in a topic; use OffsetFetch")
+    }
+
+    pub fn unchangeable() -> Self {
+        Code::InvalidTopic.because("an internal topic cannot be written, changed or deleted")
     }
 
     /// For a request about a partition. A write whose outcome is unknown gets a code that clients
@@ -189,15 +198,5 @@ impl From<GroupError> for Fault {
             GroupError::Full => Code::GroupMaxSizeReached,
             GroupError::NotEmpty => Code::NonEmptyGroup,
         })
-    }
-}
-
-impl Writer {
-    pub fn code<T>(&mut self, outcome: &Outcome<T>) -> &mut Self {
-        self.i16(outcome.as_ref().map_or_else(|fault| fault.code as i16, |_| 0))
-    }
-
-    pub fn reason<T>(&mut self, outcome: &Outcome<T>) -> &mut Self {
-        self.nullable_string(outcome.as_ref().err().and_then(|fault| fault.reason.as_deref()))
     }
 }

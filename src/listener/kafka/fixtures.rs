@@ -14,7 +14,7 @@ pub fn exchange(key: i16, version: i16, body: &[u8]) -> (Vec<u8>, bool) {
     let (context, id) = (&mut context(), ConnectionId::new(0, 1));
     let request =
         [&key.to_be_bytes()[..], &version.to_be_bytes(), &[0, 0, 0, 7, 0, 0], body].concat();
-    let mut session = KafkaSession::new(id, String::new(), 0);
+    let mut session = KafkaSession::new(id, String::new(), context);
     session.handle_bytes(
         &[&(request.len() as u32).to_be_bytes(), &request[..]].concat(),
         0,

@@ -10,7 +10,7 @@ mod epochs;
 pub mod fault;
 #[cfg(any(test, fuzzing))]
 pub mod fixtures;
-mod port;
+mod partitions;
 mod produce;
 mod receipts;
 pub mod request;
@@ -19,10 +19,8 @@ mod session;
 #[cfg(test)]
 mod tests;
 
-use mortarmq_shards::runtime::BoxedStream;
-
 use self::session::KafkaSession;
-use super::session::traits::{Protocol, Transport};
+use super::session::traits::Protocol;
 
 /// Kafka's protocol over TCP or TLS.
 pub struct Kafka;
@@ -31,10 +29,4 @@ impl Protocol for Kafka {
     type Session = KafkaSession;
 
     const NAME: &str = "kafka";
-
-    const HAS_HANDSHAKE: bool = false;
-
-    async fn handshake(&self, stream: BoxedStream) -> Option<Transport> {
-        Some(Transport { stream, framing: None })
-    }
 }

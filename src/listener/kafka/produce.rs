@@ -9,16 +9,19 @@ use mortarmq_shards::model::{Origin, RequestError, ShardId};
 use mortarmq_shards::partition::publish::{Op, Publish, Requests};
 
 use super::apis::message_max_bytes;
-use super::codec::{ByName, ByTopic, Parsed, Reader};
+use super::codec::{ByName, ByTopic, Parsed, Reader, partitions};
 use super::fault::{Code, Fault, Outcome};
-use super::port::{Found, Port};
+use super::partitions::{Found, location};
+use super::request::Header;
 use crate::auth::Grant;
 use crate::listener::session::keys::{self, Sample};
+use crate::listener::session::port::Port;
 
 /// An error names at most this many of a batch's records.
 const NAMED_RECORDS_MAX: usize = 100;
 
 pub struct Produce<'a> {
+    header: Header,
     acks: i16,
     /// An error here applies to every partition of the request.
     validity: Outcome,
@@ -27,18 +30,23 @@ pub struct Produce<'a> {
 
 /// A request whose batches are ready for their shards.
 pub struct Checked {
+    pub header: Header,
     pub is_answered: bool,
     /// An idempotent batch was refused that its producer will send again, and no shard knows of it.
     pub leaves_gap: bool,
-    /// The shard that each partition's batch goes to.
-    pub topics: ByName<Outcome<ShardId>>,
+    pub topics: ByName<Outcome<Receipt>>,
     pub by_shard: Vec<(ShardId, Requests)>,
-    /// `Some` if the controller must not be asked. It becomes `true` once a batch needs to ask.
-    needs_controller: Option<bool>,
+}
+
+/// What has become of a partition's batch.
+pub enum Receipt {
+    Awaited(ShardId),
+    /// The first offset, and the partition's start.
+    Stored(i64, i64),
 }
 
 impl<'a> Produce<'a> {
-    pub fn read(r: &mut Reader<'a>) -> Parsed<Self> {
+    pub fn read(header: Header, r: &mut Reader<'a>) -> Parsed<Self> {
         let is_transactional = r.since(3, Reader::nullable_string).flatten().is_some();
         let (acks, _timeout_ms, topics) = (r.i16(), r.i32(), r.topics(Reader::bytes));
         r.finish()?;
@@ -48,65 +56,53 @@ impl<'a> Produce<'a> {
             -1..=1 => Ok(()),
             _ => Err(Code::InvalidRequiredAcks.into()),
         };
-        Ok(Self { acks, validity, topics })
+        Ok(Self { header, acks, validity, topics })
     }
 
     /// As [`Produce::check`], unless that would have to wait.
     pub fn check_at_once(self, port: &Port) -> Option<Checked> {
-        let is_quick = self.topics.iter().all(|(_, partitions)| {
-            partitions.iter().all(|(_, bytes)| !RecordBatch::is_compressed(bytes))
-        });
-        let checked = is_quick.then(|| self.check_batches(port, false).now_or_never())??;
-        (checked.needs_controller == Some(false)).then_some(checked)
+        let is_quick = !partitions(&self.topics).any(|bytes| RecordBatch::is_compressed(bytes));
+        is_quick.then(|| self.check(port, false).now_or_never())?
     }
 
-    pub async fn check(self, port: &Port) -> Checked {
-        self.check_batches(port, true).await
-    }
-
-    async fn check_batches(self, port: &Port, may_ask: bool) -> Checked {
-        let found = port.find().await;
+    /// Unless it `may_ask` the controller, it never ends if a batch needs that.
+    pub async fn check(self, port: &Port, may_ask: bool) -> Checked {
+        let found = Found::of(port).await;
         let mut checked = Checked {
+            header: self.header,
             is_answered: self.acks != 0,
             leaves_gap: false,
             topics: Vec::new(),
             by_shard: Vec::new(),
-            needs_controller: (!may_ask).then_some(false),
         };
         for (name, partitions) in self.topics {
-            let mut shards = Vec::with_capacity(partitions.len());
+            let mut receipts = Vec::with_capacity(partitions.len());
             for (number, bytes) in partitions {
                 let added = match &self.validity {
-                    Ok(()) => checked.add((name, number), bytes, &found, port).await,
+                    Ok(()) => checked.add((name, number), bytes, &found, port, may_ask).await,
                     Err(fault) => Err(fault.clone()),
                 };
                 checked.leaves_gap |= added.as_ref().is_err_and(|fault| fault.code.is_retried())
                     && RecordBatch::parse(bytes).is_ok_and(|batch| batch.producer().is_some());
-                shards.push((number, added));
+                receipts.push((number, added));
             }
-            checked.topics.push((name.to_owned(), shards));
+            checked.topics.push((name.to_owned(), receipts));
         }
         checked
     }
 }
 
 impl Checked {
-    /// Fails if the request has to be checked again by a task that can wait.
-    fn allow_asking(&mut self) -> Outcome {
-        let Some(needs_controller) = &mut self.needs_controller else { return Ok(()) };
-        *needs_controller = true;
-        Err(Fault::of_partition(RequestError::Busy))
-    }
-
     async fn add(
         &mut self,
         (name, number): (&str, i32),
         bytes: &[u8],
         found: &Found,
         port: &Port,
-    ) -> Outcome<ShardId> {
-        let (shard, partition) = found.locate(name, number, Grant::Publish)?;
+        may_ask: bool,
+    ) -> Outcome<Receipt> {
         let topic = found.topic(name, Grant::Publish)?;
+        let (shard, partition) = location(&topic.route, number)?;
         let (max_bytes, is_compacted) = (message_max_bytes(topic), topic.limits.cleanup.compacts());
         if bytes.len() > max_bytes {
             let reason = format!("the batch is over the topic's max.message.bytes of {max_bytes}");
@@ -121,45 +117,38 @@ impl Checked {
                 (0..).zip(batch.records(&plain)).filter(|(_, record)| record.key.is_none());
             let records: Vec<_> = keyless.map(|(at, _)| at).take(NAMED_RECORDS_MAX).collect();
             if !records.is_empty() {
-                return Err(Fault {
-                    records,
-                    ..Code::InvalidRecord.because(RequestError::KeyMissing)
-                });
+                let fault = Code::InvalidRecord.because(RequestError::KeyMissing);
+                return Err(Fault { records, ..fault });
             }
         }
         let keys = || batch.records(&plain).filter_map(|record| record.key);
         let mut checked = keys::check(topic, partition.number(), &sample, keys);
+        if !may_ask && (checked.is_err() || !topic.stands_alone) {
+            return std::future::pending().await;
+        }
         let misplaced = loop {
-            match checked {
+            let decided = match checked {
                 Ok(misplaced) => break misplaced,
-                Err(event) => {
-                    self.allow_asking()?;
-                    keys::decide_for_snapshot(port, &topic.route, event)
-                        .await
-                        .map_err(Fault::of_partition)?;
-                    let found = port.find().await;
-                    let topic = found.topic(name, Grant::Publish)?;
-                    checked = keys::check(topic, partition.number(), &sample, keys);
-                }
-            }
+                Err(event) => keys::decide_for_snapshot(port, &topic.route, event).await,
+            };
+            decided.map_err(Fault::of_partition)?;
+            let found = Found::of(port).await;
+            checked =
+                keys::check(found.topic(name, Grant::Publish)?, partition.number(), &sample, keys);
         };
         drop(plain);
         // From its first write, a dead-letter topic stands alone, and so outlives its source.
         if !topic.stands_alone {
-            self.allow_asking()?;
-            port.ask(AdminRequest::KeepDlq(partition.topic()))
-                .await
-                .map_err(Fault::of_partition)?;
+            let keep = AdminRequest::KeepDlq(partition.topic());
+            port.ask(keep).await.map_err(Fault::of_partition)?;
         }
         if batch.plain().is_none() {
             futures_lite::future::yield_now().await;
         }
 
         let at = self.by_shard.iter().position(|(other, _)| *other == shard).unwrap_or_else(|| {
-            self.by_shard.push((
-                shard,
-                Requests { connection: port.id, ops: Vec::new(), contents: Vec::new() },
-            ));
+            let empty = Requests { connection: port.id, ops: Vec::new(), contents: Vec::new() };
+            self.by_shard.push((shard, empty));
             self.by_shard.len() - 1
         });
         let Requests { ops, contents, .. } = &mut self.by_shard[at].1;
@@ -172,7 +161,7 @@ impl Checked {
             0 => Op::Records(publish),
             _ => Op::MisplacedRecords(publish, misplaced),
         });
-        Ok(shard)
+        Ok(Receipt::Awaited(shard))
     }
 }
 

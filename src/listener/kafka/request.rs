@@ -74,11 +74,8 @@ impl Header {
         r.is_flexible = r.version >= *flexible;
         r.tags();
         r.check()?;
-        Ok((
-            Self { api: *api, version: r.version, correlation, is_flexible: r.is_flexible },
-            client_id,
-            r,
-        ))
+        let (version, is_flexible) = (r.version, r.is_flexible);
+        Ok((Self { api: *api, version, correlation, is_flexible }, client_id, r))
     }
 
     /// Starts the response at the end of `out`.

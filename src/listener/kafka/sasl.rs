@@ -1,5 +1,7 @@
 //! SASL PLAIN, with a token as the password. The user name is not looked at.
 
+use mortarmq_shards::model::ConnectionId;
+
 use super::codec::{Parsed, Reader, Writer};
 use super::fault::{Code, Outcome};
 use crate::listener::session::context::Context;
@@ -30,25 +32,17 @@ impl Sasl {
         Ok(())
     }
 
-    pub fn authenticate(
+    pub fn log_in(
         &mut self,
-        r: &mut Reader<'_>,
-        w: &mut Writer,
+        credentials: &[u8],
+        id: ConnectionId,
         context: &Context,
-    ) -> Parsed<Option<Login>> {
-        let credentials = r.bytes();
-        r.finish()?;
-        let login = self.log_in(credentials, context);
-        w.code(&login).reason(&login).bytes(&[]).since(1, |w| w.i64(0));
-        Ok(login.ok())
-    }
-
-    pub fn log_in(&mut self, credentials: &[u8], context: &Context) -> Outcome<Login> {
+    ) -> Outcome<Login> {
         if std::mem::replace(self, Self::Failed) == Self::Unused {
             return Err(Code::IllegalSaslState.because("send SaslHandshake first"));
         }
         let secret = credentials.splitn(3, |byte| *byte == 0).nth(2).unwrap_or_default();
-        let login = Login::with_secret(secret, false, context);
+        let login = Login::new(secret, id, context);
         let login = login.map_err(|(_, reason)| Code::SaslAuthenticationFailed.because(reason))?;
         *self = Self::Unused;
         Ok(login)

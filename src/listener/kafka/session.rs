@@ -1,32 +1,30 @@
 //! One Kafka client's connection: splits its input into requests, and runs them in order.
 
-use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::LocalBoxFuture;
 use mortarmq_shards::messages::ToConnection;
 use mortarmq_shards::model::{ConnectionId, RequestError};
 use mortarmq_shards::partition::publish::Outcome;
 
 use super::apis;
 use super::codec::{Malformed, Parsed};
-use super::port::Port;
 use super::produce::{Checked, Produce};
 use super::receipts::Receipts;
 use super::request::{Api, Header, api_versions};
 use super::sasl::Sasl;
 use crate::listener::session::budget::Account;
+use crate::listener::session::buffers::{ReadBuffer, WriteBuffer};
 use crate::listener::session::context::Context;
 use crate::listener::session::login::Login;
-use crate::listener::session::read_buffer::ReadBuffer;
-use crate::listener::session::timeouts::{IDLE_MS, LINGER};
+use crate::listener::session::port::Port;
+use crate::listener::session::timeouts::{IDLE_MS, LINGER, LOGIN_MS};
 use crate::listener::session::traits::Session;
-use crate::listener::session::write_buffer::WriteBuffer;
 
 const REQUEST_MAX_BYTES: usize = 32 << 20;
-const REQUEST_MAX_BYTES_BEFORE_LOGIN: usize = 4 << 10;
-const LOGIN_MS: u64 = 10_000;
+const MAX_BYTES_BEFORE_LOGIN: usize = 4 << 10;
 /// Kafka's clients close a connection themselves after nine minutes of silence.
 const SILENT_MS: u64 = 600_000;
 /// The next request waits while this much output is unsent.
@@ -37,22 +35,19 @@ const READ_AHEAD_BYTES: usize = 64 << 10;
 
 enum Handled {
     Response(Vec<u8>),
-    Checked(Header, Checked),
+    Checked(Checked),
 }
 
 /// The request that is being worked on.
 struct InProgress {
-    work: Pin<Box<dyn Future<Output = Parsed<Handled>>>>,
+    work: LocalBoxFuture<'static, Parsed<Handled>>,
     /// Whether it is a Produce, which must finish even if its client has gone.
     writes: bool,
     bytes: usize,
 }
 
 pub struct KafkaSession {
-    id: ConnectionId,
-    address: String,
-    /// Made at the first event.
-    port: Option<Rc<Port>>,
+    port: Rc<Port>,
     login: Option<Login>,
     sasl: Sasl,
     input: ReadBuffer,
@@ -70,55 +65,37 @@ pub struct KafkaSession {
 }
 
 impl KafkaSession {
-    fn port(&mut self, context: &Context) -> Rc<Port> {
-        if self.port.is_none() {
-            self.port =
-                Some(Rc::new(Port::new(self.id, std::mem::take(&mut self.address), context)));
-            if context.shared.tokens.is_none() {
-                self.log_in(Login::with_secret(&[], false, context).ok(), context);
-            }
+    fn log_in(&mut self, login: Option<Login>) {
+        if let Some(login) = login {
+            self.port.token.replace(self.login.insert(login).token().clone());
         }
-        let port = self.port.clone().expect("it was just made");
-        port.follow(context);
-        port
     }
 
-    fn log_in(&mut self, login: Option<Login>, context: &Context) {
-        if let Some((login, port)) = login.zip(self.port.as_ref()) {
-            context.shared.connections.identify(self.id, login.token().name());
-            port.token.replace(login.token().clone());
-            self.login = Some(login);
-        }
+    /// One of the limits, or the far smaller one that holds until the client has shown a token.
+    fn limit(&self, bytes: usize) -> usize {
+        if self.login.is_some() { bytes } else { MAX_BYTES_BEFORE_LOGIN }
     }
 
     fn close(&mut self, reason: &str) {
         if !std::mem::replace(&mut self.is_closing, true) {
-            tracing::debug!(
-                client = self.port.as_ref().map(|port| &port.address),
-                "closing a Kafka connection: {reason}"
-            );
+            tracing::debug!(client = self.port.address, "closing a Kafka connection: {reason}");
         }
         (self.task, self.is_held) = (None, false);
     }
 
     /// Returns how many bytes it has used.
     fn parse(&mut self, bytes: &[u8], context: &mut Context) -> usize {
-        let (port, mut rest) = (self.port(context), bytes);
+        let mut rest = bytes;
+        self.port.follow(context);
         self.is_held = false;
         while let Some((length, after)) = rest.split_first_chunk().filter(|_| !self.is_closing) {
             let length = u32::from_be_bytes(*length) as usize;
-            if length
-                > if self.login.is_some() {
-                    REQUEST_MAX_BYTES
-                } else {
-                    REQUEST_MAX_BYTES_BEFORE_LOGIN
-                }
-            {
+            if length > self.limit(REQUEST_MAX_BYTES) {
                 self.close("the request is too large, or is not Kafka's");
                 break;
             }
             let Some((frame, after)) = after.split_at_checked(length) else { break };
-            match self.begin(frame, &port, context) {
+            match self.begin(frame, context) {
                 Ok(true) => rest = after,
                 Ok(false) => {
                     self.is_held = true;
@@ -136,18 +113,14 @@ impl KafkaSession {
     }
 
     /// Returns `false`, having done nothing, if the request has to wait.
-    fn begin(&mut self, frame: &[u8], port: &Rc<Port>, context: &Context) -> Parsed<bool> {
-        let unsent_max_bytes =
-            if self.login.is_some() { UNSENT_MAX_BYTES } else { REQUEST_MAX_BYTES_BEFORE_LOGIN };
-        if self.task.is_some()
-            || self.receipts.is_full()
-            || self.output.unsent().len() >= unsent_max_bytes
-        {
+    fn begin(&mut self, frame: &[u8], context: &Context) -> Parsed<bool> {
+        let is_backed_up = self.output.unsent().len() >= self.limit(UNSENT_MAX_BYTES);
+        if self.task.is_some() || self.receipts.is_full() || is_backed_up {
             return Ok(false);
         } else if self.sasl == Sasl::AwaitsBare {
-            let login = self.sasl.log_in(frame, context).ok();
+            let login = self.sasl.log_in(frame, self.port.id, context).ok();
             self.output.end().extend(login.iter().flat_map(|_| [0; 4]));
-            self.log_in(login, context);
+            self.log_in(login);
             return Ok(true);
         }
         let (header, _, mut r) = Header::read(frame)?;
@@ -157,9 +130,9 @@ impl KafkaSession {
                     return Ok(false);
                 }
                 login.published();
-                match Produce::read(&mut r)?.check_at_once(port) {
-                    Some(checked) => self.send(header, checked, port),
-                    None => self.spawn(frame, true, port),
+                match Produce::read(header, &mut r)?.check_at_once(&self.port) {
+                    Some(checked) => self.send(checked),
+                    None => self.spawn(frame, true),
                 }
             }
             _ if !self.receipts.is_empty() => return Ok(false),
@@ -168,14 +141,17 @@ impl KafkaSession {
                 match header.api {
                     Api::SaslHandshake => self.sasl.handshake(&mut r, &mut w)?,
                     Api::SaslAuthenticate => {
-                        let login = self.sasl.authenticate(&mut r, &mut w, context)?;
-                        self.log_in(login, context);
+                        let credentials = r.bytes();
+                        r.finish()?;
+                        let login = self.sasl.log_in(credentials, self.port.id, context);
+                        w.code(&login).reason(&login).bytes(&[]).since(1, |w| w.i64(0));
+                        self.log_in(login.ok());
                     }
                     _ => api_versions(&mut w),
                 }
-                self.output.end().extend(w.finish());
+                self.output.append(w.finish());
             }
-            (_, Some(_)) => self.spawn(frame, false, port),
+            (_, Some(_)) => self.spawn(frame, false),
             (_, None) => return Err(Malformed),
         }
         Ok(true)
@@ -183,19 +159,21 @@ impl KafkaSession {
 
     /// A producer that reconnects sends its batches again in order, so none overtakes a refused
     /// one.
-    fn send(&mut self, header: Header, checked: Checked, port: &Port) {
+    fn send(&mut self, checked: Checked) {
         if checked.leaves_gap {
             self.close("an idempotent batch found no partition");
         }
-        self.receipts.send(header, checked, port);
+        self.receipts.send(checked, &self.port);
     }
 
-    fn spawn(&mut self, frame: &[u8], writes: bool, port: &Rc<Port>) {
-        let (bytes, frame, port) = (2 * frame.len(), frame.to_vec(), port.clone());
+    fn spawn(&mut self, frame: &[u8], writes: bool) {
+        let (bytes, frame, port) = (2 * frame.len(), frame.to_vec(), self.port.clone());
         let work = Box::pin(async move {
             let (header, client_id, mut r) = Header::read(&frame)?;
             if writes {
-                return Ok(Handled::Checked(header, Produce::read(&mut r)?.check(&port).await));
+                return Ok(Handled::Checked(
+                    Produce::read(header, &mut r)?.check(&port, true).await,
+                ));
             }
             let mut w = header.respond(Vec::new());
             apis::serve(header.api, client_id, &port, &mut r, &mut w).await?;
@@ -205,20 +183,16 @@ impl KafkaSession {
     }
 
     /// Polls the task until it has to wait, and returns whether it has ended.
-    fn run_task(&mut self, port: &Port, context: &mut Context) -> bool {
-        let Some(task) = &mut self.task else { return false };
-        let Some(done) = port.run(task.work.as_mut(), &mut context.budget, &mut self.account)
-        else {
+    fn run_task(&mut self, context: &mut Context) -> bool {
+        let Some(InProgress { work, .. }) = &mut self.task else { return false };
+        let Some(done) = self.port.run(work.as_mut(), &mut self.account, context) else {
             return false;
         };
         self.task = None;
-        port.held_bytes.set(0);
+        self.port.held_bytes.set(0);
         match done {
-            Ok(Handled::Response(response)) if self.output.end().is_empty() => {
-                *self.output.end() = response
-            }
-            Ok(Handled::Response(response)) => self.output.end().extend(response),
-            Ok(Handled::Checked(header, checked)) => self.send(header, checked, port),
+            Ok(Handled::Response(response)) => self.output.append(response),
+            Ok(Handled::Checked(checked)) => self.send(checked),
             Err(Malformed) => self.close("the request is malformed"),
         }
         true
@@ -248,11 +222,9 @@ impl KafkaSession {
 }
 
 impl Session for KafkaSession {
-    fn new(id: ConnectionId, address: String, now_ms: u64) -> Self {
-        Self {
-            id,
-            address,
-            port: None,
+    fn new(id: ConnectionId, address: String, context: &Context) -> Self {
+        let mut session = Self {
+            port: Rc::new(Port::new(id, address, context)),
             login: None,
             sasl: Sasl::default(),
             input: ReadBuffer::default(),
@@ -260,13 +232,16 @@ impl Session for KafkaSession {
             account: Account::new(id),
             receipts: Receipts::default(),
             task: None,
-
             is_held: false,
             is_paused: false,
             is_closing: false,
-            opened_ms: now_ms,
-            active_ms: now_ms,
+            opened_ms: context.now_ms,
+            active_ms: context.now_ms,
+        };
+        if context.shared.tokens.is_none() {
+            session.log_in(Login::new(&[], id, context).ok());
         }
+        session
     }
 
     /// Empty, because a Kafka broker can send nothing before the client's first request.
@@ -274,7 +249,7 @@ impl Session for KafkaSession {
         Vec::new()
     }
 
-    fn handle_message(&mut self, message: ToConnection, context: &mut Context) {
+    fn handle_message(&mut self, message: ToConnection, _: &mut Context) {
         match message {
             ToConnection::Answers { shard, outcomes } => {
                 // The batch that the fence waits for may have gone to another leader, and never
@@ -286,7 +261,7 @@ impl Session for KafkaSession {
                 }
                 self.receipts.receive(shard, outcomes);
             }
-            message => self.port(context).receive(message),
+            message => self.port.receive(message),
         }
     }
 
@@ -295,13 +270,12 @@ impl Session for KafkaSession {
     }
 
     fn advance(&mut self, context: &mut Context) {
-        let port = self.port(context);
         if self.waits_for_broker() {
             self.active_ms = context.now_ms;
         }
         match self.login.as_mut().map(|login| (login.follow_reload(context), login.token())) {
-            Some((Ok(()), token)) if !Arc::ptr_eq(token, &port.token.borrow()) => {
-                _ = port.token.replace(token.clone())
+            Some((Ok(()), token)) if !Arc::ptr_eq(token, &self.port.token.borrow()) => {
+                _ = self.port.token.replace(token.clone())
             }
             Some((Err(_), _)) => self.close("its token was revoked or narrowed"),
             _ => {}
@@ -314,7 +288,7 @@ impl Session for KafkaSession {
                 input.resume(|bytes| self.parse(bytes, context));
                 self.input = input;
             }
-            if !self.run_task(&port, context) {
+            if !self.run_task(context) {
                 break;
             }
         }
@@ -323,16 +297,16 @@ impl Session for KafkaSession {
         if self.input.has_ended() && !self.is_held && self.task.is_none() {
             self.close("the client has closed its side");
         }
-        port.flush(&mut context.outbox);
-        let working = self.task.as_ref().map_or(0, |task| task.bytes + port.held_bytes.get());
-        let bytes = self.input.shrink() + self.output.shrink() + self.receipts.bytes() + working;
+        self.port.flush(&mut context.outbox);
+        let working = self.task.as_ref().map_or(0, |task| task.bytes + self.port.held_bytes.get());
+        let bytes = self.input.shrink() + self.output.shrink() + self.receipts.bytes + working;
         context.budget.charge(&mut self.account, bytes);
     }
 
     fn read_limit(&mut self, context: &mut Context) -> usize {
         let (queued, unparsed) =
-            (self.receipts.bytes() + self.output.unsent().len(), self.input.unparsed_bytes());
-        let most = if self.login.is_some() { usize::MAX } else { REQUEST_MAX_BYTES_BEFORE_LOGIN };
+            (self.receipts.bytes + self.output.unsent().len(), self.input.unparsed_bytes());
+        let most = self.limit(usize::MAX);
         let is_ahead = self.is_held && unparsed >= READ_AHEAD_BYTES.min(most);
         let limit = match self.is_closing || self.input.has_ended() || is_ahead {
             true => 0,
@@ -357,10 +331,6 @@ impl Session for KafkaSession {
         self.input = input;
     }
 
-    fn handle_withheld(&mut self, _: usize, _: &mut Context) {}
-
-    fn handle_sign_of_life(&mut self, _: u64) {}
-
     fn unsent(&self) -> &[u8] {
         self.output.unsent()
     }
@@ -371,8 +341,7 @@ impl Session for KafkaSession {
     }
 
     fn due_ms(&self, now_ms: u64) -> u64 {
-        let task = self.task.as_ref().and(self.port.as_ref());
-        let task_ms = task.map(|port| port.due_ms(now_ms));
+        let task_ms = self.task.is_some().then(|| self.port.due_ms(now_ms));
         let rate_ms =
             self.login.as_ref().map(Login::publish_due_ms).filter(|due_ms| *due_ms > now_ms);
         [task_ms, rate_ms, self.account.retry_ms(now_ms)]
@@ -390,14 +359,8 @@ impl Session for KafkaSession {
         is_done || is_abandoned || now_ms >= self.deadline_ms()
     }
 
-    fn blames_client(&self) -> bool {
-        false
-    }
-
     fn end(mut self, context: &mut Context) -> Duration {
-        if let Some(port) = &self.port {
-            port.close(&mut context.outbox);
-        }
+        self.port.close(&mut context.outbox);
         context.budget.charge(&mut self.account, 0);
         LINGER
     }

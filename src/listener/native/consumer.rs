@@ -5,33 +5,30 @@ use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Included, Unbounded};
 
 use fnv::FnvHashMap;
-use mortarmq::protocol::{
-    self, Ack, DeliveryRef, ErrorCode, MemberState, Nack, NackReason, Op, Reply, Request,
-    Subscribe, Subscribed, validate_group,
-};
+use mortarmq::protocol::{self, ErrorCode, Op, Pull, Reply, Subscribe, Subscribed, validate_group};
 use mortarmq_shards::catalog::{AdminRequest, Joined};
 use mortarmq_shards::messages::{ToConnection, ToController};
-use mortarmq_shards::model::{ConnectionId, MemberId, RequestError, Route};
+use mortarmq_shards::model::{ConnectionId, MemberId, RequestError};
 use mortarmq_shards::partition::deliver::{Notice, Start};
-use mortarmq_shards::partition::publish::AckKind;
 
-use super::credit::window;
+use super::credit::{Credit, window};
 use super::notices::Notices;
 use super::pull::HeldPull;
 use super::read_pause::ReadPause;
 use super::replies::Replies;
 use super::subscription::{CREDIT_GRANT_BYTES, GrantState, PullState, Requested, Subscription};
-use crate::auth::Grant;
+use crate::auth::{Grant, Token};
 use crate::commands::Rejected;
 use crate::listener::session::budget::Account;
 use crate::listener::session::context::Context;
-use crate::listener::session::login::Login;
 use crate::listener::session::outbox::Outbox;
 
 const SUBSCRIPTIONS_MAX: usize = 4096;
 
+#[derive(Default)]
 pub struct Consumer {
-    connection: ConnectionId,
+    /// Whether the client accepts headers and timestamps in MSG.
+    pub is_extended: bool,
     subscriptions: BTreeMap<u16, Subscription>,
     /// The id of each member's subscription.
     members: FnvHashMap<MemberId, u16>,
@@ -40,9 +37,9 @@ pub struct Consumer {
     last_granter: u16,
     joining: Option<Joining>,
     /// Whether the controller has ever been sent a SUB of this connection.
-    has_subscribed: bool,
+    pub has_subscribed: bool,
     notices: Notices,
-    read_pause: ReadPause,
+    pub read_pause: ReadPause,
     /// A leader has forgotten one of its members.
     is_forgotten: bool,
 }
@@ -55,35 +52,20 @@ struct Joining {
 }
 
 impl Consumer {
-    pub fn new(connection: ConnectionId) -> Self {
-        Self {
-            connection,
-            subscriptions: BTreeMap::new(),
-            members: FnvHashMap::default(),
-            last_id: 0,
-            last_granter: 0,
-            joining: None,
-            has_subscribed: false,
-            notices: Notices::default(),
-            read_pause: ReadPause::default(),
-            is_forgotten: false,
-        }
-    }
-
     /// Checks a SUB, and returns the request that the controller must be sent.
     pub fn begin_join(
         &mut self,
         subscribe: &Subscribe<'_>,
-        route: &Route,
-        login: &Login,
+        token: &Token,
         address: &str,
-        context: &Context,
+        context: &mut Context,
     ) -> Result<AdminRequest, Rejected> {
         assert!(self.joining.is_none(), "nothing is parsed while a SUB waits");
+        let route = &context.destinations.get(subscribe.topic_id, context.now_ms)?.route;
         let group = validate_group(subscribe.group).map_err(|error| {
             Rejected::invalid(ErrorCode::INVALID_TOPIC, format!("group: {error}"))
         })?;
-        login.token().check(Grant::Consume, &route.name)?;
+        token.check(Grant::Consume, &route.name)?;
         if self.subscriptions.len() >= SUBSCRIPTIONS_MAX {
             let message = "a connection holds at most 4096 subscriptions; open another";
             return Err(Rejected::invalid(ErrorCode::QUOTA_EXCEEDED, message));
@@ -92,7 +74,7 @@ impl Consumer {
         let default_count = context.shared.credit_initial_count;
         let window = window(subscribe.credit_count, subscribe.credit_bytes, default_count);
         let options =
-            Requested { window, stream: subscribe.options.stream, extended: login.is_extended() };
+            Requested { window, stream: subscribe.options.stream, extended: self.is_extended };
         self.joining = Some(Joining { options, early_messages: Vec::new() });
         let is_latest = subscribe.start == protocol::Start::Latest;
         Ok(AdminRequest::Join {
@@ -128,58 +110,27 @@ impl Consumer {
         }));
         self.last_id = id;
         self.members.insert(joined.member, id);
-        self.subscriptions.insert(id, Subscription::new(self.connection, id, joined, options));
+        self.subscriptions.insert(id, Subscription::new(replies.connection, id, joined, options));
         debug_assert_eq!(self.members.len(), self.subscriptions.len(), "a member joins once");
         for message in early_messages {
             self.handle_message(message, replies, context);
         }
     }
 
-    /// Handles ACK, NACK, PULL, HEARTBEAT, CREDIT or CONTROL_ACK. A PULL that has to wait is
-    /// returned, and the caller replies to it later.
-    #[inline]
-    pub fn handle_request(
+    /// Returns the PULL if it has to wait. The caller then replies to it later.
+    pub fn pull(
         &mut self,
-        request: Request<'_>,
-        replies: &mut Replies,
-        context: &mut Context,
-    ) -> Option<HeldPull> {
-        let op = request.op();
-        let handled = match request {
-            Request::Ack(ack) => {
-                self.settle(op, &ack.delivery, (of_ack(&ack), None), replies, context)
-            }
-            Request::Nack(nack) => {
-                self.settle(op, &nack.delivery, (of_nack(&nack), None), replies, context)
-            }
-            Request::NackWithDetail(nack, text) => {
-                let detail = (!nack.options.release).then_some(text);
-                self.settle(op, &nack.delivery, (of_nack(&nack), detail), replies, context)
-            }
-            Request::Pull(pull) => match self.get(pull.member.subscription_id) {
-                Ok(subscription) if subscription.is_stream() => {
-                    replies.ok(Reply::Empty(op));
-                    Ok(())
-                }
-                Ok(subscription) => {
-                    subscription.begin_pull(pull.max_msgs, pull.max_bytes);
-                    let wait_ms = context.shared.poll_max_wait_ms.min(pull.wait_ms.into());
-                    let id = pull.member.subscription_id;
-                    return Some(HeldPull::new(id, wait_ms, context.now_ms));
-                }
-                Err(rejected) => Err(rejected),
-            },
-            Request::Heartbeat(heartbeat) => self.heartbeat(&heartbeat, replies, context),
-            Request::Credit(credit) => self.get(credit.subscription_id).map(|subscription| {
-                replies.ok(Reply::Credit(subscription.resize(&credit, context)));
-            }),
-            Request::ControlAck(ack) => self.control_ack(ack.notice_id, replies, context),
-            _ => unreachable!("{op:?} concerns no subscription"),
-        };
-        if let Err(rejected) = handled {
-            replies.reject(op, rejected);
+        pull: &Pull<'_>,
+        context: &Context,
+    ) -> Result<Option<HeldPull>, Rejected> {
+        let subscription_id = pull.member.subscription_id;
+        let subscription = self.get(subscription_id)?;
+        if subscription.requested.stream {
+            return Ok(None);
         }
-        None
+        subscription.begin_pull(pull.max_msgs, pull.max_bytes);
+        let wait_ms = context.shared.poll_max_wait_ms.min(pull.wait_ms.into());
+        Ok(Some(HeldPull { subscription_id, since_ms: context.now_ms, wait_ms }))
     }
 
     /// Handles a message that is addressed to a member. One for a member that has left is dropped.
@@ -209,19 +160,13 @@ impl Consumer {
             ToConnection::Ready { shard, .. } => subscription.handle_ready(shard),
             ToConnection::Called { shard, .. } => subscription.handle_called(shard),
             ToConnection::Delivered { shard, runs, alone, next, .. } => {
-                subscription.handle_delivered(shard, &runs, alone, next, replies.output());
+                subscription.handle_delivered(shard, &runs, alone, next, replies.output.end());
             }
             ToConnection::Ended { shard, count, value_bytes, .. } => {
                 subscription.handle_ended(shard, count, value_bytes, context.now_ms);
             }
             ToConnection::Notice(notice) => {
-                for notice in subscription.overdue(&notice).into_iter().chain([notice]) {
-                    subscription.handle_notice(
-                        self.notices.open(id, notice),
-                        &notice,
-                        replies.output(),
-                    );
-                }
+                subscription.handle_notice(notice, &mut self.notices, replies.output.end());
             }
             // Expelled: the topic or the group was deleted, or the group was handed over.
             _ => self.leave(id, false, replies, &mut context.outbox),
@@ -230,32 +175,27 @@ impl Consumer {
 
     /// Handles the RPC client's news of a leader, which concerns every subscription that it serves.
     fn handle_news(&mut self, message: ToConnection, replies: &mut Replies, now_ms: u64) {
-        for (&id, subscription) in &mut self.subscriptions {
+        for subscription in self.subscriptions.values_mut() {
             match message {
                 ToConnection::Lost(shard, leader_epoch) => {
                     for notice in subscription.handle_lost(shard, leader_epoch, now_ms) {
-                        subscription.handle_notice(
-                            self.notices.open(id, notice),
-                            &notice,
-                            replies.output(),
-                        );
+                        subscription.handle_notice(notice, &mut self.notices, replies.output.end());
                     }
                 }
-                ToConnection::Reached(shard) if subscription.reads(shard) => {
+                ToConnection::Reached(shard) if subscription.shards.contains(&shard) => {
                     subscription.handle_ready(shard)
                 }
                 ToConnection::Forgotten(shard) => {
-                    self.is_forgotten |= shard.is_none_or(|shard| subscription.reads(shard))
+                    self.is_forgotten |=
+                        shard.is_none_or(|shard| subscription.shards.contains(&shard))
                 }
                 _ => {}
             }
         }
         // A member that is still joining has granted no credit, but may have missed that a shard is
         // ready.
-        if let (
-            Some(joining),
-            ToConnection::Reached(shard) | ToConnection::Forgotten(Some(shard)),
-        ) = (&mut self.joining, message)
+        if let ToConnection::Reached(shard) | ToConnection::Forgotten(Some(shard)) = message
+            && let Some(joining) = &mut self.joining
         {
             joining.early_messages.push(ToConnection::Reached(shard));
         }
@@ -277,9 +217,9 @@ impl Consumer {
         for ids in [(Excluded(last), Unbounded), (Unbounded, Included(last))] {
             for (&id, subscription) in self.subscriptions.range_mut(ids) {
                 let mut state = GrantState::Granted;
-                if promised < limit && subscription.granted_bytes().is_none() {
+                if promised < limit && subscription.granted_bytes.is_none() {
                     state = subscription.grant_credit(account, context);
-                    if let Some(bytes) = subscription.granted_bytes() {
+                    if let Some(bytes) = subscription.granted_bytes {
                         (promised, self.last_granter) = (promised + bytes, id);
                     }
                 }
@@ -291,8 +231,8 @@ impl Consumer {
     }
 
     pub fn end_pull(&mut self, pull: &HeldPull) {
-        if let Some(subscription) = self.subscriptions.get_mut(&pull.subscription_id()) {
-            subscription.end_pull();
+        if let Some(subscription) = self.subscriptions.get_mut(&pull.subscription_id) {
+            subscription.demand = None;
         }
     }
 
@@ -305,29 +245,22 @@ impl Consumer {
         }
     }
 
-    pub fn is_read_paused(&self) -> bool {
-        self.read_pause.is_paused()
-    }
-
     /// The memory that is set aside for what the outstanding credit grants may bring.
     pub fn granted_bytes(&self) -> usize {
-        self.subscriptions.values().filter_map(Subscription::granted_bytes).sum()
+        self.subscriptions.values().filter_map(|subscription| subscription.granted_bytes).sum()
     }
 
     /// The times at which a read pause must be reported, or credit returned.
     pub fn deadlines(&self) -> impl Iterator<Item = u64> {
         let pause = self.read_pause.due_ms().filter(|_| !self.subscriptions.is_empty());
-        self.subscriptions.values().filter_map(Subscription::due_ms).chain(pause)
+        let credits = self.subscriptions.values().map(|subscription| &subscription.credit);
+        credits.filter_map(Credit::due_ms).chain(pause)
     }
 
     /// Whether its subscriptions have ended with a change of leader, so that the client must make
     /// them again.
     pub fn is_forgotten(&self) -> bool {
         self.is_forgotten && !self.subscriptions.is_empty()
-    }
-
-    pub fn has_subscribed(&self) -> bool {
-        self.has_subscribed
     }
 
     /// Ends every subscription. With `lost`, their deliveries in flight each spend an attempt.
@@ -338,90 +271,43 @@ impl Consumer {
     }
 
     /// Tells the controller that the connection is gone, which also cancels an unanswered SUB.
-    pub fn end(self, outbox: &mut Outbox) {
+    pub fn end(self, connection: ConnectionId, outbox: &mut Outbox) {
         assert!(self.subscriptions.is_empty(), "the shards would keep these members attached");
-        if self.has_subscribed() {
-            outbox.tell_controller(ToController::Closed(self.connection));
+        if self.has_subscribed {
+            outbox.tell_controller(ToController::Closed(connection));
         }
     }
 
     #[inline]
-    fn get(&mut self, id: u16) -> Result<&mut Subscription, Rejected> {
+    pub fn get(&mut self, id: u16) -> Result<&mut Subscription, Rejected> {
         let message = "there is no such subscription, or its group was deleted or handed over; subscribe again";
         let unknown = || Rejected::invalid(ErrorCode::UNKNOWN_MEMBER, message);
         self.subscriptions.get_mut(&id).ok_or_else(unknown)
     }
 
-    #[inline]
-    fn settle(
-        &mut self,
-        op: Op,
-        delivery: &DeliveryRef,
-        (ack_kind, detail): (AckKind, Option<&[u8]>),
-        replies: &mut Replies,
-        context: &mut Context,
-    ) -> Result<(), Rejected> {
-        let subscription = self.get(delivery.subscription_id)?;
-        let shard = subscription.settle(delivery, ack_kind, detail, &mut context.outbox)?;
-        replies.expect(shard, op);
-        Ok(())
-    }
-
-    fn heartbeat(
-        &mut self,
-        heartbeat: &protocol::Heartbeat,
-        replies: &mut Replies,
-        context: &mut Context,
-    ) -> Result<(), Rejected> {
-        self.get(heartbeat.member.subscription_id)?;
-        if heartbeat.state == MemberState::Leave {
-            self.leave(heartbeat.member.subscription_id, false, replies, &mut context.outbox);
-        }
-        replies.ok(Reply::Empty(Op::Heartbeat));
-        Ok(())
-    }
-
-    fn control_ack(
+    pub fn control_ack(
         &mut self,
         notice_id: u64,
         replies: &mut Replies,
-        context: &mut Context,
+        outbox: &mut Outbox,
     ) -> Result<(), Rejected> {
         let message = "no such notice is open; answer each notice at most once";
         let stale = || Rejected::invalid(ErrorCode::STALE_GENERATION, message);
         let (id, notice) = self.notices.answer(notice_id).ok_or_else(stale)?;
         if let Some((shard, message)) = self.get(id)?.give_back(&notice) {
             // Earlier ACKs must reach the shard first, or their messages would be delivered again.
-            replies.seal_batches(&mut context.outbox);
-            context.outbox.tell_shard(shard, message);
+            replies.seal_batches(outbox);
+            outbox.tell_shard(shard, message);
         }
-        replies.ok(Reply::Empty(Op::ControlAck));
         Ok(())
     }
 
-    fn leave(&mut self, id: u16, lost: bool, replies: &mut Replies, outbox: &mut Outbox) {
+    pub fn leave(&mut self, id: u16, lost: bool, replies: &mut Replies, outbox: &mut Outbox) {
         let subscription = self.subscriptions.remove(&id).expect("the caller checked the id");
-        self.members.remove(&subscription.member());
+        self.members.remove(&subscription.joined.member);
         self.notices.forget_subscription(id);
         // Earlier ACKs must reach the shards while the member is still attached.
         replies.seal_batches(outbox);
         subscription.leave(lost, outbox);
-    }
-}
-
-#[inline]
-fn of_ack(&Ack { options, .. }: &Ack) -> AckKind {
-    match options.earlier {
-        0 if options.progress => AckKind::Progress { cumulative: options.cumulative },
-        0 => AckKind::Ack { cumulative: options.cumulative },
-        earlier => AckKind::AckSpan(earlier),
-    }
-}
-
-fn of_nack(nack: &Nack) -> AckKind {
-    match nack.reason {
-        _ if nack.options.release => AckKind::Release,
-        NackReason::Retry => AckKind::Retry { delay_ms: nack.options.delay_ms },
-        reason => AckKind::Reject { poison: reason == NackReason::Poison },
     }
 }

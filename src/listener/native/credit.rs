@@ -19,7 +19,7 @@ pub fn window(count: u16, bytes: u32, default_count: u16) -> Window {
 
 #[derive(Debug)]
 pub struct Credit {
-    window: Window,
+    pub window: Window,
     epoch: u64,
     /// Messages and bytes whose credit has not come back.
     out: (u32, u64),
@@ -32,10 +32,6 @@ pub struct Credit {
 impl Credit {
     pub fn new(window: Window) -> Self {
         Self { window, epoch: 0, out: (0, 0), ended: (0, 0), ended_ms: 0 }
-    }
-
-    pub fn window(&self) -> Window {
-        self.window
     }
 
     pub fn free(&self) -> (u32, u64) {

@@ -62,10 +62,9 @@ pub fn run_handler<T>(
     port.token.replace(Token::anonymous());
     let mut work = std::pin::pin!(handler(&port));
     loop {
-        if let Some(done) = port.run(work.as_mut(), &mut context.budget, &mut account) {
+        if let Some(done) = port.run(work.as_mut(), &mut account, &mut context) {
             return done;
         }
-        port.flush(&mut context.outbox);
         let answer = match context.outbox.drain().next() {
             Some(Outgoing::Controller(ToController::Ask(_, request))) => controller(request),
             Some(Outgoing::Listing(filter, listing)) => {

@@ -6,7 +6,6 @@
 mod call;
 mod consumer;
 mod credit;
-mod dlq;
 #[cfg(any(test, fuzzing))]
 pub mod fixtures;
 mod notices;
@@ -19,10 +18,8 @@ mod subscription;
 #[cfg(test)]
 mod tests;
 
-use mortarmq_shards::runtime::BoxedStream;
-
 pub use self::session::NativeSession;
-use super::session::traits::{Protocol, Transport};
+use super::session::traits::Protocol;
 
 /// The native protocol directly over TCP or TLS.
 pub struct Native;
@@ -31,10 +28,4 @@ impl Protocol for Native {
     type Session = NativeSession;
 
     const NAME: &str = "native";
-
-    const HAS_HANDSHAKE: bool = false;
-
-    async fn handshake(&self, stream: BoxedStream) -> Option<Transport> {
-        Some(Transport { stream, framing: None })
-    }
 }

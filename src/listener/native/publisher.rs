@@ -3,26 +3,40 @@
 use mortarmq::protocol::{self, ANY_PARTITION, ErrorCode, Op, Publish, PublishOptions};
 use mortarmq_shards::content::message::Content;
 use mortarmq_shards::model::{DedupId, Origin, PartitionId, RequestError, Route, TopicId};
+use mortarmq_shards::partition::deliver::letter::original;
 use mortarmq_shards::partition::publish::{Extras, Fence, KeyEvent};
 use mortarmq_shards::partition::query::{Query, QueryAnswer};
 
-use super::dlq;
 use super::replies::Replies;
 use crate::auth::{Grant, Token};
 use crate::commands::Rejected;
 use crate::listener::session::context::Context;
-use crate::listener::session::destinations::{Destination, Missing};
-use crate::listener::session::keys::{Placed, Retries, partition_of};
+use crate::listener::session::destinations::Destination;
+use crate::listener::session::keys::{self, Keyed, Placed, Retries, for_writer, partition_of};
+use crate::listener::session::port::Port;
 
 /// The cap on the fence's memory, in the units of [`Fence::weight`].
 const FENCE_MAX: usize = 65_536;
 
-/// Why a publish cannot go on as it is.
+/// What a publish has to wait for.
 pub enum Lacks {
-    Destination(Missing),
+    Catalog,
+    /// The catalog's record of what its key shows about the topic's hash.
     Decision(Box<(Route, KeyEvent)>),
-    /// The answers to these queries, which go to [`Publisher::searched`].
+    /// The answers to the search for an earlier try in another partition.
     Search(Vec<(PartitionId, Query)>),
+}
+
+impl Lacks {
+    /// Waits for it. The result goes to [`Publisher::supplied`].
+    pub async fn supply(self, port: &Port) -> Result<Option<Vec<QueryAnswer>>, RequestError> {
+        match self {
+            Self::Catalog => _ = port.catalog().await,
+            Self::Decision(about) => keys::decide_for_snapshot(port, &about.0, about.1).await?,
+            Self::Search(queries) => return port.query(queries).await.map(Some),
+        }
+        Ok(None)
+    }
 }
 
 #[derive(Default)]
@@ -33,6 +47,8 @@ pub struct Publisher {
     /// them, so it is here that their producers' later seqs are kept from overtaking them.
     fence: Fence<u16>,
     retries: Retries,
+    /// Why what the next publish waited for has failed.
+    unsupplied: Option<RequestError>,
 }
 
 impl Publisher {
@@ -45,10 +61,15 @@ impl Publisher {
         replies: &mut Replies,
         context: &mut Context,
     ) -> Result<(), Lacks> {
-        let Destination { route, keys, stands_alone } = context
-            .destinations
-            .get(publish.topic_id, context.now_ms)
-            .map_err(Lacks::Destination)?;
+        let found = match self.unsupplied.take() {
+            Some(error) => Err(error),
+            None if !context.destinations.is_usable(context.now_ms) => return Err(Lacks::Catalog),
+            None => context.destinations.get(publish.topic_id, context.now_ms),
+        };
+        let Destination { route, keys, stands_alone } = match found {
+            Ok(destination) => destination,
+            Err(error) => return self.refuse(publish, error, replies),
+        };
         let origin = Origin { producer: publish.producer_id, seq: publish.producer_seq };
         // The usual publish passes every check, which these comparisons are enough to show.
         let is_usual = route.topic == self.permitted
@@ -62,9 +83,9 @@ impl Publisher {
         let is_dead_letter = !is_usual && checked.is_ok() && route.topic.is_dlq();
         if is_dead_letter {
             if !*stands_alone {
-                return Err(Lacks::Destination(Missing::Topic(RequestError::DeadLetterTopic)));
+                return self.refuse(publish, RequestError::DeadLetterTopic, replies);
             }
-            id = id.or_else(|| dlq::id_of(origin));
+            id = id.or_else(|| dead_letter_id(origin));
         }
         let placed = match publish.partition {
             // A publish that is refused here must not decide the topic's key hash.
@@ -73,16 +94,11 @@ impl Publisher {
                 let undecided = |event| Lacks::Decision((route.clone(), event).into());
                 match partition_of(route, keys, publish.key).map_err(undecided)? {
                     placed if placed.is_new_hash => {
-                        let (topic, extras) = ((&*route, keys), Extras { id, ..Extras::default() });
-                        self.retries
-                            .place(
-                                topic,
-                                (publish.key, placed),
-                                origin,
-                                extras,
-                                context.unix_ns / 1_000_000,
-                            )
-                            .map_err(Lacks::Search)?
+                        let extras = Extras { id, ..Extras::default() };
+                        let message = Keyed { key: publish.key, origin, extras };
+                        let unix_ms = context.unix_ns / 1_000_000;
+                        let placed = self.retries.place(route, keys, message, placed, unix_ms);
+                        placed.map_err(Lacks::Search)?
                     }
                     placed => placed,
                 }
@@ -107,17 +123,33 @@ impl Publisher {
         let extras = (delay_ms > 0 || id.is_some() || misplaced.count > 0 || is_dead_letter)
             .then_some(Extras { delay_ms, id, misplaced, ..Extras::default() });
         context.outbox.publish(shard, route.topic.partition(number), origin, content, extras);
-        replies.expect_placed(shard, Op::Publish, hash);
+        replies.expect(shard, Op::Publish, hash);
         Ok(())
     }
 
-    /// Takes the answer to a [`Lacks::Search`], or `None` if that was refused.
-    pub fn searched(&mut self, answers: Option<Vec<QueryAnswer>>) {
-        self.retries.searched(answers)
+    pub fn supplied(&mut self, result: Result<Option<Vec<QueryAnswer>>, RequestError>) {
+        self.unsupplied = result.as_ref().err().copied();
+        self.retries.searched(result.ok().flatten());
+    }
+
+    /// Refuses a publish for which no partition was found.
+    #[cold]
+    fn refuse(
+        &mut self,
+        publish: &Publish<'_>,
+        error: RequestError,
+        replies: &mut Replies,
+    ) -> Result<(), Lacks> {
+        let error = for_writer(error);
+        replies.reject(Op::Publish, error.into());
+        if error.is_fencing() {
+            self.fence(publish);
+        }
+        Ok(())
     }
 
     /// Refuses the producer's later seqs until this refused publish has been sent again.
-    pub fn fence(&mut self, publish: &Publish<'_>) {
+    fn fence(&mut self, publish: &Publish<'_>) {
         let room = self.fence.weight() < FENCE_MAX;
         self.fence.raise(publish.topic_id, publish.producer_id, publish.producer_seq, room);
     }
@@ -131,7 +163,7 @@ impl Publisher {
         if route.topic != self.permitted {
             token.check(Grant::Publish, &route.name)?;
             if route.topic.is_dlq() {
-                dlq::check(publish)?;
+                check_dead_letter(publish)?;
             } else {
                 self.permitted = route.topic;
             }
@@ -156,6 +188,29 @@ impl Publisher {
         let passed = self.fence.pass(publish.topic_id, publish.producer_id, publish.producer_seq);
         Ok(passed.inspect_err(|_| self.fence(publish))?)
     }
+}
+
+/// The extra rules for a dead-letter topic, which takes publishes once a Kafka client has made it
+/// stand alone.
+fn check_dead_letter(publish: &Publish<'_>) -> Result<(), Rejected> {
+    let content = Content::new(publish.key, publish.options.headers.as_bytes(), publish.value);
+    let (_, group) = original(&content);
+    let problem = if publish.options.delay_ms > 0 {
+        "a dead-letter topic takes no scheduled messages; leave out the delay"
+    } else if !group.is_empty() {
+        // A redrive would copy it into a topic on which its publisher may have no grant.
+        "these `mq-` headers mark the broker's own dead letters; rename or remove them"
+    } else {
+        return Ok(());
+    };
+    Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, problem))
+}
+
+/// The dedup id by which a retry is recognized. A dead-letter topic keeps no producer state,
+/// because dead letters carry their original seqs in any order.
+#[cold]
+fn dead_letter_id(Origin { producer, seq }: Origin) -> Option<DedupId> {
+    (producer != 0).then(|| DedupId::of([producer, seq].map(u64::to_be_bytes).as_flattened()))
 }
 
 #[cfg(test)]

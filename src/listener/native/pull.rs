@@ -11,20 +11,12 @@ use crate::commands::Rejected;
 const LOAD_WAIT_MS: u64 = 2000;
 
 pub struct HeldPull {
-    subscription_id: u16,
-    since_ms: u64,
-    wait_ms: u64,
+    pub subscription_id: u16,
+    pub since_ms: u64,
+    pub wait_ms: u64,
 }
 
 impl HeldPull {
-    pub fn new(subscription_id: u16, wait_ms: u64, now_ms: u64) -> Self {
-        Self { subscription_id, since_ms: now_ms, wait_ms }
-    }
-
-    pub fn subscription_id(&self) -> u16 {
-        self.subscription_id
-    }
-
     /// The PULL's result, once it is due. `state` is `None` if its subscription has ended.
     /// `hurried` says that another request, or the end of the connection, is waiting behind it.
     pub fn poll(
@@ -81,7 +73,8 @@ mod tests {
             (NoMemory, true, false, false, 0, ok),
         ] {
             let state = PullState { granting, served, loading };
-            let result = HeldPull::new(1, 500, 0).poll(Some(state), hurried, now_ms);
+            let pull = HeldPull { subscription_id: 1, since_ms: 0, wait_ms: 500 };
+            let result = pull.poll(Some(state), hurried, now_ms);
             let code = result.map(|result| result.err().map(|rejected| rejected.code()));
             assert_eq!(code, expected, "{state:?} at {now_ms}");
         }

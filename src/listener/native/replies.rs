@@ -4,16 +4,16 @@
 use std::collections::VecDeque;
 
 use mortarmq::protocol::{
-    self, DURABILITY_QUORUM, ErrorCode, KeyHash, Op, Published, PublishedOptions, Reply,
+    self, DURABILITY_QUORUM, KeyHash, Op, Published, PublishedOptions, Reply,
 };
 use mortarmq_shards::cluster::Tier;
-use mortarmq_shards::model::{ConnectionId, RequestError, ShardId};
+use mortarmq_shards::model::{ConnectionId, ShardId};
 use mortarmq_shards::partition::publish::Outcome;
 
 use crate::commands::Rejected;
+use crate::listener::session::buffers::WriteBuffer;
 use crate::listener::session::context::Context;
 use crate::listener::session::outbox::Outbox;
-use crate::listener::session::write_buffer::WriteBuffer;
 use crate::observe::error_code;
 
 /// The size of the OK frame for a PUB.
@@ -21,8 +21,9 @@ const PUBLISHED_BYTES: usize = 36;
 
 #[derive(Debug)]
 pub struct Replies {
-    connection: ConnectionId,
-    output: WriteBuffer,
+    pub connection: ConnectionId,
+    /// Frames that answer no request, such as MSG, are appended here, and so skip the queue.
+    pub output: WriteBuffer,
     /// The replies that are not in `output` yet, oldest first.
     order: VecDeque<ReplySlot>,
     /// Encoded replies that wait behind one from a shard.
@@ -65,21 +66,13 @@ impl Replies {
     /// Answers the latest request with ERR.
     #[cold]
     pub fn reject(&mut self, op: Op, rejected: Rejected) {
-        self.push(|output| match rejected {
-            Rejected::Refused(error) => encode_rejection(output, op, error),
-            Rejected::Invalid { code, message } => encode_error(output, code, op, &message),
-        });
+        self.push(|output| encode_error(output, op, rejected));
     }
 
     /// Reserves a reply slot for the latest request, which has been added to this shard's batch.
+    /// The receipt of a publish names the `hash` that chose its partition.
     #[inline]
-    pub fn expect(&mut self, shard: ShardId, op: Op) {
-        self.expect_placed(shard, op, KeyHash::default());
-    }
-
-    /// Like [`Replies::expect`], for a publish whose partition was chosen by `hash`.
-    #[inline]
-    pub fn expect_placed(&mut self, shard: ShardId, op: Op, hash: KeyHash) {
+    pub fn expect(&mut self, shard: ShardId, op: Op, hash: KeyHash) {
         match self.order.back_mut() {
             Some(ReplySlot::Shard { shard: last, op: last_op, hash: last_hash, count })
                 if (*last, *last_op, *last_hash) == (shard, op, hash) =>
@@ -109,7 +102,6 @@ impl Replies {
     /// Writes every reply that no earlier request is holding up.
     pub fn write_ready(&mut self, context: &Context) {
         let (output, health) = (self.output.end(), context.health);
-
         while let Some(slot) = self.order.front_mut() {
             let (shard, op, hash, count) = match slot {
                 ReplySlot::Shard { shard, op, hash, count } => (*shard, *op, *hash, count),
@@ -127,32 +119,28 @@ impl Replies {
                 _ => health.tier,
             };
             let flags = PublishedOptions::NONE.key_hash(hash).follower_lag(tier == Tier::Soft);
+            let receipt = |sequence, commit_seq, options| {
+                let (durability, leader_epoch) = (DURABILITY_QUORUM, health.leader_epoch);
+                Published { sequence, durability, leader_epoch, commit_seq, options }
+            };
             let taken = outcomes.len().min(*count as usize);
             output.reserve(PUBLISHED_BYTES * taken);
             for outcome in outcomes.by_ref().take(taken) {
                 match outcome {
-                    Outcome::Stored { sequence, commit_sequence, deduplicated } => Published {
-                        sequence,
-                        durability: DURABILITY_QUORUM,
-                        leader_epoch: health.leader_epoch,
-                        commit_seq: commit_sequence,
-                        options: flags.deduplicated(deduplicated),
+                    Outcome::Stored { sequence, commit_sequence, deduplicated } => {
+                        receipt(sequence, commit_sequence, flags.deduplicated(deduplicated))
+                            .encode(output)
                     }
-                    .encode(output),
-                    Outcome::Scheduled { deduplicated } => Published {
-                        sequence: 0,
-                        durability: DURABILITY_QUORUM,
-                        leader_epoch: health.leader_epoch,
-                        commit_seq: 0,
-                        options: flags.deduplicated(deduplicated).scheduled(true),
+                    Outcome::Scheduled { deduplicated } => {
+                        receipt(0, 0, flags.deduplicated(deduplicated).scheduled(true))
+                            .encode(output)
                     }
-                    .encode(output),
                     Outcome::Appended { .. } => {
                         unreachable!("a native client sends no record batch")
                     }
                     Outcome::Recorded => Reply::Empty(op).encode(output),
                     Outcome::Refused(error) => {
-                        encode_rejection(output, op, error);
+                        encode_error(output, op, error.into());
                         if error.is_fencing() && !self.refusers.contains(&shard) {
                             self.refusers.push(shard);
                         }
@@ -168,21 +156,6 @@ impl Replies {
         self.held.shrink_to(1024);
     }
 
-    /// Where to append frames that answer no request, such as MSG. They skip the queue.
-    #[inline]
-    pub fn output(&mut self) -> &mut Vec<u8> {
-        self.output.end()
-    }
-
-    #[inline]
-    pub fn unsent(&self) -> &[u8] {
-        self.output.unsent()
-    }
-
-    pub fn mark_sent(&mut self, bytes: usize) {
-        self.output.mark_sent(bytes);
-    }
-
     /// Whether every reply so far is in the output.
     pub fn is_caught_up(&self) -> bool {
         self.order.is_empty()
@@ -192,11 +165,6 @@ impl Replies {
     pub fn unanswered_bytes(&self) -> usize {
         let slots_bytes = self.order.len() * (size_of::<ReplySlot>() + size_of::<Outcome>());
         self.batch_bytes + self.held.len() + slots_bytes
-    }
-
-    /// Frees the output's spare capacity, and returns all the memory that is still held.
-    pub fn shrink(&mut self) -> usize {
-        self.output.shrink() + self.unanswered_bytes()
     }
 
     /// The shards that may hold a retry fence for this connection: those that refused a publish,
@@ -227,19 +195,26 @@ impl Replies {
     }
 }
 
-pub fn encode_error(output: &mut Vec<u8>, code: ErrorCode, request_op: Op, message: &str) {
-    protocol::Refusal { code, request_op, message }.encode(output);
+#[cold]
+fn encode_error(output: &mut Vec<u8>, request_op: Op, rejected: Rejected) {
+    let (code, message) = match rejected {
+        Rejected::Refused(error) => (error_code(error), error.to_string()),
+        Rejected::Invalid { code, message } => (code, message),
+    };
+    protocol::Refusal { code, request_op, message: &message }.encode(output);
 }
 
-/// Encodes the ERR for an error from a shard or the controller.
-pub fn encode_rejection(output: &mut Vec<u8>, op: Op, error: RequestError) {
-    encode_error(output, error_code(error), op, &error.to_string());
+/// An ERR that is a connection's last frame.
+pub fn error_frame(op: Op, rejected: Rejected) -> Vec<u8> {
+    let mut frame = Vec::new();
+    encode_error(&mut frame, op, rejected);
+    frame
 }
 
 #[cfg(test)]
 mod tests {
     use mortarmq_shards::content::message::Content;
-    use mortarmq_shards::model::{Origin, PartitionId};
+    use mortarmq_shards::model::{Origin, PartitionId, RequestError};
 
     use super::*;
     use crate::listener::native::fixtures::{ID, context, describe, stored};
@@ -247,7 +222,7 @@ mod tests {
     fn publish_to(shard: u16, replies: &mut Replies, context: &mut Context) {
         let (shard, content) = (ShardId(shard), Content::default());
         context.outbox.publish(shard, PartitionId(0), Origin::default(), content, None);
-        replies.expect(shard, Op::Publish);
+        replies.expect(shard, Op::Publish, KeyHash::default());
     }
 
     #[test]
@@ -261,11 +236,14 @@ mod tests {
 
         replies.handle_outcomes(ShardId(1), vec![stored(20)]);
         replies.write_ready(context);
-        assert!(replies.unsent().is_empty() && replies.unanswered_bytes() > 0);
+        assert!(replies.output.unsent().is_empty() && replies.unanswered_bytes() > 0);
 
         replies.handle_outcomes(ShardId(0), vec![stored(10), stored(11)]);
         replies.write_ready(context);
-        assert_eq!(describe(replies.unsent()), ["stored 10", "Ping", "stored 20", "stored 11"]);
+        assert_eq!(
+            describe(replies.output.unsent()),
+            ["stored 10", "Ping", "stored 20", "stored 11"]
+        );
         assert!(replies.is_caught_up() && replies.unanswered_bytes() == 0);
     }
 

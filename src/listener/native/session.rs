@@ -1,30 +1,31 @@
 //! One native connection, as a state machine. It decides when to read, which part handles each
 //! request, and when to close.
 
+use std::rc::Rc;
 use std::time::Duration;
 
+use futures_util::future::LocalBoxFuture;
 use mortarmq::protocol::{
-    Connect, Declare, ErrorCode, Fault, Frame, MAX_FRAME_BYTES, MAX_FRAME_BYTES_BEFORE_CONNECT, Op,
-    Publish, Reply, Request,
+    Connect, Declare, DeliveryRef, ErrorCode, Fault, Frame, Heartbeat, KeyHash, MAX_FRAME_BYTES,
+    MAX_FRAME_BYTES_BEFORE_CONNECT, MemberState, Op, Publish, Reply, Request, VERSION,
 };
 use mortarmq_shards::messages::{ToConnection, ToShard};
 use mortarmq_shards::model::{ConnectionId, RequestError};
 
-use super::call::{self, Call, Finished};
+use super::call::{self, Finished};
 use super::consumer::Consumer;
 use super::publisher::{Lacks, Publisher};
 use super::pull::HeldPull;
-use super::replies::{Replies, encode_error, encode_rejection};
-use crate::commands;
+use super::replies::{Replies, error_frame};
+use super::subscription::{of_ack, of_nack};
+use crate::commands::{self, Rejected};
 use crate::listener::session::budget::Account;
+use crate::listener::session::buffers::ReadBuffer;
 use crate::listener::session::context::Context;
-use crate::listener::session::destinations::Missing;
-use crate::listener::session::keys::{decide_for_snapshot, for_writer};
 use crate::listener::session::login::{Login, Withdrawn};
 use crate::listener::session::port::Port;
-use crate::listener::session::read_buffer::ReadBuffer;
 use crate::listener::session::timeouts::{Activity, IDLE_MS, LINGER, Timeout, Timeouts};
-use crate::listener::session::traits::Session;
+use crate::listener::session::traits::{Framing, Session};
 
 /// Reading pauses while the unanswered requests, or the unsent output, take this much memory.
 const UNANSWERED_MAX_BYTES: usize = 8 << 20;
@@ -45,8 +46,6 @@ pub struct NativeSession {
     publisher: Publisher,
     consumer: Consumer,
     wait: Option<Wait>,
-    /// Why what the next publish waited for has failed.
-    unresolved: Option<RequestError>,
     closing: Option<Closing>,
 }
 
@@ -56,7 +55,8 @@ enum Wait {
     EarlierReplies,
     /// The next request is a publish, and its token is over its rate.
     Rate,
-    Call(Call),
+    /// A request that runs as an async function.
+    Call(Rc<Port>, LocalBoxFuture<'static, Finished>),
     Pull(HeldPull),
 }
 
@@ -68,28 +68,25 @@ struct Closing {
 }
 
 impl Session for NativeSession {
-    fn new(id: ConnectionId, address: String, now_ms: u64) -> Self {
+    fn new(id: ConnectionId, address: String, context: &Context) -> Self {
         Self {
             id,
             address,
             input: ReadBuffer::default(),
             replies: Replies::new(id),
-            timeouts: Timeouts::new(now_ms),
+            timeouts: Timeouts::new(context.now_ms),
             account: Account::new(id),
             login: None,
             publisher: Publisher::default(),
-            consumer: Consumer::new(id),
+            consumer: Consumer::default(),
             wait: None,
-            unresolved: None,
             closing: None,
         }
     }
 
     fn too_many_connections() -> Vec<u8> {
-        let mut frame = Vec::new();
         let message = "max_connections is reached; close some connections, or raise it";
-        encode_error(&mut frame, ErrorCode::QUOTA_EXCEEDED, Op::Err, message);
-        frame
+        error_frame(Op::Err, Rejected::invalid(ErrorCode::QUOTA_EXCEEDED, message))
     }
 
     fn handle_message(&mut self, message: ToConnection, context: &mut Context) {
@@ -99,8 +96,8 @@ impl Session for NativeSession {
             }
             ToConnection::Answer(_) | ToConnection::ShardAnswer(..) => {
                 // A call that has asked several shards may end at the first error.
-                let Some(Wait::Call(call)) = &self.wait else { return };
-                call.receive(message);
+                let Some(Wait::Call(port, _)) = &self.wait else { return };
+                port.receive(message);
                 // A new member's next message may be right behind the answer to its join.
                 if self.poll_call(context) {
                     self.resume_parsing(context);
@@ -121,9 +118,7 @@ impl Session for NativeSession {
         }
         self.follow_reload(context);
         if self.consumer.is_forgotten() {
-            let mut last_frame = Vec::new();
-            encode_rejection(&mut last_frame, Op::Err, RequestError::ReadOnly);
-            self.close(last_frame, 0, false, context);
+            self.close(error_frame(Op::Err, RequestError::ReadOnly.into()), 0, false, context);
         }
         while self.poll_call(context) || self.reply_and_grant(context) {
             self.resume_parsing(context);
@@ -136,10 +131,11 @@ impl Session for NativeSession {
             && let Some(closing) = &mut self.closing
             && closing.at_ms <= context.now_ms
         {
-            self.replies.output().append(&mut closing.last_frame);
+            self.replies.output.end().append(&mut closing.last_frame);
         }
-        let bytes = self.input.shrink() + self.replies.shrink() + self.consumer.granted_bytes();
-        context.budget.charge(&mut self.account, bytes);
+        let buffered = self.input.shrink() + self.replies.output.shrink();
+        let expected = self.replies.unanswered_bytes() + self.consumer.granted_bytes();
+        context.budget.charge(&mut self.account, buffered + expected);
     }
 
     fn read_limit(&mut self, context: &mut Context) -> usize {
@@ -166,7 +162,7 @@ impl Session for NativeSession {
     }
 
     fn is_read_paused(&self) -> bool {
-        self.consumer.is_read_paused()
+        self.consumer.read_pause.is_paused()
     }
 
     fn prefill(&self, scratch: &mut [u8]) -> usize {
@@ -180,7 +176,12 @@ impl Session for NativeSession {
         self.input = input;
     }
 
-    fn handle_withheld(&mut self, bytes: usize, context: &mut Context) {
+    fn handle_framing(&mut self, framing: &Framing, context: &mut Context) {
+        // A ping or a pong does not count as progress on a partly received frame.
+        if framing.heard.take() && self.input.unparsed_bytes() == 0 {
+            self.timeouts.restart_input(context.now_ms);
+        }
+        let bytes = framing.withheld.get();
         if !self.input.set_withheld(bytes) {
             return;
         }
@@ -193,36 +194,30 @@ impl Session for NativeSession {
         self.advance(context);
     }
 
-    fn handle_sign_of_life(&mut self, now_ms: u64) {
-        // A sign of life does not count as progress on a partly received frame.
-        if self.input.unparsed_bytes() == 0 {
-            self.timeouts.restart_input(now_ms);
-        }
-    }
-
     fn unsent(&self) -> &[u8] {
-        self.replies.unsent()
+        self.replies.output.unsent()
     }
 
     fn handle_sent(&mut self, bytes: usize, now_ms: u64) {
-        self.replies.mark_sent(bytes);
+        self.replies.output.mark_sent(bytes);
         self.timeouts.restart_output(now_ms);
     }
 
     fn due_ms(&self, now_ms: u64) -> u64 {
-        let (pull, call) = match &self.wait {
-            Some(Wait::Pull(pull)) => (Some(pull.deadlines()), None),
-            Some(Wait::Call(call)) => (None, Some(call.due_ms(now_ms))),
-            _ => (None, None),
+        let (pull, latest_ms) = match &self.wait {
+            Some(Wait::Pull(pull)) => (Some(pull.deadlines()), u64::MAX),
+            // A call that has yielded is due now, unlike the deadlines that have passed.
+            Some(Wait::Call(port, _)) => (None, port.due_ms(now_ms)),
+            _ => (None, u64::MAX),
         };
         (self.timeouts.deadlines(self.activity()))
             .chain(self.closing.as_ref().map(|closing| closing.at_ms))
             .chain(self.login.as_ref().map(Login::publish_due_ms))
             .chain(self.account.retry_ms(now_ms))
-            .chain(pull.into_iter().flatten().chain(call))
+            .chain(pull.into_iter().flatten())
             .chain(self.consumer.deadlines())
             .filter(|due_ms| *due_ms > now_ms)
-            .fold(now_ms + IDLE_MS, u64::min)
+            .fold(latest_ms.min(now_ms + IDLE_MS), u64::min)
     }
 
     fn is_over(&self, now_ms: u64) -> bool {
@@ -237,12 +232,12 @@ impl Session for NativeSession {
     }
 
     fn end(mut self, context: &mut Context) -> Duration {
-        let may_be_behind = self.consumer.has_subscribed() && self.unsent().is_empty();
+        let may_be_behind = self.consumer.has_subscribed && self.unsent().is_empty();
         self.close(Vec::new(), 0, true, context);
         for shard in self.replies.fencing_shards() {
             context.outbox.tell_shard(shard, ToShard::Closed(self.id));
         }
-        self.consumer.end(&mut context.outbox);
+        self.consumer.end(self.id, &mut context.outbox);
         context.budget.charge(&mut self.account, 0);
         if may_be_behind { CONSUMER_LINGER } else { LINGER }
     }
@@ -287,23 +282,44 @@ impl NativeSession {
                 self.wait = Some(Wait::Rate);
                 return Ok(false);
             }
-            let published = match self.unresolved.take() {
-                None => self.publisher.publish(&publish, login.token(), &mut self.replies, context),
-                Some(error) => Err(Lacks::Destination(Missing::Topic(error))),
-            };
-            let used =
-                published.err().is_none_or(|lacks| self.publish_lacking(&publish, lacks, context));
-            if used && let Some(login) = &mut self.login {
-                login.published();
+            match self.publisher.publish(&publish, login.token(), &mut self.replies, context) {
+                Ok(()) => login.published(),
+                Err(lacks) => return Ok(self.wait_for(lacks, context)),
             }
-            return Ok(used);
+            return Ok(true);
         }
-        match (Request::decode(op, frame.payload)?, &self.login) {
+        let handled = self.handle_request(Request::decode(op, frame.payload)?, context);
+        Ok(handled.unwrap_or_else(|rejected| {
+            self.replies.reject(op, rejected);
+            true
+        }))
+    }
+
+    /// Returns whether its frame was used.
+    #[inline]
+    fn handle_request(
+        &mut self,
+        request: Request<'_>,
+        context: &mut Context,
+    ) -> Result<bool, Rejected> {
+        let (op, outbox) = (request.op(), &mut context.outbox);
+        let mut settle = |delivery: DeliveryRef, ack_kind, detail| {
+            let subscription = self.consumer.get(delivery.subscription_id)?;
+            let shard = subscription.settle(&delivery, ack_kind, detail, outbox)?;
+            self.replies.expect(shard, op, KeyHash::default());
+            Ok::<_, Rejected>(())
+        };
+        match (request, &self.login) {
             (Request::Ping, _) => self.replies.ok(Reply::Empty(op)),
             (Request::Connect(connect), _) => self.connect(&connect, context),
             (_, None) => {
                 let message = "only PING may precede CONNECT; send CONNECT first";
                 self.fail(ErrorCode::NOT_AUTHENTICATED, op, message, context);
+            }
+            (Request::Ack(ack), _) => settle(ack.delivery, of_ack(&ack), None)?,
+            (Request::Nack(nack), _) => settle(nack.delivery, of_nack(&nack), None)?,
+            (Request::NackWithDetail(nack, text), _) => {
+                settle(nack.delivery, of_nack(&nack), (!nack.options.release).then_some(text))?
             }
             (
                 Request::Declare(_) | Request::Subscribe(_) | Request::Admin(_) | Request::Pull(_),
@@ -324,38 +340,52 @@ impl NativeSession {
                     Finished::Declared(call::declare(port, &topic, partitions, options).await)
                 });
             }
+            (Request::Subscribe(_), _) if !context.destinations.is_usable(context.now_ms) => {
+                return Ok(self.wait_for(Lacks::Catalog, context));
+            }
             (Request::Subscribe(subscribe), Some(login)) => {
-                let route = match context.destinations.get(subscribe.topic_id, context.now_ms) {
-                    Ok(destination) => destination.route.clone(),
-                    Err(missing) => return Ok(self.refuse_or_wait(op, missing, context)),
-                };
-                match self.consumer.begin_join(&subscribe, &route, login, &self.address, context) {
-                    Ok(join) => self
-                        .call(context, async |port| Finished::Joined(call::join(port, join).await)),
-                    Err(rejected) => self.replies.reject(op, rejected),
-                }
+                let join =
+                    self.consumer.begin_join(&subscribe, login.token(), &self.address, context)?;
+                self.call(context, async |port| Finished::Joined(call::join(port, join).await));
             }
-            (request, _) => {
-                if let Some(pull) =
-                    self.consumer.handle_request(request, &mut self.replies, context)
-                {
-                    self.wait = Some(Wait::Pull(pull));
+            (Request::Pull(pull), _) => match self.consumer.pull(&pull, context)? {
+                Some(held) => self.wait = Some(Wait::Pull(held)),
+                None => self.replies.ok(Reply::Empty(op)),
+            },
+            (Request::Heartbeat(Heartbeat { member, state }), _) => {
+                self.consumer.get(member.subscription_id)?;
+                if state == MemberState::Leave {
+                    self.consumer.leave(member.subscription_id, false, &mut self.replies, outbox);
                 }
+                self.replies.ok(Reply::Empty(op));
             }
+            (Request::Credit(credit), _) => {
+                let window = self.consumer.get(credit.subscription_id)?.resize(&credit, context);
+                self.replies.ok(Reply::Credit(window));
+            }
+            (Request::ControlAck(ack), _) => {
+                self.consumer.control_ack(ack.notice_id, &mut self.replies, outbox)?;
+                self.replies.ok(Reply::Empty(op));
+            }
+            // `Request` is public, and so cannot be matched exhaustively.
+            _ => unreachable!("{op:?} is handled in `handle_frame`"),
         }
         Ok(true)
     }
 
     fn connect(&mut self, connect: &Connect<'_>, context: &mut Context) {
         let twice = "CONNECT came twice; send it once for each connection";
+        let unsupported = "this broker speaks protocol version 1; send that";
         let login = match self.login {
-            None => Login::new(connect, context),
             Some(_) => Err((ErrorCode::MALFORMED_PAYLOAD, twice)),
+            None if connect.version != VERSION => {
+                Err((ErrorCode::UNSUPPORTED_VERSION, unsupported))
+            }
+            None => Login::new(connect.token, self.id, context),
         };
         match login {
             Ok(login) => {
-                context.shared.connections.identify(self.id, login.token().name());
-                self.login = Some(login);
+                (self.login, self.consumer.is_extended) = (Some(login), connect.options.extended);
                 self.replies.ok(Reply::Empty(Op::Connect));
             }
             Err((code, message)) => self.fail(code, Op::Connect, message, context),
@@ -364,75 +394,39 @@ impl NativeSession {
 
     /// Ends the connection if its token no longer allows what it did. That spends no attempts.
     fn follow_reload(&mut self, context: &mut Context) {
-        let Some(Err(withdrawn)) = self.login.as_mut().map(|login| login.follow_reload(context))
-        else {
-            return;
+        let last_frame = match self.login.as_mut().map(|login| login.follow_reload(context)) {
+            None | Some(Ok(())) => return,
+            Some(Err(Withdrawn::Narrowed)) => Vec::new(),
+            Some(Err(Withdrawn::Revoked)) => {
+                let message = "this token has been revoked; ask an operator for another";
+                error_frame(Op::Err, Rejected::invalid(ErrorCode::AUTH_FAILED, message))
+            }
         };
-        let mut last_frame = Vec::new();
-        if let Withdrawn::Revoked = withdrawn {
-            let message = "this token has been revoked; ask an operator for another";
-            encode_error(&mut last_frame, ErrorCode::AUTH_FAILED, Op::Err, message);
-        }
         self.close(last_frame, 0, false, context);
     }
 
-    /// Handles a PUB that cannot go on as it is, and returns whether the frame was used.
+    /// Holds a request up until it has what it lacks. Returns `false`, as its frame is not used.
     #[cold]
-    fn publish_lacking(
-        &mut self,
-        publish: &Publish<'_>,
-        lacks: Lacks,
-        context: &mut Context,
-    ) -> bool {
-        match lacks {
-            Lacks::Decision(undecided) => self.call(context, async move |port| {
-                let (route, event) = *undecided;
-                Finished::Resolved(decide_for_snapshot(port, &route, event).await.err())
-            }),
-            Lacks::Search(queries) => self.call(context, async |port| {
-                Finished::Searched(port.query(queries).await.map_err(for_writer))
-            }),
-            Lacks::Destination(Missing::Topic(error)) => {
-                let error = for_writer(error);
-                self.replies.reject(Op::Publish, error.into());
-                if error.is_fencing() {
-                    self.publisher.fence(publish);
-                }
-                return true;
-            }
-            Lacks::Destination(missing) => {
-                return self.refuse_or_wait(Op::Publish, missing, context);
-            }
-        }
+    fn wait_for(&mut self, lacks: Lacks, context: &Context) -> bool {
+        self.call(context, async |port| Finished::Supplied(lacks.supply(port).await));
         false
-    }
-
-    /// Handles a request whose topic was not found, and returns whether its frame was used.
-    #[cold]
-    fn refuse_or_wait(&mut self, op: Op, missing: Missing, context: &Context) -> bool {
-        match missing {
-            Missing::Topic(error) => self.replies.reject(op, error.into()),
-            Missing::Catalog => self.call(context, async |port| {
-                port.catalog().await;
-                Finished::Resolved(None)
-            }),
-        }
-        missing != Missing::Catalog
     }
 
     /// Begins a call. It is first polled in [`Session::advance`].
     fn call(&mut self, context: &Context, work: impl AsyncFnOnce(&Port) -> Finished + 'static) {
-        let port = Port::new(self.id, self.address.clone(), context);
+        let port = Rc::new(Port::new(self.id, self.address.clone(), context));
         if let Some(login) = &self.login {
             port.token.replace(login.token().clone());
         }
-        self.wait = Some(Wait::Call(Call::new(port, work)));
+        self.wait = Some(Wait::Call(port.clone(), Box::pin(async move { work(&port).await })));
     }
 
     /// Returns whether a call has ended.
     fn poll_call(&mut self, context: &mut Context) -> bool {
-        let Some(Wait::Call(call)) = &mut self.wait else { return false };
-        let Some(finished) = call.poll(&mut self.account, context) else { return false };
+        let Some(Wait::Call(port, work)) = &mut self.wait else { return false };
+        let Some(finished) = port.run(work.as_mut(), &mut self.account, context) else {
+            return false;
+        };
         self.wait = None;
         match finished {
             Finished::Declared(Ok(declared)) => self.replies.ok(Reply::Declared(declared)),
@@ -442,11 +436,7 @@ impl NativeSession {
             Finished::Joined(joined) => {
                 self.consumer.finish_join(joined, &mut self.replies, context)
             }
-            Finished::Resolved(error) => self.unresolved = error,
-            Finished::Searched(answer) => {
-                self.unresolved = answer.as_ref().err().copied();
-                self.publisher.searched(answer.ok());
-            }
+            Finished::Supplied(result) => self.publisher.supplied(result),
         }
         true
     }
@@ -454,8 +444,7 @@ impl NativeSession {
     /// Writes the replies that are ready, and grants credit. Returns whether that ended a wait.
     fn reply_and_grant(&mut self, context: &mut Context) -> bool {
         self.replies.write_ready(context);
-        let served =
-            self.consumer.grant_credit(self.replies.unsent().len(), &mut self.account, context);
+        let served = self.consumer.grant_credit(self.unsent().len(), &mut self.account, context);
         match &self.wait {
             Some(Wait::EarlierReplies) if self.has_room_for_large_reply() => {}
             Some(Wait::Rate)
@@ -514,11 +503,9 @@ impl NativeSession {
 
     /// Closes the connection with an ERR, for something that the client did.
     fn fail(&mut self, code: ErrorCode, op: Op, message: &str, context: &mut Context) {
-        let mut last_frame = Vec::new();
-        encode_error(&mut last_frame, code, op, message);
         tracing::debug!(address = self.address, %code, "closing a connection: {message}");
         let delay_ms = if code == ErrorCode::AUTH_FAILED { AUTH_FAILED_DELAY_MS } else { 0 };
-        self.close(last_frame, delay_ms, true, context);
+        self.close(error_frame(op, Rejected::invalid(code, message)), delay_ms, true, context);
     }
 
     /// Stops reading, and leaves every group. If the client is to blame (`lost`), its deliveries in

@@ -8,15 +8,17 @@ use std::collections::{BTreeMap, VecDeque};
 
 use fnv::FnvHashMap;
 use mortarmq::protocol::{
-    self, CreditMode, CreditWindow, DeliveryRef, Headers, Msg, MsgOptions, Response,
+    self, Ack, CreditMode, CreditWindow, DeliveryRef, Headers, Msg, MsgOptions, Nack, NackReason,
+    Response,
 };
 use mortarmq_shards::catalog::Joined;
 use mortarmq_shards::messages::{ToController, ToShard};
-use mortarmq_shards::model::{ConnectionId, MemberId, Origin, PartitionId, RequestError, ShardId};
+use mortarmq_shards::model::{ConnectionId, Origin, PartitionId, RequestError, ShardId};
 use mortarmq_shards::partition::deliver::{CreditGrant, Next, Notice, NoticeKind, Run, Window};
 use mortarmq_shards::partition::publish::{AckKind, Disposition};
 
 use super::credit::{Credit, window};
+use super::notices::Notices;
 use crate::listener::session::budget::Account;
 use crate::listener::session::context::Context;
 use crate::listener::session::outbox::Outbox;
@@ -34,6 +36,7 @@ const CREDIT_GRANT_MIN_COUNT: u32 = 8;
 /// What the client asked for.
 #[derive(Clone, Copy, Debug)]
 pub struct Requested {
+    /// The first window. CREDIT can change it.
     pub window: Window,
     /// Messages are pushed, with no PULL.
     pub stream: bool,
@@ -45,12 +48,11 @@ pub struct Requested {
 pub struct Subscription {
     connection: ConnectionId,
     id: u16,
-    joined: Joined,
+    pub joined: Joined,
     /// The shards that have partitions of the topic.
-    shards: Vec<ShardId>,
-    stream: bool,
-    extended: bool,
-    credit: Credit,
+    pub shards: Vec<ShardId>,
+    pub requested: Requested,
+    pub credit: Credit,
     /// The shards that have messages, in the order in which they get credit grants.
     ready: VecDeque<ShardId>,
     /// The ready shards that wait to hear whether this member can grant credit now.
@@ -60,11 +62,11 @@ pub struct Subscription {
     /// The shards that are reading messages from disk.
     loading: Vec<ShardId>,
     /// The memory that is set aside for the outstanding credit grant, if there is one.
-    granted_bytes: Option<usize>,
+    pub granted_bytes: Option<usize>,
     /// A message that may crash its consumer is in flight, so nothing else is delivered.
     alone: bool,
     /// Set while a PULL is held.
-    demand: Option<Demand>,
+    pub demand: Option<Demand>,
     /// The messages and bytes that each shard has in flight, for when its leader is lost.
     out: FnvHashMap<ShardId, (u32, u64)>,
     /// The partitions that it owns, each with the notice that assigned it.
@@ -73,7 +75,7 @@ pub struct Subscription {
 
 /// How much may still be delivered.
 #[derive(Clone, Copy, Debug)]
-struct Demand {
+pub struct Demand {
     count: u32,
     value_bytes: u64,
     /// Whether the PULL has been given any message.
@@ -101,15 +103,14 @@ pub struct PullState {
 }
 
 impl Subscription {
-    pub fn new(connection: ConnectionId, id: u16, joined: Joined, options: Requested) -> Self {
+    pub fn new(connection: ConnectionId, id: u16, joined: Joined, requested: Requested) -> Self {
         Self {
             connection,
             id,
             shards: joined.route.distinct_shards(),
             joined,
-            stream: options.stream,
-            extended: options.extended,
-            credit: Credit::new(options.window),
+            requested,
+            credit: Credit::new(requested.window),
             ready: VecDeque::new(),
             calling: Vec::new(),
             blocked: None,
@@ -120,23 +121,6 @@ impl Subscription {
             out: FnvHashMap::default(),
             owned: BTreeMap::new(),
         }
-    }
-
-    pub fn member(&self) -> MemberId {
-        self.joined.member
-    }
-
-    pub fn is_stream(&self) -> bool {
-        self.stream
-    }
-
-    pub fn granted_bytes(&self) -> Option<usize> {
-        self.granted_bytes
-    }
-
-    /// When the credit of ended deliveries must be returned.
-    pub fn due_ms(&self) -> Option<u64> {
-        self.credit.due_ms()
     }
 
     /// Starts serving a PULL. A limit of 0 means none.
@@ -152,10 +136,6 @@ impl Subscription {
     pub fn pull_state(&self, granting: GrantState) -> Option<PullState> {
         let loading = !self.loading.is_empty();
         self.demand.map(|demand| PullState { granting, served: demand.served, loading })
-    }
-
-    pub fn end_pull(&mut self) {
-        self.demand = None;
     }
 
     /// Grants credit to the first ready shard, if there is credit, demand and memory.
@@ -181,7 +161,7 @@ impl Subscription {
         let is_unmet = |demand: &Demand| {
             demand.count > 0 && !(demand.served && demand.value_bytes < wanted.max(1))
         };
-        let demand = self.demand.or(self.stream.then_some(whole_window));
+        let demand = self.demand.or(self.requested.stream.then_some(whole_window));
         let Some(demand) = demand.filter(is_unmet) else { return GrantState::NoDemand };
         let Some(&shard) = self.ready.front() else { return GrantState::NoMessages };
         let usual =
@@ -280,10 +260,6 @@ impl Subscription {
         self.blocked = None;
     }
 
-    pub fn reads(&self, shard: ShardId) -> bool {
-        self.shards.contains(&shard)
-    }
-
     /// A shard's leader is gone, with its deliveries. Returns the notices that it can no longer
     /// send.
     pub fn handle_lost(&mut self, shard: ShardId, leader_epoch: u64, now_ms: u64) -> Vec<Notice> {
@@ -299,28 +275,25 @@ impl Subscription {
         void.map(|notice| notice.revoked()).collect()
     }
 
-    /// The revocation that must precede this assignment, if the previous leader never sent one.
-    pub fn overdue(&self, notice: &Notice) -> Option<Notice> {
-        self.owned
-            .get(&notice.partition)
-            .filter(|_| notice.kind == NoticeKind::Assign)
-            .map(|assigned| assigned.revoked())
-    }
-
     /// Records that a partition is assigned or revoked, and appends the NOTICE frame to `output`.
-    pub fn handle_notice(&mut self, notice_id: u64, notice: &Notice, output: &mut Vec<u8>) {
+    pub fn handle_notice(&mut self, notice: Notice, notices: &mut Notices, output: &mut Vec<u8>) {
+        // The previous leader may never have sent the revocation that must precede an assignment.
+        if let (NoticeKind::Assign, Some(owned)) = (notice.kind, self.owned.get(&notice.partition))
+        {
+            self.handle_notice(owned.revoked(), notices, output);
+        }
         // The message that blocked a shard may be in the partition that is going.
         self.blocked = None;
-        match notice.kind {
-            NoticeKind::Assign => self.owned.insert(notice.partition, *notice),
-            NoticeKind::Revoke => self.owned.remove(&notice.partition),
+        let kind = if notice.kind == NoticeKind::Assign {
+            self.owned.insert(notice.partition, notice);
+            protocol::NoticeKind::Assign
+        } else {
+            self.owned.remove(&notice.partition);
+            protocol::NoticeKind::Revoke
         };
         Response::Notice(protocol::Notice {
-            notice_id,
-            kind: match notice.kind {
-                NoticeKind::Assign => protocol::NoticeKind::Assign,
-                NoticeKind::Revoke => protocol::NoticeKind::Revoke,
-            },
+            notice_id: notices.open(self.id, notice),
+            kind,
             group_id: self.joined.group_wire_id,
             membership_epoch: notice.membership_epoch,
             assignment_epoch: notice.assignment_epoch,
@@ -374,7 +347,7 @@ impl Subscription {
 
     /// Handles CREDIT, and returns its result.
     pub fn resize(&mut self, request: &protocol::Credit, context: &mut Context) -> CreditWindow {
-        let old = self.credit.window();
+        let old = self.credit.window;
         let new = match request.mode {
             CreditMode::Set => {
                 window(request.count, request.bytes, context.shared.credit_initial_count)
@@ -391,24 +364,27 @@ impl Subscription {
     /// Tells the shards that the broker has paused or resumed reading this member's acks and nacks.
     pub fn report_reading(&self, reading: bool, outbox: &mut Outbox) {
         for &shard in &self.shards {
-            outbox.tell_shard(shard, ToShard::Unread { member: self.member(), stopped: !reading });
+            outbox.tell_shard(
+                shard,
+                ToShard::Unread { member: self.joined.member, stopped: !reading },
+            );
         }
     }
 
     pub fn leave(self, lost: bool, outbox: &mut Outbox) {
         for &shard in &self.shards {
-            outbox.tell_shard(shard, ToShard::Detach { member: self.member(), lost });
+            outbox.tell_shard(shard, ToShard::Detach { member: self.joined.member, lost });
         }
-        outbox.tell_controller(ToController::Leave(self.member()));
+        outbox.tell_controller(ToController::Leave(self.joined.member));
     }
 
     fn encode_run(&self, run: &Run, output: &mut Vec<u8>) {
         output.reserve(run.value_bytes as usize + 70 * run.count as usize);
-        let appended_us = self.extended.then_some(run.batch.header.appended_us);
+        let appended_us = self.requested.extended.then_some(run.batch.header.appended_us);
         let timestamp = MsgOptions::NONE.appended_unix_us(appended_us);
         for (delivery_id, message) in (run.first_delivery_id..).zip(run.messages()) {
             let content = message.content;
-            let options = match self.extended && !content.headers.is_empty() {
+            let options = match self.requested.extended && !content.headers.is_empty() {
                 true => timestamp.headers(Headers::parse(content.headers).unwrap_or_default()),
                 false => timestamp,
             };
@@ -425,6 +401,23 @@ impl Subscription {
             Msg { delivery, attempt: run.attempt, producer_id, producer_seq, key, value, options }
                 .encode(output);
         }
+    }
+}
+
+#[inline]
+pub fn of_ack(&Ack { options, .. }: &Ack) -> AckKind {
+    match options.earlier {
+        0 if options.progress => AckKind::Progress { cumulative: options.cumulative },
+        0 => AckKind::Ack { cumulative: options.cumulative },
+        earlier => AckKind::AckSpan(earlier),
+    }
+}
+
+pub fn of_nack(nack: &Nack) -> AckKind {
+    match nack.reason {
+        _ if nack.options.release => AckKind::Release,
+        NackReason::Retry => AckKind::Retry { delay_ms: nack.options.delay_ms },
+        reason => AckKind::Reject { poison: reason == NackReason::Poison },
     }
 }
 

@@ -14,9 +14,9 @@ use super::fixtures::{
     ID, MEMBER, catalog, context, describe, joined, publish, revoke, route, snapshot, stored,
 };
 use super::session::NativeSession;
+use crate::listener::session::buffers::SCRATCH_BYTES;
 use crate::listener::session::context::Context;
 use crate::listener::session::outbox::Outgoing;
-use crate::listener::session::read_buffer::SCRATCH_BYTES;
 use crate::listener::session::traits::Session;
 
 const NOTHING: [&str; 0] = [];
@@ -41,7 +41,8 @@ struct Rig {
 
 impl Rig {
     fn new() -> Self {
-        Self { session: NativeSession::new(ID, String::new(), 0), context: context() }
+        let context = context();
+        Self { session: NativeSession::new(ID, String::new(), &context), context }
     }
 
     fn connected() -> Self {

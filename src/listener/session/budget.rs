@@ -85,17 +85,6 @@ impl Account {
     }
 }
 
-/// Frees a buffer's spare capacity, if it is empty or very large. Returns the capacity that is
-/// left.
-pub fn shrink(buffer: &mut Vec<u8>) -> usize {
-    if buffer.capacity() > 2 * buffer.len() + 1024
-        && (buffer.is_empty() || buffer.capacity() > 4 * READ_BYTES)
-    {
-        *buffer = buffer.to_vec();
-    }
-    buffer.capacity()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

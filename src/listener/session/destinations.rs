@@ -24,14 +24,6 @@ pub struct Destinations {
     by_wire_id: Vec<Option<Box<Destination>>>,
 }
 
-/// Why there is no destination.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Missing {
-    /// The request has to wait for a newer snapshot.
-    Catalog,
-    Topic(RequestError),
-}
-
 impl Destinations {
     /// Moves on to the executor's newest snapshot.
     pub fn follow(&mut self, local: &LocalCatalog) {
@@ -41,14 +33,17 @@ impl Destinations {
         }
     }
 
+    /// If not, a request has to wait for a newer snapshot.
     #[inline]
-    pub fn get(&mut self, wire_id: u16, now_ms: u64) -> Result<&mut Destination, Missing> {
+    pub fn is_usable(&self, now_ms: u64) -> bool {
+        now_ms < self.catalog.usable_until_ms
+    }
+
+    #[inline]
+    pub fn get(&mut self, wire_id: u16, now_ms: u64) -> Result<&mut Destination, RequestError> {
         let at = usize::from(wire_id);
-        if now_ms >= self.catalog.usable_until_ms {
-            return Err(Missing::Catalog);
-        } else if self.by_wire_id.get(at).is_none_or(Option::is_none) {
-            self.fill(wire_id)
-                .map_err(|unknown| Missing::Topic(self.catalog.miss(unknown, now_ms)))?;
+        if self.by_wire_id.get(at).is_none_or(Option::is_none) {
+            self.fill(wire_id).map_err(|unknown| self.catalog.miss(unknown, now_ms))?;
         }
         Ok(self.by_wire_id[at].as_deref_mut().expect("it was just filled"))
     }
@@ -96,7 +91,7 @@ mod tests {
             destinations.follow(&local);
             destinations.get(1, 0).map(|destination| destination.route.clone())
         });
-        assert_eq!(found, [Ok(route()), Err(Missing::Topic(RequestError::UnknownTopic))]);
+        assert_eq!(found, [Ok(route()), Err(RequestError::UnknownTopic)]);
     }
 
     #[test]

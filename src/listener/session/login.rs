@@ -1,15 +1,16 @@
-//! What a successful login establishes: who the client is, and what it understands.
+//! A connection's hold on the token that it has shown.
 
 use std::sync::Arc;
 
-use mortarmq::protocol::{Connect, ErrorCode, VERSION};
+use mortarmq::protocol::ErrorCode;
+use mortarmq_shards::model::ConnectionId;
 
+use super::context::Context;
+use super::shared::Shared;
 use crate::auth::{Reservation, Token, TokenHolder};
-use crate::listener::session::context::Context;
 
 pub struct Login {
     holder: TokenHolder,
-    extended: bool,
     /// The number of reloads that the token has been checked against.
     reloads: u64,
     /// The turn of the next publish, while that has to wait.
@@ -23,39 +24,34 @@ pub enum Withdrawn {
     Narrowed,
 }
 
-impl Login {
-    /// Checks a CONNECT. The error is the code and text to close the connection with.
-    pub fn new(
-        connect: &Connect<'_>,
-        context: &Context,
-    ) -> Result<Self, (ErrorCode, &'static str)> {
-        if connect.version != VERSION {
-            let message = "this broker speaks protocol version 1; send that";
-            return Err((ErrorCode::UNSUPPORTED_VERSION, message));
-        }
-        Self::with_secret(connect.token, connect.options.extended, context)
-    }
+/// Counts a connection against its token's quota, and lists it under the token's name.
+pub fn hold(
+    token: Arc<Token>,
+    id: ConnectionId,
+    shared: &Shared,
+) -> Result<TokenHolder, &'static str> {
+    let crowded = "this token is at its max_connections; close some, or raise it in tokens_file";
+    let holder = TokenHolder::new(token).ok_or(crowded)?;
+    shared.connections.identify(id, holder.token().name());
+    Ok(holder)
+}
 
-    pub fn with_secret(
+impl Login {
+    /// The error is the code and text to close the connection with.
+    pub fn new(
         secret: &[u8],
-        extended: bool,
+        id: ConnectionId,
         context: &Context,
     ) -> Result<Self, (ErrorCode, &'static str)> {
         let failed = (ErrorCode::AUTH_FAILED, "authentication failed; check the token");
         let token = context.shared.authenticate(secret).ok_or(failed)?;
-        let crowded =
-            "this token is at its max_connections; close some, or raise it in tokens_file";
-        let holder = TokenHolder::new(token).ok_or((ErrorCode::QUOTA_EXCEEDED, crowded))?;
-        Ok(Self { holder, extended, reloads: context.reloads, reservation: None })
+        let holder =
+            hold(token, id, &context.shared).map_err(|why| (ErrorCode::QUOTA_EXCEEDED, why))?;
+        Ok(Self { holder, reloads: context.reloads, reservation: None })
     }
 
     pub fn token(&self) -> &Arc<Token> {
         self.holder.token()
-    }
-
-    /// Whether the client accepts headers and timestamps in MSG.
-    pub fn is_extended(&self) -> bool {
-        self.extended
     }
 
     /// Takes on the token's new grants and quotas, if there has been a reload.

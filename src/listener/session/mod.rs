@@ -5,11 +5,10 @@
 pub mod traits;
 
 // Parts of one session.
+pub mod buffers;
 pub mod login;
 pub mod port;
-pub mod read_buffer;
 pub mod timeouts;
-pub mod write_buffer;
 
 // Parts that the sessions of one executor share, through their `Context`.
 pub mod budget;

@@ -6,11 +6,10 @@
 use std::sync::Arc;
 
 use futures_util::future::LocalBoxFuture;
-
 use mortarmq_shards::content::message::Content;
 use mortarmq_shards::messages::{ToController, ToShard};
 use mortarmq_shards::model::{ConnectionId, Origin, PartitionId, ShardId};
-use mortarmq_shards::partition::publish::{Disposition, Extras, Op, Outcome, Requests};
+use mortarmq_shards::partition::publish::{Disposition, Extras, Op, Outcome, Publish, Requests};
 use mortarmq_shards::reports::{Filter, Report};
 
 pub enum Outgoing {
@@ -64,8 +63,7 @@ impl Outbox {
             batch.contents.reserve(share_bytes);
         }
         let content_bytes = content.encode(&mut batch.contents);
-        let publish =
-            mortarmq_shards::partition::publish::Publish { partition, origin, content_bytes };
+        let publish = Publish { partition, origin, content_bytes };
         batch.ops.push(extras.map_or(Op::Publish(publish), |extras| Op::Job(publish, extras)));
     }
 

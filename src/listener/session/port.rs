@@ -23,7 +23,7 @@ use mortarmq_shards::partition::query::{Query, QueryAnswer};
 use mortarmq_shards::reports::{Filter, Report};
 use tokio::sync::Semaphore;
 
-use super::budget::{Account, Budget};
+use super::budget::Account;
 use super::catalog::LocalCatalog;
 use super::context::Context;
 use super::outbox::{ListingRequest, Outbox, Outgoing};
@@ -49,8 +49,6 @@ pub struct Port {
     pub held_bytes: Cell<usize>,
     /// Picks the partition to begin with. It starts at random.
     pub turn: Cell<usize>,
-    /// The client that fetched records are sent to, or `None` if the handler reads for itself.
-    pub reader: Cell<Option<u64>>,
     /// The shards' messages that the handler has not taken yet.
     pub inbox: RefCell<Vec<ToConnection>>,
     catalog: Rc<LocalCatalog>,
@@ -103,7 +101,6 @@ impl Port {
             map: context.map.clone().into(),
             held_bytes: Cell::default(),
             turn: context.random.cheap().usize(..1 << 30).into(),
-            reader: Cell::new(None),
             inbox: RefCell::default(),
             catalog: context.catalog.clone(),
             due_ms: u64::MAX.into(),
@@ -141,27 +138,30 @@ impl Port {
         }
     }
 
-    /// Polls a handler until it ends or has to wait, granting the memory that it asks for if the
-    /// budget allows.
+    /// Polls a handler until it ends or has to wait, and queues its messages for sending. It is
+    /// granted the memory that it asks for, if the budget allows.
     pub fn run<T>(
         &self,
         mut work: Pin<&mut dyn Future<Output = T>>,
-        budget: &mut Budget,
         account: &mut Account,
+        context: &mut Context,
     ) -> Option<T> {
+        self.follow(context);
         let waker = Waker::from(self.woken.clone());
-        loop {
+        let done = loop {
             self.woken.0.store(false, Relaxed);
             match work.as_mut().poll(&mut task::Context::from_waker(&waker)) {
-                Poll::Ready(done) => return Some(done),
-                Poll::Pending if self.wanted_bytes.get() == 0 => return None,
-                Poll::Pending if budget.grant(account) => {
+                Poll::Ready(done) => break Some(done),
+                Poll::Pending if self.wanted_bytes.get() == 0 => break None,
+                Poll::Pending if context.budget.grant(account) => {
                     self.held_bytes.set(self.wanted_bytes.take())
                 }
-                Poll::Pending if self.is_denied.replace(true) => return None,
+                Poll::Pending if self.is_denied.replace(true) => break None,
                 Poll::Pending => {}
             }
-        }
+        };
+        self.flush(&mut context.outbox);
+        done
     }
 
     pub fn has_yielded(&self) -> bool {
@@ -213,10 +213,6 @@ impl Port {
         self.outgoing.borrow_mut().push(Outgoing::Shard(shard, message));
     }
 
-    pub fn tell_controller(&self, message: ToController) {
-        self.outgoing.borrow_mut().push(Outgoing::Controller(message));
-    }
-
     /// Waits for the oldest message that `is_wanted`. The others stay in the inbox.
     pub async fn next_message(&self, is_wanted: impl Fn(&ToConnection) -> bool) -> ToConnection {
         until(|| self.inbox.borrow_mut().extract_if(.., |message| is_wanted(message)).next()).await
@@ -239,15 +235,14 @@ impl Port {
         self.last_correlation_id.update(|last| last + 1);
         let (correlation_id, slot) = (self.last_correlation_id.get(), AnswerSlot::default());
         self.asked.borrow_mut().insert(correlation_id, slot.clone());
-        self.tell_shard(
-            shard,
-            ToShard::Ask(ReplyTo { connection: self.id, correlation_id }, request),
-        );
+        let reply_to = ReplyTo { connection: self.id, correlation_id };
+        self.tell_shard(shard, ToShard::Ask(reply_to, request));
         until(move || slot.take())
     }
 
     pub async fn ask(&self, request: AdminRequest) -> Result<AdminAnswer, RequestError> {
-        self.tell_controller(ToController::Ask(self.id, request.by(&self.token().principal)));
+        let ask = ToController::Ask(self.id, request.by(&self.token().principal));
+        self.outgoing.borrow_mut().push(Outgoing::Controller(ask));
         until(|| self.answer.take()).await
     }
 

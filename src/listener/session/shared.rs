@@ -45,6 +45,10 @@ impl Shared {
         tokens.send_replace(new);
     }
 
+    pub fn node_count(&self) -> usize {
+        self.addresses.get().nodes.len()
+    }
+
     pub fn facts(&self, health: Health, uptime_s: u64) -> NodeFacts {
         NodeFacts {
             node_id: self.node_id,

@@ -6,7 +6,8 @@ use std::time::Duration;
 /// replies.
 pub const LINGER: Duration = Duration::from_secs(2);
 
-const LOGIN_MS: u64 = 10_000;
+/// How long a client has to show its token.
+pub const LOGIN_MS: u64 = 10_000;
 const PARTIAL_FRAME_MS: u64 = 10_000;
 /// The longest that a client may send nothing, or read nothing.
 pub const IDLE_MS: u64 = 45_000;

@@ -18,10 +18,12 @@ pub trait Protocol: 'static {
     const NAME: &str;
 
     /// Whether [`Protocol::handshake`] must run before the client can be sent anything.
-    const HAS_HANDSHAKE: bool;
+    const HAS_HANDSHAKE: bool = false;
 
     /// Runs after TLS, and before the session starts. `None` drops the connection.
-    async fn handshake(&self, stream: BoxedStream) -> Option<Transport>;
+    async fn handshake(&self, stream: BoxedStream) -> Option<Transport> {
+        Some(Transport { stream, framing: None })
+    }
 }
 
 /// A client's byte stream, after any handshakes.
@@ -58,7 +60,7 @@ pub enum Ending {
 /// One connection's protocol state. Bytes, messages and the time go in; bytes come out of
 /// [`Session::unsent`], and messages go into the context's outbox. It has no socket and no clock.
 pub trait Session {
-    fn new(id: ConnectionId, address: String, now_ms: u64) -> Self;
+    fn new(id: ConnectionId, address: String, context: &Context) -> Self;
 
     /// What to send to a client that is refused because `max_connections` is reached.
     fn too_many_connections() -> Vec<u8>;
@@ -85,11 +87,8 @@ pub trait Session {
     /// Takes the `prefilled` bytes and what was read after them. No new bytes mean end of input.
     fn handle_bytes(&mut self, bytes: &[u8], prefilled: usize, context: &mut Context);
 
-    /// Takes the current value of [`Framing::withheld`].
-    fn handle_withheld(&mut self, bytes: usize, context: &mut Context);
-
-    /// The client has shown that it is there, without sending bytes.
-    fn handle_sign_of_life(&mut self, now_ms: u64);
+    /// Takes what a framed stream has to tell after a read.
+    fn handle_framing(&mut self, _: &Framing, _: &mut Context) {}
 
     /// The bytes that are waiting to be written to the client.
     fn unsent(&self) -> &[u8];
@@ -104,7 +103,9 @@ pub trait Session {
     fn is_over(&self, now_ms: u64) -> bool;
 
     /// Whether it is closing because of something that the client did.
-    fn blames_client(&self) -> bool;
+    fn blames_client(&self) -> bool {
+        false
+    }
 
     /// Releases what the connection held, here and in the shards. Returns how long the socket
     /// should stay open for the client to read the last bytes.

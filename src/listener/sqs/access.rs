@@ -17,6 +17,7 @@ use subtle::ConstantTimeEq;
 use super::fault::{Code, Outcome};
 use super::names::{DEFAULT_REGION, is_plain};
 use crate::auth::{Token, TokenHolder};
+use crate::listener::session::login::hold;
 use crate::listener::session::port::Port;
 use crate::listener::session::shared::Shared;
 
@@ -74,15 +75,10 @@ impl<'a> Signature<'a> {
             .build()
             .ok()?;
         let covered = head.headers.iter().filter(|(name, _)| self.covers(name.as_str()));
-        let headers: Vec<_> = covered
-            .map(|(name, value)| Some((name.as_str(), value.to_str().ok()?)))
-            .collect::<Option<_>>()?;
-        let request = SignableRequest::new(
-            "POST",
-            head.uri.path_and_query()?.as_str(),
-            headers.into_iter(),
-            SignableBody::Bytes(body),
-        );
+        let as_text = covered.map(|(name, value)| Some((name.as_str(), value.to_str().ok()?)));
+        let (headers, body) = (as_text.collect::<Option<Vec<_>>>()?, SignableBody::Bytes(body));
+        let path = head.uri.path_and_query()?.as_str();
+        let request = SignableRequest::new("POST", path, headers.into_iter(), body);
         Some(sign(request.ok()?, &params.into()).ok()?.into_parts().1)
     }
 }
@@ -92,37 +88,29 @@ impl<'a> Credential<'a> {
     pub fn of(head: &'a Parts, shared: &Shared) -> Outcome<Self> {
         let authorization = header(head, "authorization");
         let signature = authorization.and_then(Signature::parse);
-        let region = signature
-            .as_ref()
-            .map(|signature| signature.region)
-            .filter(|region| is_plain(region, 64))
-            .unwrap_or(DEFAULT_REGION);
-        let Some(tokens) = &shared.tokens else {
+        let region = match &signature {
+            Some(Signature { region, .. }) if is_plain(region, 64) => region,
+            _ => DEFAULT_REGION,
+        };
+        let Some(tokens) = shared.tokens.as_ref().map(|tokens| tokens.borrow()) else {
             return Ok(Self { region, token: None, signature: None });
         };
-        let token = match (&signature, authorization.and_then(|value| value.split_once(' '))) {
-            (Some(signature), _) => tokens
-                .borrow()
+        let unsigned =
+            "sign the request with Signature Version 4, or send `Authorization: Bearer TOKEN`";
+        let token = match (&signature, authorization.map(|value| value.split_once(' '))) {
+            (Some(Signature { key_id, .. }), _) => tokens
                 .iter()
-                .find(|token| token.sqs_access_key_id.as_deref() == Some(signature.key_id))
+                .find(|token| token.sqs_access_key_id.as_deref() == Some(key_id))
                 .cloned(),
-            (None, Some((scheme, secret))) if scheme.eq_ignore_ascii_case("bearer") => {
-                tokens.borrow().find(secret.trim().as_bytes())
+            (None, Some(Some((scheme, secret)))) if scheme.eq_ignore_ascii_case("bearer") => {
+                tokens.find(secret.trim().as_bytes())
             }
-            _ => {
-                let code = if authorization.is_some() {
-                    Code::IncompleteSignature
-                } else {
-                    Code::MissingAuthenticationToken
-                };
-                return Err(code.because("sign the request with Signature Version 4, or send `Authorization: Bearer TOKEN`"));
-            }
+            (None, Some(_)) => return Err(Code::IncompleteSignature.because(unsigned)),
+            (None, None) => return Err(Code::MissingAuthenticationToken.because(unsigned)),
         };
-        let unknown = || {
-            Code::InvalidClientTokenId
-                .because("no token has this access key id or secret; `tokens new --sqs` makes one")
-        };
-        Ok(Self { region, token: Some(token.ok_or_else(unknown)?), signature })
+        let unknown = "no token has this access key id or secret; `tokens new --sqs` makes one";
+        let token = token.ok_or_else(|| Code::InvalidClientTokenId.because(unknown))?;
+        Ok(Self { region, token: Some(token), signature })
     }
 
     /// Verifies the signature, if there is one, and returns the token.
@@ -136,21 +124,17 @@ impl<'a> Credential<'a> {
         let is_whole = ["host", "x-amz-date", "x-amz-target"]
             .iter()
             .all(|name| head.headers.contains_key(*name) && signature.covers(name));
-        let incomplete = || {
-            Code::IncompleteSignature.because(
-                "the request must have Host, X-Amz-Date and X-Amz-Target, and sign all three",
-            )
+        let Some(time) = time.filter(|_| is_whole) else {
+            let why = "the request must have Host, X-Amz-Date and X-Amz-Target, and sign all three";
+            return Err(Code::IncompleteSignature.because(why));
         };
-        let time = time.filter(|_| is_whole).ok_or_else(incomplete)?;
         if time.duration_since(now).abs() > SKEW {
             return Err(Code::SignatureDoesNotMatch.because(format!(
                 "Signature expired: it is from {time}, over 15 minutes from this node's {now:.0}; check the clocks"
             )));
         }
-        let expected = token
-            .sqs_secret_access_key
-            .as_ref()
-            .and_then(|secret| signature.expected(secret, time, head, body));
+        let secret = token.sqs_secret_access_key.as_ref();
+        let expected = secret.and_then(|secret| signature.expected(secret, time, head, body));
         match expected.is_some_and(|hex| hex.as_bytes().ct_eq(signature.hex.as_bytes()).into()) {
             true => Ok(Some(token)),
             false => Err(Code::SignatureDoesNotMatch.because("the signature is wrong; check the secret access key, and that no proxy changes the request")),
@@ -165,29 +149,23 @@ pub struct Access(RefCell<Option<TokenHolder>>);
 impl Access {
     pub fn admit(&self, token: Option<&Arc<Token>>, port: &Port) -> Outcome {
         let holder = &mut *self.0.borrow_mut();
-        if holder
-            .take_if(|holder| token.is_some_and(|token| !Arc::ptr_eq(token, holder.token())))
-            .is_none()
-            && holder.is_some()
-        {
+        let is_same = |held: &TokenHolder| token.is_none_or(|new| Arc::ptr_eq(new, held.token()));
+        if holder.as_ref().is_some_and(is_same) {
             return Ok(());
         }
+        // The two may be one token before and after a reload, so the old one lets go first.
+        *holder = None;
         let token = token.cloned().unwrap_or_else(Token::anonymous);
-        let crowded =
-            "this token is at its max_connections; close some, or raise it in tokens_file";
-        *holder = Some(
-            TokenHolder::new(token.clone())
-                .ok_or_else(|| Code::RequestThrottled.because(crowded))?,
-        );
-        port.shared.connections.identify(port.id, token.name());
+        let held = hold(token.clone(), port.id, &port.shared);
+        *holder = Some(held.map_err(|why| Code::RequestThrottled.because(why))?);
         port.token.replace(token);
         Ok(())
     }
 
     /// Whether the token has kept its grants and its secret through the last reload.
-    pub fn is_in_force(&self, port: &Port) -> bool {
+    pub fn is_in_force(&self, shared: &Shared) -> bool {
         let is_kept = |old: &Arc<Token>| {
-            port.shared.renewed(old).is_some_and(|new| {
+            shared.renewed(old).is_some_and(|new| {
                 new.includes(old) && new.sqs_secret_access_key == old.sqs_secret_access_key
             })
         };

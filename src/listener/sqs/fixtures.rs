@@ -61,7 +61,8 @@ pub(super) fn settle(session: &mut SqsSession, context: &mut Context) -> usize {
 
 /// What a session says to some bytes, and how many ops they made it send to the shards.
 pub fn exchange(bytes: &[u8]) -> (Vec<u8>, usize) {
-    let (context, mut session) = (&mut context(), SqsSession::new(ID, String::new(), 0));
+    let context = &mut context();
+    let mut session = SqsSession::new(ID, String::new(), context);
     session.handle_bytes(bytes, 0, context);
     let count = settle(&mut session, context);
     (session.unsent().to_vec(), count)

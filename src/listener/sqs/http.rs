@@ -19,12 +19,14 @@ use crate::listener::session::port::{Port, until};
 const BODY_MAX_BYTES: usize = 8 << 20;
 /// The next request waits while this much output is unsent.
 pub const UNSENT_MAX_BYTES: usize = 64 << 10;
+const JSON: &str = "application/x-amz-json-1.0";
 const XML_ERROR: &str = "<ErrorResponse><Error><Type>Sender</Type><Code>InvalidAction</Code><Message>\
     This server speaks only SQS's JSON protocol: a POST with an X-Amz-Target header such as \
     AmazonSQS.ListQueues. Use an AWS SDK from 2024 or later.</Message></Error></ErrorResponse>\n";
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Stage {
+    #[default]
     Idle,
     /// A request's body is on its way.
     Reading,
@@ -33,8 +35,8 @@ pub enum Stage {
 }
 
 /// What a connection's requests share with its session.
+#[derive(Default)]
 pub struct HttpClient {
-    pub port: Port,
     pub access: Access,
     pub stage: Cell<Stage>,
     /// Set when a request needs no more of the client's bytes.
@@ -49,63 +51,49 @@ pub struct HttpClient {
 }
 
 impl HttpClient {
-    pub fn new(port: Port) -> Self {
-        let (access, has_read, body_bytes, unsent_bytes, has_left, is_closing) = Default::default();
-        Self {
-            port,
-            access,
-            stage: Stage::Idle.into(),
-            has_read,
-            body_bytes,
-            unsent_bytes,
-            has_left,
-            is_closing,
-        }
-    }
-
-    pub async fn respond(&self, request: Request<Incoming>) -> Response<String> {
+    pub async fn respond(&self, port: &Port, request: Request<Incoming>) -> Response<String> {
         until(|| (self.unsent_bytes.get() < UNSENT_MAX_BYTES).then_some(())).await;
         let (head, body) = request.into_parts();
         let target = header(&head, "x-amz-target").filter(|_| head.method == Method::POST);
         let mut response = match target {
-            Some(target) => self
-                .serve(target, &head, body)
-                .await
-                .map_or_else(|fault| refuse(&fault), |json| reply(StatusCode::OK, json)),
-            None => {
-                let mut response = reply(StatusCode::BAD_REQUEST, XML_ERROR.to_owned());
-                response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/xml"));
-                response
-            }
+            Some(target) => match self.serve(port, target, &head, body).await {
+                Ok(json) => reply(StatusCode::OK, JSON, json),
+                Err(fault) => refuse(&fault),
+            },
+            None => reply(StatusCode::BAD_REQUEST, "text/xml", XML_ERROR.to_owned()),
         };
-        let id = uuid(self.port.random.cheap().u128(..).to_le_bytes());
+        let id = uuid(port.random.cheap().u128(..).to_le_bytes());
         response.headers_mut().insert("x-amzn-requestid", id.try_into().expect("it is ASCII"));
         // Behind a load balancer, the retry's new connection can reach a node that serves.
         let was_served = self.stage.replace(Stage::Idle) == Stage::Serving;
-        if !was_served
-            || self.is_closing.get()
-            || response.status() == StatusCode::SERVICE_UNAVAILABLE
-        {
+        let is_unavailable = response.status() == StatusCode::SERVICE_UNAVAILABLE;
+        if !was_served || is_unavailable || self.is_closing.get() {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
         self.body_bytes.set(0);
-        self.port.held_bytes.set(0);
+        port.held_bytes.set(0);
         response
     }
 
-    async fn serve(&self, target: &str, head: &Parts, body: Incoming) -> Outcome<String> {
-        let claim = Credential::of(head, &self.port.shared)?;
+    async fn serve(
+        &self,
+        port: &Port,
+        target: &str,
+        head: &Parts,
+        body: Incoming,
+    ) -> Outcome<String> {
+        let claim = Credential::of(head, &port.shared)?;
         self.stage.set(Stage::Reading);
         let body = self.read(body).await?;
         self.stage.set(Stage::Serving);
         self.has_read.set(true);
         // It is parsed into one copy, and encoded into another.
         self.body_bytes.set(3 * body.len());
-        self.access.admit(claim.prove(head, &body, self.port.timestamp())?, &self.port)?;
+        self.access.admit(claim.prove(head, &body, port.timestamp())?, port)?;
         let is_secure = header(head, "x-forwarded-proto")
-            .map_or(self.port.shared.tls.is_some(), |scheme| scheme == "https");
+            .map_or(port.shared.tls.is_some(), |scheme| scheme == "https");
         let call = Call {
-            port: &self.port,
+            port,
             access: &self.access,
             is_abandoned: &|| self.has_left.get() || self.is_closing.get(),
             scheme: if is_secure { "https" } else { "http" },
@@ -118,19 +106,16 @@ impl HttpClient {
     async fn read(&self, mut body: Incoming) -> Outcome<Vec<u8>> {
         let mut bytes = Vec::new();
         loop {
-            if (bytes.len() as u64).saturating_add(body.size_hint().lower()) > BODY_MAX_BYTES as u64
-            {
-                return Err(invalid(
-                    "the request is over 8 MiB; a message or a batch can have up to 1 MiB",
-                ));
+            let least_bytes = (bytes.len() as u64).saturating_add(body.size_hint().lower());
+            if least_bytes > BODY_MAX_BYTES as u64 {
+                let message =
+                    "the request is over 8 MiB; a message or a batch can have up to 1 MiB";
+                return Err(invalid(message));
             } else if body.is_end_stream() {
                 return Ok(bytes);
             }
-            let Some(frame) =
-                std::future::poll_fn(|task| Pin::new(&mut body).poll_frame(task)).await
-            else {
-                return Ok(bytes);
-            };
+            let next = std::future::poll_fn(|task| Pin::new(&mut body).poll_frame(task));
+            let Some(frame) = next.await else { return Ok(bytes) };
             let frame = frame.map_err(|error| {
                 Code::SerializationException.because(format!("the body is cut or broken: {error}"))
             })?;
@@ -140,25 +125,18 @@ impl HttpClient {
     }
 }
 
-fn reply(status: StatusCode, body: String) -> Response<String> {
+fn reply(status: StatusCode, content_type: &'static str, body: String) -> Response<String> {
     let mut response = Response::new(body);
     *response.status_mut() = status;
-    response
-        .headers_mut()
-        .insert(CONTENT_TYPE, HeaderValue::from_static("application/x-amz-json-1.0"));
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     response
 }
 
 fn refuse(Fault { code, message }: &Fault) -> Response<String> {
     let body = json!({ "__type": format!("com.amazonaws.sqs#{code:?}"), "message": message });
-    let mut response = reply(code.status(), body.to_string());
-    let older = format!(
-        "{};{}",
-        code.query_name(),
-        if code.blames_sender() { "Sender" } else { "Receiver" }
-    );
-    response
-        .headers_mut()
-        .insert("x-amzn-query-error", HeaderValue::try_from(older).expect("it is ASCII"));
+    let mut response = reply(code.status(), JSON, body.to_string());
+    let culprit = if code.blames_sender() { "Sender" } else { "Receiver" };
+    let older = format!("{};{culprit}", code.query_name());
+    response.headers_mut().insert("x-amzn-query-error", older.try_into().expect("it is ASCII"));
     response
 }

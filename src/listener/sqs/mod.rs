@@ -23,11 +23,9 @@ mod session;
 #[cfg(test)]
 mod tests;
 
-use mortarmq_shards::runtime::BoxedStream;
-
 pub use self::mover::move_messages;
 use self::session::SqsSession;
-use super::session::traits::{Protocol, Transport};
+use super::session::traits::Protocol;
 
 /// SQS over HTTP/1.1, with or without TLS.
 pub struct Sqs;
@@ -35,9 +33,4 @@ pub struct Sqs;
 impl Protocol for Sqs {
     type Session = SqsSession;
     const NAME: &str = "sqs";
-    const HAS_HANDSHAKE: bool = false;
-
-    async fn handshake(&self, stream: BoxedStream) -> Option<Transport> {
-        Some(Transport { stream, framing: None })
-    }
 }

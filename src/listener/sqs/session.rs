@@ -3,21 +3,22 @@
 
 use std::cell::RefCell;
 use std::convert::Infallible;
-use std::pin::Pin;
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures_util::future::LocalBoxFuture;
+use hyper::server::conn::http1;
 use mortarmq_shards::messages::ToConnection;
 use mortarmq_shards::model::ConnectionId;
 
 use super::http::{HttpClient, Stage, UNSENT_MAX_BYTES};
 use super::pipe::{Buffers, Pipe};
 use crate::listener::session::budget::Account;
+use crate::listener::session::buffers::WriteBuffer;
 use crate::listener::session::context::Context;
 use crate::listener::session::port::Port;
 use crate::listener::session::timeouts::LINGER;
 use crate::listener::session::traits::Session;
-use crate::listener::session::write_buffer::WriteBuffer;
 
 /// The limit on a request's line and headers, and on what is read ahead of a request that runs.
 const HEAD_MAX_BYTES: usize = 16 << 10;
@@ -32,12 +33,10 @@ const UNREAD_MS: u64 = 10_000;
 const SILENT_MS: u64 = 120_000;
 
 pub struct SqsSession {
-    id: ConnectionId,
-    address: String,
-    /// Made at the first event.
-    client: Option<Rc<HttpClient>>,
+    port: Rc<Port>,
+    client: Rc<HttpClient>,
     /// Hyper, until it has done with the connection.
-    server: Option<Pin<Box<dyn Future<Output = ()>>>>,
+    server: Option<LocalBoxFuture<'static, ()>>,
     buffers: Rc<RefCell<Buffers>>,
     output: WriteBuffer,
     account: Account,
@@ -52,62 +51,35 @@ pub struct SqsSession {
     has_event: bool,
 }
 
+async fn serve(pipe: Pipe, client: Rc<HttpClient>, port: Rc<Port>) {
+    let service = hyper::service::service_fn(|request| async {
+        Ok::<_, Infallible>(client.respond(&port, request).await)
+    });
+    // A handler has to end even if its client has gone, to give back what it has taken.
+    let mut builder = http1::Builder::new();
+    builder.half_close(true).max_buf_size(HEAD_MAX_BYTES);
+    if let Err(error) = builder.serve_connection(pipe, service).await {
+        tracing::debug!(client = port.address, "closing an SQS connection: {error}");
+    }
+}
+
 impl SqsSession {
-    fn client(&mut self, context: &Context) -> Rc<HttpClient> {
-        let client = self.client.get_or_insert_with(|| {
-            let client = Rc::new(HttpClient::new(Port::new(
-                self.id,
-                std::mem::take(&mut self.address),
-                context,
-            )));
-            let (served_client, pipe) = (client.clone(), Pipe(self.buffers.clone()));
-            self.server = Some(Box::pin(async move {
-                let service = hyper::service::service_fn(|request| async {
-                    Ok::<_, Infallible>(served_client.respond(request).await)
-                });
-                // A handler has to end even if its client has gone, to give back what it has taken.
-                let mut builder = hyper::server::conn::http1::Builder::new();
-                let served = builder
-                    .half_close(true)
-                    .max_buf_size(HEAD_MAX_BYTES)
-                    .serve_connection(pipe, service);
-                if let Err(error) = served.await {
-                    tracing::debug!(
-                        client = served_client.port.address,
-                        "closing an SQS connection: {error}"
-                    );
-                }
-            }));
-            client
-        });
-        client.port.follow(context);
-        client.clone()
-    }
-
-    fn stage(&self) -> Stage {
-        self.client.as_ref().map_or(Stage::Idle, |client| client.stage.get())
-    }
-
-    fn run_server(&mut self, client: &HttpClient, context: &mut Context) {
+    fn run_server(&mut self, context: &mut Context) {
         // Hyper yields between the pieces of a body, and one read has only so many.
         while let Some(server) = &mut self.server {
-            client.unsent_bytes.set(self.output.unsent().len());
-            if client.port.run(server.as_mut(), &mut context.budget, &mut self.account).is_some() {
+            self.client.unsent_bytes.set(self.output.unsent().len());
+            if self.port.run(server.as_mut(), &mut self.account, context).is_some() {
                 self.server = None;
             }
-            let written = std::mem::take(&mut self.buffers.borrow_mut().output);
-            match self.output.end() {
-                end if end.is_empty() => *end = written,
-                end => end.extend(written),
-            }
-            if !client.port.has_yielded() {
+            self.output.append(std::mem::take(&mut self.buffers.borrow_mut().output));
+            if !self.port.has_yielded() {
                 break;
             }
         }
     }
 
     fn deadline_ms(&self) -> u64 {
-        match (self.stage(), self.request_due_ms) {
+        match (self.client.stage.get(), self.request_due_ms) {
             _ if !self.output.unsent().is_empty() => self.active_ms + UNREAD_MS,
             (Stage::Serving, _) => u64::MAX,
             (_, Some(due_ms)) => due_ms,
@@ -118,17 +90,18 @@ impl SqsSession {
 }
 
 impl Session for SqsSession {
-    fn new(id: ConnectionId, address: String, now_ms: u64) -> Self {
+    fn new(id: ConnectionId, address: String, context: &Context) -> Self {
+        let port = Rc::new(Port::new(id, address, context));
+        let (client, buffers) = (Rc::<HttpClient>::default(), Rc::<RefCell<Buffers>>::default());
         Self {
-            id,
-            address,
-            client: None,
-            server: None,
-            buffers: Rc::default(),
+            server: Some(Box::pin(serve(Pipe(buffers.clone()), client.clone(), port.clone()))),
+            port,
+            client,
+            buffers,
             output: WriteBuffer::default(),
             account: Account::new(id),
-            request_due_ms: Some(now_ms + REQUEST_MS),
-            active_ms: now_ms,
+            request_due_ms: Some(context.now_ms + REQUEST_MS),
+            active_ms: context.now_ms,
             reloads: 0,
             is_paused: false,
             has_event: true,
@@ -142,64 +115,58 @@ impl Session for SqsSession {
         format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).into()
     }
 
-    fn handle_message(&mut self, message: ToConnection, context: &mut Context) {
+    fn handle_message(&mut self, message: ToConnection, _: &mut Context) {
         self.has_event = true;
-        self.client(context).port.receive(message);
+        self.port.receive(message);
     }
 
-    fn handle_stop(&mut self, context: &mut Context) {
+    fn handle_stop(&mut self, _: &mut Context) {
         self.has_event = true;
-        self.client(context).is_closing.set(true);
-        self.server.take_if(|_| {
-            self.client.as_ref().is_some_and(|client| client.stage.get() != Stage::Serving)
-        });
+        self.client.is_closing.set(true);
+        self.server.take_if(|_| self.client.stage.get() != Stage::Serving);
     }
 
     fn advance(&mut self, context: &mut Context) {
-        let (client, now_ms) = (self.client(context), context.now_ms);
+        let now_ms = context.now_ms;
         if std::mem::replace(&mut self.reloads, context.reloads) != context.reloads
-            && !client.access.is_in_force(&client.port)
+            && !self.client.access.is_in_force(&context.shared)
         {
-            client.is_closing.set(true);
+            self.client.is_closing.set(true);
             self.has_event = true;
         }
         if self.is_paused {
             self.request_due_ms = self.request_due_ms.map(|due_ms| due_ms.max(now_ms + REQUEST_MS));
         }
-        if self.output.unsent().is_empty() && (self.stage() == Stage::Serving || self.is_paused) {
+        let waits_for_broker = self.client.stage.get() == Stage::Serving || self.is_paused;
+        if self.output.unsent().is_empty() && waits_for_broker {
             self.active_ms = now_ms;
         }
-        let is_due =
-            client.port.due_ms(now_ms) <= now_ms || self.account.retry_ms(now_ms).is_some();
+        let is_due = self.port.due_ms(now_ms) <= now_ms || self.account.retry_ms(now_ms).is_some();
         if std::mem::take(&mut self.has_event) || is_due {
             self.account.forget_denial();
-            self.run_server(&client, context);
+            self.run_server(context);
         }
-        if client.has_read.take() {
+        if self.client.has_read.take() {
             self.request_due_ms = None;
         }
-        client.port.flush(&mut context.outbox);
 
         let input = &mut self.buffers.borrow_mut().input;
         input.shrink_to(2 * input.len());
-        let bytes = STANDING_BYTES
-            + input.capacity()
-            + self.output.shrink()
-            + client.body_bytes.get()
-            + client.port.held_bytes.get();
-        context.budget.charge(&mut self.account, bytes);
+        let buffered = input.capacity() + self.output.shrink();
+        let working = self.client.body_bytes.get() + self.port.held_bytes.get();
+        context.budget.charge(&mut self.account, STANDING_BYTES + buffered + working);
     }
 
     fn read_limit(&mut self, context: &mut Context) -> usize {
         let Buffers { input, has_ended, .. } = &*self.buffers.borrow();
-        let reading = self.client.as_ref().filter(|client| client.stage.get() == Stage::Reading);
-        let unparsed = input.len() + reading.map_or(0, |client| client.body_bytes.get());
+        let is_reading = self.client.stage.get() == Stage::Reading;
+        let unparsed = input.len() + if is_reading { self.client.body_bytes.get() } else { 0 };
         let limit =
             context.budget.read_limit(&mut self.account, self.output.unsent().len(), unparsed);
-        let limit = match reading {
+        let limit = match is_reading {
             _ if *has_ended || self.server.is_none() || input.len() >= HEAD_MAX_BYTES => 0,
-            Some(_) => limit,
-            None => limit.min(HEAD_MAX_BYTES),
+            true => limit,
+            false => limit.min(HEAD_MAX_BYTES),
         };
         self.is_paused = limit == 0;
         limit
@@ -217,10 +184,10 @@ impl Session for SqsSession {
         self.has_event = true;
         if bytes.is_empty() {
             self.buffers.borrow_mut().has_ended = true;
-            return self.client(context).has_left.set(true);
+            return self.client.has_left.set(true);
         }
         self.buffers.borrow_mut().input.extend(bytes);
-        if self.stage() != Stage::Serving {
+        if self.client.stage.get() != Stage::Serving {
             // Cap the deadline, or a client could send quickly at first and then stall for long.
             let latest_ms = context.now_ms + REQUEST_MS;
             let earned_ms =
@@ -228,10 +195,6 @@ impl Session for SqsSession {
             self.request_due_ms = Some(earned_ms.map_or(latest_ms, |due_ms| due_ms.min(latest_ms)));
         }
     }
-
-    fn handle_withheld(&mut self, _: usize, _: &mut Context) {}
-
-    fn handle_sign_of_life(&mut self, _: u64) {}
 
     fn unsent(&self) -> &[u8] {
         self.output.unsent()
@@ -244,33 +207,20 @@ impl Session for SqsSession {
     }
 
     fn due_ms(&self, now_ms: u64) -> u64 {
-        let running = self.client.as_ref().filter(|_| self.server.is_some());
-        let others =
-            [running.map(|client| client.port.due_ms(now_ms)), self.account.retry_ms(now_ms)];
+        let server_ms = self.server.is_some().then(|| self.port.due_ms(now_ms));
+        let others = [server_ms, self.account.retry_ms(now_ms)];
         others.into_iter().flatten().fold(self.deadline_ms().min(now_ms + SILENT_MS), u64::min)
     }
 
     fn is_over(&self, now_ms: u64) -> bool {
-        (self.client.is_some() && self.server.is_none() && self.output.unsent().is_empty())
-            || now_ms >= self.deadline_ms()
-    }
-
-    fn blames_client(&self) -> bool {
-        false
+        (self.server.is_none() && self.output.unsent().is_empty()) || now_ms >= self.deadline_ms()
     }
 
     fn end(mut self, context: &mut Context) -> Duration {
-        if let Some(client) = &self.client {
-            client.port.close(&mut context.outbox);
-        }
+        self.port.close(&mut context.outbox);
         context.budget.charge(&mut self.account, 0);
         // A client that is idle reads nothing, and so would never close its side.
-        if self.client.is_some_and(|client| client.is_closing.get())
-            && self.request_due_ms.is_none()
-        {
-            Duration::ZERO
-        } else {
-            LINGER
-        }
+        let is_idle = self.client.is_closing.get() && self.request_due_ms.is_none();
+        if is_idle { Duration::ZERO } else { LINGER }
     }
 }

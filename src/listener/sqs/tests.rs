@@ -50,7 +50,8 @@ fn an_oversized_body_is_refused_before_it_is_sent() {
 
 /// How many seconds a session lasts if it receives `bytes` of a body each second.
 fn seconds_until_closed(bytes: usize) -> u64 {
-    let (context, mut session) = (&mut context(), SqsSession::new(ID, String::new(), 0));
+    let context = &mut context();
+    let mut session = SqsSession::new(ID, String::new(), context);
     session.handle_bytes(head("ListQueues", 6_400_000).as_bytes(), 0, context);
     while !session.is_over(context.now_ms) && session.unsent().is_empty() {
         context.now_ms += 1000;

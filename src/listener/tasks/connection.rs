@@ -46,12 +46,12 @@ pub async fn serve<S: Session>(
     let mut connection = Connection {
         executor,
         id,
-        mailbox: executor.mailboxes().open(id),
+        mailbox: executor.mailboxes.open(id),
         stream,
         ping_ms: if framing.is_some() { executor.now_ms() + PING_MS } else { u64::MAX },
         framing,
         facts,
-        session: S::new(id, facts.address.clone(), executor.now_ms()),
+        session: executor.with_context(id, |context| S::new(id, facts.address.clone(), context)),
         alarm_ms: None,
         unflushed: false,
     };
@@ -68,7 +68,7 @@ pub async fn serve<S: Session>(
             false => Ending::Normal,
         });
     }
-    executor.mailboxes().close(id);
+    executor.mailboxes.close(id);
     let limit = executor.with_context(id, |context| session.end(context));
     if ended.is_ok() {
         linger(stream, limit).await;
@@ -146,7 +146,7 @@ impl<S: Session> Connection<'_, S> {
         if limit == 0 {
             return Poll::Pending;
         }
-        let scratch = &mut *self.executor.scratch();
+        let scratch = &mut *self.executor.scratch.borrow_mut();
         let kept = self.session.prefill(scratch);
         let read = Pin::new(&mut self.stream).poll_read(task, &mut scratch[kept..kept + limit])?;
         let read = read.map(|read| {
@@ -155,10 +155,7 @@ impl<S: Session> Connection<'_, S> {
             read
         });
         if let Some(framing) = &self.framing {
-            if framing.heard.take() {
-                self.session.handle_sign_of_life(context.now_ms);
-            }
-            self.session.handle_withheld(framing.withheld.get(), context);
+            self.session.handle_framing(framing, context);
         }
         read.map(Ok)
     }
@@ -180,13 +177,13 @@ impl<S: Session> Connection<'_, S> {
         let due_ms = self.session.due_ms(now_ms).min(self.ping_ms);
         if self.alarm_ms.is_none_or(|alarm_ms| alarm_ms > due_ms || alarm_ms <= now_ms) {
             self.clear_alarm();
-            self.executor.alarms().set(*self.alarm_ms.insert(due_ms), self.id.key, waker);
+            self.executor.alarms.set(*self.alarm_ms.insert(due_ms), self.id.key, waker);
         }
     }
 
     fn clear_alarm(&mut self) {
         if let Some(alarm_ms) = self.alarm_ms.take() {
-            self.executor.alarms().clear(alarm_ms, self.id.key);
+            self.executor.alarms.clear(alarm_ms, self.id.key);
         }
     }
 }

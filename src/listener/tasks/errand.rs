@@ -17,29 +17,25 @@ const KEY: usize = usize::MAX - 1;
 pub async fn run_errand(executor: Rc<Executor>, work: impl AsyncFnOnce(&Port)) {
     let id = ConnectionId::new(executor.index(), KEY);
     let port = executor.with_context(id, |context| Port::new(id, String::new(), context));
-    let (mailbox, mut account, mut alarm_ms) = (executor.mailboxes().open(id), Account::new(id), 0);
+    let (mailbox, mut account, mut alarm_ms) = (executor.mailboxes.open(id), Account::new(id), 0);
     let mut work = pin!(work(&port));
     std::future::poll_fn(|task| {
         executor.with_context(id, |context| {
             for message in mailbox.take(task.waker()) {
                 port.receive(message);
             }
-            port.follow(context);
             account.forget_denial();
-            if executor.is_stopping()
-                || port.run(work.as_mut(), &mut context.budget, &mut account).is_some()
-            {
+            if executor.is_stopping() || port.run(work.as_mut(), &mut account, context).is_some() {
                 return Poll::Ready(());
             }
-            port.flush(&mut context.outbox);
             context.budget.charge(&mut account, port.held_bytes.get());
-            executor.alarms().clear(alarm_ms, KEY);
+            executor.alarms.clear(alarm_ms, KEY);
             let latest_ms = account.retry_ms(context.now_ms).unwrap_or(context.now_ms + 1000);
             alarm_ms = port.due_ms(context.now_ms).min(latest_ms);
-            executor.alarms().set(alarm_ms, KEY, task.waker());
+            executor.alarms.set(alarm_ms, KEY, task.waker());
             Poll::Pending
         })
     })
     .await;
-    executor.mailboxes().close(id);
+    executor.mailboxes.close(id);
 }

@@ -1,7 +1,7 @@
 //! Connects one executor's sessions to the shards: sends their messages, and routes what comes
 //! back.
 
-use std::cell::{Cell, RefCell, RefMut};
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant, UNIX_EPOCH};
@@ -13,23 +13,27 @@ use mortarmq_shards::runtime::{Core, sleep};
 use tokio::sync::watch;
 
 use super::alarms::Alarms;
-use super::listings::Listings;
+use super::listings;
 use super::mailbox::Mailboxes;
+use crate::listener::session::buffers::SCRATCH_BYTES;
 use crate::listener::session::context::Context;
-use crate::listener::session::outbox::Outgoing;
-use crate::listener::session::read_buffer::SCRATCH_BYTES;
+use crate::listener::session::outbox::{ListingRequest, Outgoing};
 use crate::listener::session::shared::Shared;
+use crate::observe::ReportQueues;
 
 /// How long a stopping node waits for its clients to read their last replies.
 const DRAIN: Duration = Duration::from_secs(5);
+/// How many requests may wait for a report on one executor.
+const LISTINGS_MAX: usize = 1024;
 
 pub struct Executor {
     core: Core,
     context: Rc<RefCell<Context>>,
-    mailboxes: Rc<Mailboxes>,
-    alarms: Alarms,
-    listings: Listings,
-    scratch: RefCell<Vec<u8>>,
+    pub(super) mailboxes: Rc<Mailboxes>,
+    pub(super) alarms: Alarms,
+    listings: ReportQueues<ListingRequest>,
+    /// The buffer that every connection reads into, so that an idle one needs none of its own.
+    pub(super) scratch: RefCell<Vec<u8>>,
     stopping: Cell<bool>,
 }
 
@@ -46,13 +50,11 @@ impl Executor {
         let mut empty = CatalogSnapshot::default();
         empty.usable_until_ms = if core.is_bootstrapping() { u64::MAX } else { 0 };
         context.catalog.install(core.catalog().map_or(empty, Arc::unwrap_or_clone), 0);
-        let (context, mailboxes) = (Rc::new(RefCell::new(context)), Rc::default());
-        let has_memory = {
-            let context = context.clone();
-            move || context.borrow().budget.has_room()
-        };
+        let (context, mailboxes) = (Rc::new(RefCell::new(context)), Rc::<Mailboxes>::default());
+        let serve =
+            |queue| listings::serve(queue, core.clone(), mailboxes.clone(), context.clone());
         let executor = Rc::new(Self {
-            listings: Listings::start(&core, &mailboxes, has_memory),
+            listings: ReportQueues::start(&core, serve),
             core,
             context,
             mailboxes,
@@ -90,19 +92,6 @@ impl Executor {
         self.stopping.get()
     }
 
-    pub fn mailboxes(&self) -> &Mailboxes {
-        &self.mailboxes
-    }
-
-    pub fn alarms(&self) -> &Alarms {
-        &self.alarms
-    }
-
-    /// The buffer that every connection reads into, so that an idle one needs none of its own.
-    pub fn scratch(&self) -> RefMut<'_, Vec<u8>> {
-        self.scratch.borrow_mut()
-    }
-
     /// Runs one step of a session at the current time, and then sends the messages that it
     /// produced.
     #[expect(clippy::disallowed_methods, reason = "it gives the sessions the time")]
@@ -127,31 +116,23 @@ impl Executor {
 
     /// A node that has not bootstrapped has no controller, so requests for it are refused here.
     fn send(&self, from: ConnectionId, message: Outgoing) {
-        let (id, error) = match message {
+        let error = match message {
             Outgoing::Shard(shard, message) => return self.core.send(from, shard, message),
-            Outgoing::Controller(ToController::Ask(id, _)) if self.core.is_bootstrapping() => {
-                (id, RequestError::MetadataReadOnly)
+            Outgoing::Controller(ToController::Ask(..)) | Outgoing::Listing(..)
+                if self.core.is_bootstrapping() =>
+            {
+                RequestError::MetadataReadOnly
             }
             Outgoing::Controller(message) => return self.core.tell(from, message),
-            Outgoing::Listing(_, request) if self.core.is_bootstrapping() => {
-                (request.connection, RequestError::MetadataReadOnly)
-            }
-            Outgoing::Listing(filter, request) => {
-                let id = request.connection;
-                let Err(error) = self.listings.push(filter, request) else { return };
-                (id, error)
-            }
+            Outgoing::Listing(..) if self.listings.waiting() >= LISTINGS_MAX => RequestError::Busy,
+            Outgoing::Listing(filter, request) => return self.listings.push(filter, request),
         };
-        self.mailboxes.deliver(id, ToConnection::Answer(Err(error)));
+        self.mailboxes.deliver(from, ToConnection::Answer(Err(error)));
     }
 
     fn handle_event(&self, event: Event) {
-        let context = &mut *self.context.borrow_mut();
-        if context.handle_event(
-            event,
-            || self.now_ms(),
-            |id, message| self.mailboxes.deliver(id, message),
-        ) {
+        let deliver = |id, message| self.mailboxes.deliver(id, message);
+        if self.context.borrow_mut().handle_event(event, || self.now_ms(), deliver) {
             self.mailboxes.wake_all();
         }
     }

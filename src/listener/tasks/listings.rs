@@ -1,51 +1,27 @@
 //! Runs the ADMIN commands that list a report. Their replies can be very long, so they are written
 //! one at a time, on the background task queue.
 
+use std::cell::RefCell;
 use std::rc::Rc;
 
 use mortarmq_shards::catalog::AdminAnswer;
 use mortarmq_shards::messages::ToConnection;
 use mortarmq_shards::model::RequestError;
-use mortarmq_shards::reports::Filter;
 use mortarmq_shards::runtime::Core;
 
 use super::mailbox::Mailboxes;
+use crate::listener::session::context::Context;
 use crate::listener::session::outbox::ListingRequest;
-use crate::observe::{ReportQueue, ReportQueues};
+use crate::observe::ReportQueue;
 
-/// How many requests may wait for a report on one executor.
-const WAITING_MAX: usize = 1024;
 /// A longer reply is refused while the executor's memory budget is spent.
 const SHORT_REPLY_BYTES: usize = 64 << 10;
 
-pub struct Listings(ReportQueues<ListingRequest>);
-
-impl Listings {
-    /// Starts the tasks. `has_memory` says whether the memory budget has room.
-    pub fn start(
-        core: &Core,
-        mailboxes: &Rc<Mailboxes>,
-        has_memory: impl Fn() -> bool + Clone + 'static,
-    ) -> Self {
-        Self(ReportQueues::start(core, |queue| {
-            serve(queue, core.clone(), mailboxes.clone(), has_memory.clone())
-        }))
-    }
-
-    pub fn push(&self, filter: Filter, request: ListingRequest) -> Result<(), RequestError> {
-        if self.0.waiting() >= WAITING_MAX {
-            return Err(RequestError::Busy);
-        }
-        self.0.push(filter, request);
-        Ok(())
-    }
-}
-
-async fn serve(
+pub async fn serve(
     queue: Rc<ReportQueue<ListingRequest>>,
     core: Core,
     mailboxes: Rc<Mailboxes>,
-    has_memory: impl Fn() -> bool,
+    context: Rc<RefCell<Context>>,
 ) {
     loop {
         let (requests, report) = queue.next(&core).await;
@@ -53,7 +29,8 @@ async fn serve(
             if !mailboxes.is_open(connection) {
                 continue;
             }
-            let fits = write(report.clone()).await <= SHORT_REPLY_BYTES || has_memory();
+            let bytes = write(report.clone()).await;
+            let fits = bytes <= SHORT_REPLY_BYTES || context.borrow().budget.has_room();
             let answer = if fits { Ok(AdminAnswer::Done) } else { Err(RequestError::Busy) };
             mailboxes.deliver(connection, ToConnection::Answer(answer));
             glommio::yield_if_needed().await;

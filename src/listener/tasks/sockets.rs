@@ -106,23 +106,17 @@ impl Sockets {
         let (entry, interest) =
             (watched.vacant_entry(), Interest::READABLE | Interest::WRITABLE | Interest::PRIORITY);
         let key = entry.key();
-        self.epoll.borrow().registry().register(
-            &mut SourceFd(&stream.as_raw_fd()),
-            Token(key),
-            interest,
-        )?;
-        Ok(Socket {
-            stream,
-            sides: entry.insert(Rc::default()).clone(),
-            sockets: self.clone(),
-            key,
-        })
+        let mut source = SourceFd(&stream.as_raw_fd());
+        self.epoll.borrow().registry().register(&mut source, Token(key), interest)?;
+        let sides = entry.insert(Rc::default()).clone();
+        Ok(Socket { stream, sides, sockets: self.clone(), key })
     }
 }
 
 pub struct Socket {
     /// Closing it also ends the watch.
     stream: TcpStream,
+    /// Reading, and writing.
     sides: Rc<[Readiness; 2]>,
     sockets: Rc<Sockets>,
     key: usize,

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 
 use async_tungstenite::WebSocketStream;
 use async_tungstenite::tungstenite::error::ProtocolError;
-use async_tungstenite::tungstenite::protocol::frame::coding::{CloseCode, Control};
+use async_tungstenite::tungstenite::protocol::frame::coding::{CloseCode, Control, Data, OpCode};
 use async_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
 use async_tungstenite::tungstenite::{Error, Message};
 use bytes::{Buf, Bytes};
@@ -91,7 +91,8 @@ impl Framed {
         ready!(self.release(context))?;
         while !self.whole {
             let next = self.socket.poll_next_unpin(context);
-            self.framing.withheld.update(|bytes| bytes + self.metered.take_passed());
+            let passed = std::mem::take(&mut self.metered.meter().passed);
+            self.framing.withheld.update(|bytes| bytes + passed);
             let fault;
             (self.unread, fault) = match ready!(next) {
                 Some(Ok(Message::Binary(frame))) if frame_bytes(&frame) == Some(frame.len()) => {
@@ -126,9 +127,10 @@ impl AsyncRead for Framed {
         out: &mut [u8],
     ) -> Poll<io::Result<usize>> {
         if self.closed {
-            return self.metered.poll_discard(context, out);
+            // The socket is only being drained.
+            return Pin::new(&mut self.metered.meter().stream).poll_read(context, out);
         }
-        self.metered.allow(out.len());
+        self.metered.meter().allowance = out.len();
         let mut filled = 0;
         while filled < out.len() {
             match self.fill(context) {
@@ -151,14 +153,16 @@ impl AsyncWrite for Framed {
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
         ready!(self.as_mut().poll_flush(context))?;
-        let (mut rest, continued) = (bytes, self.metered.unwritten() > 0);
+        let meter = &mut *self.metered.meter();
+        let (mut rest, continued) = (bytes, meter.unwritten > 0);
         while !rest.is_empty() && bytes.len() - rest.len() < WRITE_BYTES {
-            if self.metered.unwritten() == 0 {
-                self.metered.start_message(frame_bytes(rest).expect("output is whole frames"));
+            if meter.unwritten == 0 {
+                let size = frame_bytes(rest).expect("output is whole frames");
+                meter.start_output(OpCode::Data(Data::Binary), size);
             }
             let piece;
-            (piece, rest) = rest.split_at(self.metered.unwritten().min(WRITE_BYTES));
-            self.metered.continue_message(piece);
+            (piece, rest) = rest.split_at(meter.unwritten.min(WRITE_BYTES));
+            meter.stage(piece);
             if continued {
                 // A pong cannot be written inside a message, and reading waits until it is written.
                 // So poll again, in case this piece ended the message.
@@ -170,10 +174,10 @@ impl AsyncWrite for Framed {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.metered.unwritten() == 0 && !self.closed {
+        if self.metered.meter().unwritten == 0 && !self.closed {
             ready!(self.socket.poll_flush_unpin(context)).map_err(io::Error::other)?;
             if self.framing.wants_ping.take() {
-                self.metered.stage_control(Control::Ping, &[]);
+                self.metered.meter().stage_control(Control::Ping, &[]);
             }
         }
         Pin::new(&mut self.metered).poll_flush(context)
@@ -182,14 +186,14 @@ impl AsyncWrite for Framed {
     fn poll_close(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         ready!(self.as_mut().poll_flush(context))?;
         // A client that stopped reading inside a message cannot be sent a Close.
-        if !std::mem::replace(&mut self.closed, true) && self.metered.unwritten() == 0 {
+        if !std::mem::replace(&mut self.closed, true) && self.metered.meter().unwritten == 0 {
             let status = self.fault.unwrap_or(match self.framing.ending.get() {
                 Ending::Normal => CloseCode::Normal,
                 Ending::NodeStops => CloseCode::Away,
                 Ending::ClientFault => CloseCode::Policy,
                 Ending::TooManyConnections => CloseCode::Again,
             });
-            self.metered.stage_control(Control::Close, &u16::from(status).to_be_bytes());
+            self.metered.meter().stage_control(Control::Close, &u16::from(status).to_be_bytes());
             ready!(self.as_mut().poll_flush(context))?;
         }
         Pin::new(&mut self.metered).poll_close(context)

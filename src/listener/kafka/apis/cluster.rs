@@ -6,22 +6,32 @@ use std::rc::Rc;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use mortarmq::protocol::is_kafka_name;
+use mortarmq_shards::catalog::settings::TopicLimits;
 use mortarmq_shards::catalog::{AdminAnswer, AdminRequest, CatalogSnapshot, Definition, Topic};
 use mortarmq_shards::model::names::{OFFSETS_TOPIC, is_internal, is_reserved};
-use mortarmq_shards::model::{RequestError, Route, TopicId};
+use mortarmq_shards::model::{RequestError, Route, ShardId, TopicId};
+use mortarmq_shards::partition::compact::Cleanup;
 
 use super::coordinator::catalog_with_slots;
-use super::internal::offsets_topic;
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{Malformed, NO_OPERATIONS, Parsed, Reader, Writer};
 use crate::listener::kafka::epochs::leader_epoch;
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
-use crate::listener::kafka::port::Port;
+use crate::listener::session::port::Port;
 
 /// One request creates no more topics than this. The client asks again for the rest.
 const CREATED_MAX: usize = 64;
 /// How long a client is kept waiting for a node that starts.
 const STARTING_MS: u64 = 2000;
+
+/// `__consumer_offsets`, which clients expect to see listed. Commits are kept with their partitions
+/// here, so there is nothing behind the name, and to read it is an error.
+pub fn offsets_topic() -> Topic {
+    let (topic, shards) = (TopicId(u64::MAX), [ShardId(0)].into());
+    let route = Route { topic, wire_id: 0, name: OFFSETS_TOPIC.into(), shards };
+    let limits = TopicLimits { cleanup: Cleanup::Compact, ..TopicLimits::default() };
+    Topic { limits, stands_alone: true, ..Topic::new(route, 0) }
+}
 
 /// A topic's Kafka UUID. It is never 0, and differs when a topic is created again.
 pub fn topic_id(catalog: &CatalogSnapshot, route: &Route) -> u128 {
@@ -32,9 +42,10 @@ fn cluster_id(catalog: &CatalogSnapshot) -> String {
     URL_SAFE_NO_PAD.encode((u128::from(catalog.cluster_id) << 64 | 1).to_be_bytes())
 }
 
-/// The leader, if Kafka's clients can reach it.
-fn leader<'a>(port: &Port, catalog: &'a CatalogSnapshot) -> Option<(&'a u64, &'a String)> {
-    catalog.kafka_addresses.get_key_value(&port.health.get().leader_id?)
+/// The leader's id if Kafka's clients can reach it, or else -1.
+fn controller_id(port: &Port, catalog: &CatalogSnapshot) -> i32 {
+    let leader = port.health.get().leader_id.filter(|id| catalog.kafka_addresses.contains_key(id));
+    leader.map_or(-1, |id| id as i32)
 }
 
 fn node<'w>(w: &'w mut Writer, node: Option<(&u64, &String)>) -> &'w mut Writer {
@@ -90,48 +101,36 @@ pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
         topics.push((topic, route));
     }
 
-    let (leader, members) =
-        (leader(port, &catalog).map(|(id, _)| *id as i32), port.shared.addresses.get());
+    let (members, map) = (port.shared.addresses.get(), port.map.borrow());
     let is_listed = |id: &u64| catalog.kafka_addresses.contains_key(id);
-    let leader_of = |shard| {
-        port.map.borrow().lead(shard).map(|lead| lead.node_id).filter(is_listed).map(|id| id as i32)
-    };
-    w.throttle(3)
-        .structs(&catalog.kafka_addresses, |w, broker| {
-            node(w, Some(broker)).since(1, |w| w.nullable_string(None))
+    w.throttle(3).structs(&catalog.kafka_addresses, |w, broker| {
+        node(w, Some(broker)).since(1, |w| w.nullable_string(None))
+    });
+    w.since(2, |w| w.string(&cluster_id(&catalog)));
+    w.since(1, |w| w.i32(controller_id(port, &catalog)));
+    w.structs(topics, |w, (asked, route)| {
+        let found = route.as_ref().ok();
+        let unnamed = (w.version < 12).then_some("");
+        let name = found.map(|route| &*route.name).or(asked.ok()).or(unnamed);
+        let id = found.map_or(asked.err().unwrap_or(0), |route| topic_id(&catalog, route));
+        let shards = found.map_or(&[][..], |route| &route.shards);
+        w.code(&route).nullable_string(name);
+        w.since(10, |w| w.u128(id)).since(1, |w| w.bool(name.is_some_and(is_internal)));
+        w.structs(shards.iter().enumerate(), |w, (number, &shard)| {
+            let leader = map.lead(shard).map(|lead| lead.node_id).filter(is_listed);
+            let timeline = catalog.timelines.get(&shard).copied().unwrap_or(0);
+            let holders = Vec::from_iter(members.holders(shard));
+            let in_sync: Vec<_> = holders.iter().copied().filter(is_listed).collect();
+            w.i16(leader.map_or(Code::LeaderNotAvailable as i16, |_| 0))
+                .i32(number as i32)
+                .i32(leader.map_or(-1, |id| id as i32))
+                .since(7, |w| w.i32(leader_epoch(port, timeline)))
+                .array(holders, |w, id| w.i32(id as i32))
+                .array(in_sync, |w, id| w.i32(id as i32))
+                .since(5, Writer::empty_array)
         })
-        .since(2, |w| w.string(&cluster_id(&catalog)))
-        .since(1, |w| w.i32(leader.unwrap_or(-1)))
-        .structs(topics, |w, (asked, route)| {
-            let found = route.as_ref().ok();
-            let name =
-                found.map(|route| &*route.name).or(asked.ok()).or((w.version < 12).then_some(""));
-            w.code(&route)
-                .nullable_string(name)
-                .since(10, |w| {
-                    w.u128(
-                        found.map_or(asked.err().unwrap_or(0), |route| topic_id(&catalog, route)),
-                    )
-                })
-                .since(1, |w| w.bool(name.is_some_and(is_internal)))
-                .structs(
-                    found.map_or(&[][..], |route| &route.shards).iter().enumerate(),
-                    |w, (number, &shard)| {
-                        let (leader, holders) =
-                            (leader_of(shard), Vec::from_iter(members.holders(shard)));
-                        let timeline = catalog.timelines.get(&shard).copied().unwrap_or(0);
-                        let in_sync: Vec<_> = holders.iter().copied().filter(is_listed).collect();
-                        w.i16(leader.map_or(Code::LeaderNotAvailable as i16, |_| 0))
-                            .i32(number as i32)
-                            .i32(leader.unwrap_or(-1))
-                            .since(7, |w| w.i32(leader_epoch(port, timeline)))
-                            .array(holders, |w, id| w.i32(id as i32))
-                            .array(in_sync, |w, id| w.i32(id as i32))
-                            .since(5, Writer::empty_array)
-                    },
-                )
-                .since(8, |w| w.i32(NO_OPERATIONS))
-        });
+        .since(8, |w| w.i32(NO_OPERATIONS))
+    });
     if (8..=10).contains(&w.version) {
         w.i32(NO_OPERATIONS);
     }
@@ -148,11 +147,9 @@ async fn missing(port: &Port, name: &str, budget: &mut usize) -> Outcome<Route> 
         return Err(Code::UnknownTopicOrPartition.into());
     }
     *budget -= 1;
+    let definition = Definition::usual(name.to_owned());
     let partitions = port.shared.policy.kafka_partitions();
-    match port
-        .ask(AdminRequest::CreateDefined(Definition::usual(name.to_owned()), partitions))
-        .await
-    {
+    match port.ask(AdminRequest::CreateDefined(definition, partitions)).await {
         Ok(AdminAnswer::Topic { route, .. }) => Ok(route),
         Err(error @ RequestError::Quota(_)) => Err(Fault::of_topic(error)),
         Err(RequestError::NameCollides) => Err(Code::UnknownTopicOrPartition.into()),
@@ -164,17 +161,16 @@ pub async fn describe(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
     let (_operations, endpoints) = (r.bool(), r.since(1, Reader::i8).unwrap_or(1));
     r.finish()?;
     let catalog = recovered_catalog(port).await?;
-    let outcome = if endpoints == 1 {
-        Ok(())
-    } else {
-        Err(Code::InvalidRequest.because("there are no separate controllers"))
+    let outcome = match endpoints {
+        1 => Ok(()),
+        _ => Err(Code::InvalidRequest.because("there are no separate controllers")),
     };
     w.throttle(0)
         .code(&outcome)
         .reason(&outcome)
         .since(1, |w| w.i8(1))
         .string(&cluster_id(&catalog))
-        .i32(leader(port, &catalog).map_or(-1, |(id, _)| *id as i32))
+        .i32(controller_id(port, &catalog))
         .structs(&catalog.kafka_addresses, |w, broker| node(w, Some(broker)).nullable_string(None))
         .i32(NO_OPERATIONS);
     Ok(())

@@ -12,9 +12,10 @@ use super::coordinator::{check_group, claim_group, committed_topics, coordinate}
 use super::group_admin::view;
 use super::members::{claim, subscription};
 use crate::auth::Grant;
-use crate::listener::kafka::codec::{ByName, ByTopic, Parsed, Reader, Writer};
+use crate::listener::kafka::codec::{ByTopic, Parsed, Reader, Writer, map_partitions};
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
-use crate::listener::kafka::port::{Location, Port, located};
+use crate::listener::kafka::partitions::{Found, Located, confirm, locate, located};
+use crate::listener::session::port::Port;
 
 const METADATA_MAX_BYTES: usize = 4096;
 
@@ -26,15 +27,13 @@ pub async fn commit(port: &Port, client: u64, r: &mut Reader<'_>, w: &mut Writer
         metadata: r.string().to_owned(),
     });
     r.finish()?;
-    let mut topics = port.locate(topics, Grant::Consume).await;
-    for (_, partition) in topics.iter_mut().flat_map(|(_, all)| all) {
-        if partition
-            .as_ref()
-            .is_ok_and(|(_, committed_offset)| committed_offset.metadata.len() > METADATA_MAX_BYTES)
-        {
-            *partition = Err(Code::OffsetMetadataTooLarge.into());
+    let topics = locate(port, topics, Grant::Consume).await;
+    let topics = map_partitions(topics, |_, _, partition| match partition {
+        Ok((_, offset)) if offset.metadata.len() > METADATA_MAX_BYTES => {
+            Err(Code::OffsetMetadataTooLarge.into())
         }
-    }
+        other => other,
+    });
     let outcome = store(port, &claim, client, &topics).await;
     if let Ok(answers) = &outcome {
         begin_elsewhere(port, client, &topics, answers).await;
@@ -63,7 +62,7 @@ async fn begin_elsewhere<T>(
     if groups.is_empty() {
         return;
     }
-    let (found, mut queries) = (port.find().await, Vec::new());
+    let (found, mut queries) = (Found::of(port).await, Vec::new());
     for topic in topics.iter().flat_map(|(name, _)| found.topic(name, Grant::Consume)) {
         let route = &topic.route;
         let Some(group) = groups.remove(&route.topic) else { continue };
@@ -76,8 +75,6 @@ async fn begin_elsewhere<T>(
         _ = port.query(queries).await;
     }
 }
-
-type Located<'a, T> = ByTopic<'a, Outcome<(Location, T)>>;
 
 /// Checks that the token may use a group in the topics that were found.
 async fn check_in<T>(port: &Port, group: &str, topics: &Located<'_, T>) -> Outcome {
@@ -157,10 +154,10 @@ async fn store(
     }
 }
 
-type Asked<'a> = Option<ByTopic<'a, ()>>;
-type Committed = ByName<Outcome<Option<CommittedOffset>>>;
+type NamedPartitions<'a> = Option<ByTopic<'a, ()>>;
+type Committed<'a> = ByTopic<'a, Outcome<Option<CommittedOffset>>>;
 
-fn asked<'a>(r: &mut Reader<'a>) -> Asked<'a> {
+fn asked<'a>(r: &mut Reader<'a>) -> NamedPartitions<'a> {
     r.nullable_structs(|r| (r.string(), r.array(|r| (r.i32(), ()))))
 }
 
@@ -171,22 +168,17 @@ pub async fn fetch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     };
     let _stable = r.since(7, Reader::bool);
     r.finish()?;
-    let mut answers = Vec::new();
+    let (catalog, mut answers) = (port.catalog().await, Vec::new());
     for (group, asked) in BTreeMap::from_iter(groups) {
-        answers.push((
-            group,
-            match committed(port, group, asked.clone()).await {
-                Ok(topics) => (topics, Ok(())),
-                // The oldest version has no top-level error, so each partition carries it.
-                Err(fault) => {
-                    let failed = |all: Vec<(i32, ())>| {
-                        all.into_iter().map(|(number, ())| (number, Err(fault.clone()))).collect()
-                    };
-                    let topics = asked.into_iter().flatten().filter(|_| r.version < 2);
-                    (topics.map(|(name, all)| (name.to_owned(), failed(all))).collect(), Err(fault))
-                }
-            },
-        ));
+        let answer = match committed(port, &catalog, group, asked.clone()).await {
+            Ok(topics) => (topics, Ok(())),
+            // The oldest version has no top-level error, so each partition carries it.
+            Err(fault) => {
+                let topics = asked.filter(|_| r.version < 2).unwrap_or_default();
+                (map_partitions(topics, |_, _, ()| Err(fault.clone())), Err(fault))
+            }
+        };
+        answers.push((group, answer));
     }
     w.throttle(3);
     match w.version {
@@ -196,7 +188,8 @@ pub async fn fetch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     Ok(())
 }
 
-fn write_committed(w: &mut Writer, (topics, outcome): (Committed, Outcome)) -> &mut Writer {
+fn write_committed<'w>(w: &'w mut Writer, answer: (Committed<'_>, Outcome)) -> &'w mut Writer {
+    let (topics, outcome) = answer;
     w.topics(topics, |w, partition| {
         let committed_offset = partition.as_ref().ok().and_then(Option::as_ref);
         let (offset, epoch, text) = committed_offset
@@ -206,17 +199,21 @@ fn write_committed(w: &mut Writer, (topics, outcome): (Committed, Outcome)) -> &
     .since(2, |w| w.code(&outcome))
 }
 
-async fn committed(port: &Port, group: &str, asked: Asked<'_>) -> Outcome<Committed> {
-    let (catalog, is_all) = (port.catalog().await, asked.is_none());
-    let all = committed_topics(&catalog, group).map(|route| {
+async fn committed<'a>(
+    port: &Port,
+    catalog: &'a CatalogSnapshot,
+    group: &'a str,
+    asked: NamedPartitions<'a>,
+) -> Outcome<Committed<'a>> {
+    let is_all = asked.is_none();
+    let all = committed_topics(catalog, group).map(|route| {
         (&*route.name, (0..route.shards.len() as i32).map(|number| (number, ())).collect())
     });
-    let topics = port.locate(asked.unwrap_or_else(|| all.collect()), Grant::See).await;
+    let topics = locate(port, asked.unwrap_or_else(|| all.collect()), Grant::See).await;
     check_in(port, group, &topics).await?;
-    let ids = group_ids(&catalog, group, &topics)?;
-    port.confirm(located(&topics).map(|(location, ())| *location))
-        .await
-        .map_err(Fault::of_group)?;
+    let ids = group_ids(catalog, group, &topics)?;
+    let locations = located(&topics).map(|(location, ())| *location).collect();
+    confirm(port, locations).await.map_err(Fault::of_group)?;
     let answers = query_each(port, &ids, &topics, |id, ()| Query::Committed(id)).await;
     let mut committed_offsets = BTreeMap::new();
     for answer in answers.map_err(Fault::of_group)? {
@@ -224,16 +221,16 @@ async fn committed(port: &Port, group: &str, asked: Asked<'_>) -> Outcome<Commit
             committed_offsets.insert(id, committed_offset);
         }
     }
-    let mut found = Vec::new();
-    for (name, partitions) in topics {
-        let partitions = partitions.into_iter().map(|(number, partition)| match partition {
-            Ok(((_, id), ())) => (number, Ok(committed_offsets.remove(&id))),
-            Err(fault) if fault.code == Code::UnknownTopicOrPartition => (number, Ok(None)),
-            Err(fault) => (number, Err(fault)),
-        });
-        let partitions: Vec<_> =
-            partitions.filter(|(_, offset)| !is_all || matches!(offset, Ok(Some(_)))).collect();
-        found.extend((!is_all || !partitions.is_empty()).then(|| (name.to_owned(), partitions)));
+    let mut found = map_partitions(topics, |_, _, partition| match partition {
+        Ok(((_, id), ())) => Ok(committed_offsets.remove(&id)),
+        Err(fault) if fault.code == Code::UnknownTopicOrPartition => Ok(None),
+        Err(fault) => Err(fault),
+    });
+    if is_all {
+        for (_, partitions) in &mut found {
+            partitions.retain(|(_, offset)| matches!(offset, Ok(Some(_))));
+        }
+        found.retain(|(_, partitions)| !partitions.is_empty());
     }
     Ok(found)
 }
@@ -244,11 +241,11 @@ pub async fn delete(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let deleted = async {
         let known = view(port, group).await?.ok_or(Code::GroupIdNotFound)?;
         let subscribed = subscribed(&known).ok_or(Code::NonEmptyGroup)?;
-        let mut topics = port.locate(topics, Grant::Admin).await;
-        let in_use = topics.iter_mut().filter(|(name, _)| subscribed.contains(name));
-        in_use
-            .flat_map(|(_, all)| all)
-            .for_each(|(_, partition)| *partition = Err(Code::GroupSubscribedToTopic.into()));
+        let topics = locate(port, topics, Grant::Admin).await;
+        let topics = map_partitions(topics, |name, _, found| match subscribed.contains(name) {
+            true => Err(Code::GroupSubscribedToTopic.into()),
+            false => found,
+        });
         check_in(port, group, &topics).await?;
         let ids = group_ids(&*port.catalog().await, group, &topics)?;
         let deleted = query_each(port, &ids, &topics, |id, ()| Query::DeleteOffset(id)).await;

@@ -10,29 +10,20 @@ use mortarmq_shards::model::names::OFFSETS_TOPIC;
 use mortarmq_shards::partition::compact::Cleanup;
 use mortarmq_shards::partition::retain::DEFAULT_AGE_MS;
 
-use super::internal;
-use super::settings::{self, Editor, MESSAGE_DEFAULT_BYTES, Shown, Takes};
+use super::cluster::offsets_topic;
+use super::settings::{self, Editor, MESSAGE_DEFAULT_BYTES, Shown, Takes, show};
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{Parsed, Reader, Writer};
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
-use crate::listener::kafka::port::Port;
+use crate::listener::session::port::Port;
 
 const TOPIC: i8 = 2;
 const BROKER: i8 = 4;
 
-impl Shown {
-    /// Kafka's number for where the value comes from.
-    pub fn source(&self) -> i8 {
-        if self.is_default { 5 } else { 1 }
-    }
-}
-
 pub async fn listed(port: &Port, name: &str, grant: Grant) -> Outcome<Topic> {
     port.token().check(grant, name)?;
     if name == OFFSETS_TOPIC {
-        return matches!(grant, Grant::See)
-            .then(internal::offsets_topic)
-            .ok_or_else(internal::unchangeable);
+        return if grant == Grant::See { Ok(offsets_topic()) } else { Err(Fault::unchangeable()) };
     }
     port.topic(name).await.map_err(|error| match error {
         RequestError::UnknownTopic if !is_kafka_name(name.as_bytes()) => Fault::misnamed(),
@@ -43,12 +34,9 @@ pub async fn listed(port: &Port, name: &str, grant: Grant) -> Outcome<Topic> {
     })
 }
 
-pub fn show(port: &Port, topic: &Topic) -> Vec<Shown> {
-    settings::show(topic, &port.shared.policy, port.shared.addresses.get().nodes.len())
-}
-
 fn of_node(port: &Port) -> Vec<Shown> {
-    let (shared, nodes) = (&port.shared, port.shared.addresses.get().nodes.len());
+    let (shared, nodes) = (&port.shared, port.shared.node_count());
+    let group_retention_minutes = shared.policy.kafka_group_retention_ms / 60_000;
     let all = [
         ("auto.create.topics.enable", shared.kafka_auto_create.to_string()),
         ("broker.id", shared.node_id.to_string()),
@@ -58,24 +46,20 @@ fn of_node(port: &Port) -> Vec<Shown> {
         ("message.max.bytes", MESSAGE_DEFAULT_BYTES.to_string()),
         ("min.insync.replicas", (nodes / 2 + 1).to_string()),
         ("num.partitions", shared.policy.kafka_partitions().to_string()),
-        (
-            "offsets.retention.minutes",
-            (shared.policy.kafka_group_retention_ms / 60_000).to_string(),
-        ),
+        ("offsets.retention.minutes", group_retention_minutes.to_string()),
     ];
     all.map(|(name, value)| Shown { name, value, is_default: true, takes: Takes::Text }).into()
 }
 
 pub async fn describe(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
-    let resources = r.structs(|r| (r.i8(), r.string(), r.array(Reader::string)));
+    let mut resources = r.structs(|r| (r.i8(), r.string(), r.array(Reader::string)));
     let (wants_synonyms, _documentation) = (r.bool(), r.since(3, Reader::bool));
     r.finish()?;
     let (mut results, mut seen) = (Vec::new(), BTreeSet::new());
-    for (kind, name, keys) in
-        resources.into_iter().filter(|(kind, name, _)| seen.insert((*kind, *name)))
-    {
+    resources.retain(|(kind, name, _)| seen.insert((*kind, *name)));
+    for (kind, name, keys) in resources {
         let mut shown = match kind {
-            TOPIC => listed(port, name, Grant::See).await.map(|topic| show(port, &topic)),
+            TOPIC => listed(port, name, Grant::See).await.map(|topic| show(&topic, &port.shared)),
             BROKER if name.is_empty() => Ok(Vec::new()),
             BROKER if name == port.shared.node_id.to_string() => Ok(of_node(port)),
             _ => Err(Code::InvalidRequest.because("only topics and this node have settings here")),
@@ -86,23 +70,15 @@ pub async fn describe(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
         results.push((kind, name, shown));
     }
     w.throttle(0).structs(results, |w, (kind, name, shown)| {
-        w.code(&shown).reason(&shown).i8(kind).string(name).structs(
-            shown.unwrap_or_default(),
-            |w, setting| {
-                w.string(setting.name)
-                    .string(&setting.value)
-                    .bool(kind == BROKER)
-                    .i8(setting.source())
-                    .bool(false)
-                    .structs(wants_synonyms.then_some(&setting), |w, setting| {
-                        w.string(setting.name).string(&setting.value).i8(setting.source())
-                    })
-                    .since(3, |w| {
-                        w.i8(if matches!(setting.takes, Takes::Number) { 5 } else { 2 })
-                            .nullable_string(None)
-                    })
-            },
-        )
+        w.code(&shown).reason(&shown).i8(kind).string(name);
+        w.structs(shown.unwrap_or_default(), |w, setting| {
+            let value_type = if matches!(setting.takes, Takes::Number) { 5 } else { 2 };
+            setting.write(w, kind == BROKER);
+            w.structs(wants_synonyms.then_some(&setting), |w, setting| {
+                w.string(setting.name).string(&setting.value).i8(setting.source())
+            });
+            w.since(3, |w| w.i8(value_type).nullable_string(None))
+        })
     });
     Ok(())
 }
@@ -118,14 +94,9 @@ pub async fn alter(
     r: &mut Reader<'_>,
     w: &mut Writer,
 ) -> Parsed {
+    let operation = |r: &mut Reader<'_>| if is_incremental { r.i8() } else { SET };
     let resources = r.structs(|r| {
-        (
-            r.i8(),
-            r.string(),
-            r.structs(|r| {
-                (r.string(), if is_incremental { r.i8() } else { SET }, r.nullable_string())
-            }),
-        )
+        (r.i8(), r.string(), r.structs(|r| (r.string(), operation(r), r.nullable_string())))
     });
     let is_trial = r.bool();
     r.finish()?;
@@ -152,7 +123,8 @@ async fn alter_topic(
     is_trial: bool,
 ) -> Outcome {
     let Topic { route, limits, .. } = listed(port, name, Grant::Admin).await?;
-    let count = changes.len();
+    let policy = &port.shared.policy;
+    let repeatable = settings::repeatable_age(changes.len(), is_incremental, &limits, policy);
     let deletes = Some(limits.cleanup == Cleanup::Both);
     let mut editor = Editor {
         definition: Definition {
@@ -161,7 +133,7 @@ async fn alter_topic(
             properties: Vec::new(),
         },
         partitions: route.shards.len() as u64,
-        nodes: port.shared.addresses.get().nodes.len(),
+        nodes: port.shared.node_count(),
         has_quota: limits.quota_bytes().is_some(),
         cleanup: limits.cleanup,
         before: limits,
@@ -174,15 +146,7 @@ async fn alter_topic(
             (SET | APPEND | SUBTRACT, _) if value.is_none() => {
                 return Err(Code::InvalidRequest.because(settings::null_value(name)));
             }
-            (SET, _)
-                if let Some(value) = value
-                    && settings::is_written_back(
-                        (name, value),
-                        count,
-                        is_incremental,
-                        &limits,
-                        &port.shared.policy,
-                    ) => {}
+            (SET, settings::RETENTION_MS) if value.map(str::trim) == repeatable.as_deref() => {}
             (SET, _) => editor.set(name, value)?,
             (APPEND | SUBTRACT, settings::CLEANUP) => {
                 let given: Vec<_> = value.unwrap_or_default().split(',').map(str::trim).collect();
@@ -193,16 +157,11 @@ async fn alter_topic(
             }
             (DELETE, _) => editor.set(name, None)?,
             _ => {
-                return Err(
-                    Code::InvalidConfig.because(format!("{name}: it can only be set or deleted"))
-                );
+                let reason = format!("{name}: it can only be set or deleted");
+                return Err(Code::InvalidConfig.because(reason));
             }
         }
     }
-    if is_trial {
-        port.ask(AdminRequest::TryRedefine(editor.definition)).await.map_err(Fault::of_topic)?;
-    } else {
-        port.ask(AdminRequest::Redefine(editor.definition)).await.map_err(Fault::of_topic)?;
-    }
-    Ok(())
+    let request = if is_trial { AdminRequest::TryRedefine } else { AdminRequest::Redefine };
+    port.ask(request(editor.definition)).await.map(drop).map_err(Fault::of_topic)
 }

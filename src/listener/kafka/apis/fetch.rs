@@ -6,10 +6,13 @@ use mortarmq_shards::model::{PartitionId, RequestError};
 use mortarmq_shards::partition::fetch::Slice;
 
 use crate::auth::Grant;
-use crate::listener::kafka::codec::{ByTopic, Parsed, Reader, Writer};
+use crate::listener::kafka::codec::{Parsed, Reader, Writer, partitions};
 use crate::listener::kafka::epochs;
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
-use crate::listener::kafka::port::{Location, Port, located};
+use crate::listener::kafka::partitions::{
+    Located, Location, confirm, locate, located, read, watch,
+};
+use crate::listener::session::port::Port;
 
 /// The cap on a response, whatever the client asks for. Only its first batch can be larger.
 const RESPONSE_MAX_BYTES: usize = 4 << 20;
@@ -36,14 +39,13 @@ impl Wanted {
     }
 }
 
-type Topics<'a> = ByTopic<'a, Outcome<(Location, Wanted)>>;
-type Slices = BTreeMap<PartitionId, Result<Slice, RequestError>>;
+type SliceMap = BTreeMap<PartitionId, Result<Slice, RequestError>>;
 
 fn size(r: &mut Reader<'_>) -> usize {
     (r.i32().max(0) as usize).min(RESPONSE_MAX_BYTES)
 }
 
-pub async fn fetch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
+pub async fn fetch(port: &Port, client: u64, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let (_replica, wait_ms, min_bytes, max_bytes, _isolation) =
         (r.i32(), r.i32(), size(r), size(r), r.i8());
     let (session, _epoch) = r.since(7, |r| (r.i32(), r.i32())).unwrap_or_default();
@@ -68,8 +70,8 @@ pub async fn fetch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let wait_ms = wait_ms.max(0) as u64;
     let grain_ms = (wait_ms / 20).clamp(1, GRAIN_MAX_MS);
     let deadline_ms = (port.now_ms.get() + wait_ms).next_multiple_of(grain_ms);
-    let topics = port.locate(topics, Grant::Consume).await;
-    let slices = gather(port, &topics, (min_bytes, max_bytes), deadline_ms).await;
+    let topics = locate(port, topics, Grant::Consume).await;
+    let slices = gather(port, client, &topics, (min_bytes, max_bytes), deadline_ms).await;
 
     let (mut written, takes_markers) = (0, r.version >= MARKERS_SINCE);
     w.throttle(0).since(7, |w| w.i16(0).i32(0)).topics(topics, |w, partition| {
@@ -125,17 +127,18 @@ fn rotate<T>(items: &mut [T], turn: usize) -> usize {
 
 async fn gather(
     port: &Port,
-    topics: &Topics<'_>,
+    client: u64,
+    topics: &Located<'_, Wanted>,
     (min_bytes, max_bytes): (usize, usize),
     deadline_ms: u64,
-) -> Slices {
+) -> SliceMap {
     let mut is_confirmed = false;
     let max_bytes = max_bytes.min(located(topics).map(|(_, wanted)| wanted.max_bytes).sum());
     loop {
         let wanted = located(topics).map(|(location, wanted)| {
             (*location, wanted.offset.max(-1).wrapping_add(1) as u64, wanted.max_bytes.max(1))
         });
-        let mut slices = port.read(wanted, max_bytes.max(1), deadline_ms).await;
+        let mut slices = read(port, Some(client), wanted, max_bytes.max(1), deadline_ms).await;
         let ends = || {
             located(topics).filter_map(|(location, wanted)| {
                 Some((*location, wanted, slices[&location.1].as_ref().ok()?))
@@ -148,26 +151,21 @@ async fn gather(
             .map(|(location, ..)| location)
             .collect();
         if !beyond.is_empty() && !std::mem::replace(&mut is_confirmed, true) {
-            let Err(error) = port.confirm(beyond.clone()).await else { continue };
+            let Err(error) = confirm(port, beyond.iter().copied().collect()).await else {
+                continue;
+            };
             slices.extend(beyond.into_iter().map(|(_, id)| (id, Err(error))));
             return slices;
         }
-        let has_error = topics
-            .iter()
-            .flat_map(|(_, all)| all)
-            .any(|(_, partition)| find(port, partition, &slices).is_err())
+        let has_error = partitions(topics).any(|partition| find(port, partition, &slices).is_err())
             || ends().any(|(_, wanted, slice)| wanted.divergence(slice).is_some());
         let is_cut_short = ends().any(|(.., slice)| {
             slice.batches.last().is_some_and(|batch| batch.header.last() < slice.last)
         });
         let is_enough = port.held_bytes.get() >= min_bytes || is_cut_short || slices.is_empty();
-        if has_error
-            || is_enough
-            || port.now_ms.get() >= deadline_ms
-            || !port
-                .watch(ends().map(|(location, _, slice)| (location, slice.last)), deadline_ms)
-                .await
-        {
+        let is_late = port.now_ms.get() >= deadline_ms;
+        let seen = ends().map(|(location, _, slice)| (location, slice.last));
+        if has_error || is_enough || is_late || !watch(port, seen, deadline_ms).await {
             return slices;
         }
     }
@@ -176,7 +174,7 @@ async fn gather(
 fn find<'a>(
     port: &Port,
     partition: &'a Outcome<(Location, Wanted)>,
-    slices: &'a Slices,
+    slices: &'a SliceMap,
 ) -> Outcome<(&'a Wanted, &'a Slice)> {
     let ((_, id), wanted) = partition.as_ref().map_err(Fault::clone)?;
     let slice = slices[id].as_ref().map_err(|error| Fault::of_partition(*error))?;

@@ -12,12 +12,11 @@ use mortarmq_shards::model::RequestError;
 use super::coordinator::{
     catalog_with_slots, check_group, committed_topics, coordinate, ownership, summaries,
 };
-
 use super::hidden_topics::hide_topics;
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{NO_OPERATIONS, Parsed, Reader, Writer};
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
-use crate::listener::kafka::port::Port;
+use crate::listener::session::port::Port;
 
 fn state(phase: RebalancePhase) -> &'static str {
     match phase {
@@ -148,13 +147,8 @@ async fn delete_one(port: &Port, name: &str) -> Outcome {
     }
     coordinate(port, name, GroupRequest::Forget(name.to_owned())).await?;
     for route in committed_topics(&catalog, name) {
-        match port
-            .ask(AdminRequest::DeleteGroup {
-                topic: route.name.to_string(),
-                group: name.to_owned(),
-            })
-            .await
-        {
+        let (topic, group) = (route.name.to_string(), name.to_owned());
+        match port.ask(AdminRequest::DeleteGroup { topic, group }).await {
             Ok(_) | Err(RequestError::UnknownTopic | RequestError::UnknownGroup) => {}
             Err(error) => return Err(Fault::of_group(error)),
         }

@@ -1,11 +1,11 @@
 //! Removes the topics that a token may not see from a group's description. Permission to see a
 //! group does not extend to the topics in its members' subscriptions and assignments.
 
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 use mortarmq_shards::groups::messages::GroupView;
 
 use crate::auth::{Grant, Token};
-use crate::listener::kafka::codec::Reader;
+use crate::listener::kafka::codec::{Reader, Writer};
 
 pub fn hide_topics(mut group: GroupView, owner: Option<&String>, token: &Token) -> GroupView {
     if group.summary.protocol_type == "consumer" && token.principal.check_all(Grant::See).is_err() {
@@ -32,19 +32,11 @@ fn visible_part(bytes: &Bytes, has_partitions: bool, token: &Token, is_owner: bo
     } else if is_owner && topics.len() == count {
         return bytes.clone();
     }
-    let mut out = Vec::new();
-    out.put_i16(0);
-    out.put_i32(topics.len() as i32);
-    for (name, partitions) in topics {
-        out.put_i16(name.len() as i16);
-        out.put_slice(name.as_bytes());
-        if let Some(numbers) = partitions {
-            out.put_i32(numbers.len() as i32);
-            for number in numbers {
-                out.put_i32(number);
-            }
-        }
-    }
-    out.put_i32(0);
-    out.into()
+    let mut w = Writer::default();
+    w.i16(0).array(topics, |w, (name, partitions)| match partitions {
+        Some(numbers) => w.string(name).array(numbers, Writer::i32),
+        None => w.string(name),
+    });
+    w.bytes(&[]);
+    w.out.into()
 }

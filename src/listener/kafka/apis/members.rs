@@ -9,7 +9,7 @@ use super::coordinator::{check_group, claim_group, coordinate};
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{Parsed, Reader, Writer};
 use crate::listener::kafka::fault::{Code, Outcome};
-use crate::listener::kafka::port::Port;
+use crate::listener::session::port::Port;
 
 const SESSION_MS: std::ops::RangeInclusive<i32> = 1000..=1_800_000;
 const PROTOCOLS_MAX: usize = 32;
@@ -42,6 +42,11 @@ pub fn claim(r: &mut Reader<'_>, instances: i16) -> Claim {
     Claim { group, generation, member, instance: instance(r, instances) }
 }
 
+/// A member that names no generation.
+fn outsider(group: &str, member: &str, instance: Option<String>) -> Claim {
+    Claim { group: group.to_owned(), generation: -1, member: member.to_owned(), instance }
+}
+
 fn instance(r: &mut Reader<'_>, since: i16) -> Option<String> {
     r.since(since, Reader::nullable_string).flatten().map(str::to_owned)
 }
@@ -61,22 +66,14 @@ pub fn subscription<'a>(protocol_type: &str, metadata: &'a [u8]) -> Option<Vec<&
 fn consumed_topics(port: &Port, protocol_type: &str, protocols: &[(String, Bytes)]) -> Vec<String> {
     let all = protocols.iter().filter_map(|(_, metadata)| subscription(protocol_type, metadata));
     let (topics, token) = (BTreeSet::from_iter(all.flatten()), port.token());
-    topics
-        .into_iter()
-        .filter(|topic| token.allows(Grant::Consume, topic))
-        .map(str::to_owned)
-        .collect()
+    let consumed = topics.into_iter().filter(|topic| token.allows(Grant::Consume, topic));
+    consumed.map(str::to_owned).collect()
 }
 
 pub async fn join(port: &Port, client_id: &str, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let (group, session_ms, rebalance_ms, member) =
         (r.string(), r.i32(), r.since(1, Reader::i32), r.string());
-    let claim = Claim {
-        group: group.to_owned(),
-        generation: -1,
-        member: member.to_owned(),
-        instance: instance(r, 5),
-    };
+    let claim = outsider(group, member, instance(r, 5));
     let (protocol_type, protocols) = (r.string(), named_bytes(r));
     let profile = Profile {
         client_id: client_id.to_owned(),
@@ -91,12 +88,12 @@ pub async fn join(port: &Port, client_id: &str, r: &mut Reader<'_>, w: &mut Writ
     };
     let _reason = r.since(8, Reader::nullable_string);
     r.finish()?;
-    let answer = match () {
-        () if !SESSION_MS.contains(&session_ms) => Err(Code::InvalidSessionTimeout.into()),
-        () if profile.protocols.len() > PROTOCOLS_MAX => {
-            Err(Code::InconsistentGroupProtocol.into())
-        }
-        () => as_joiner(port, claim, profile).await,
+    let answer = if !SESSION_MS.contains(&session_ms) {
+        Err(Code::InvalidSessionTimeout.into())
+    } else if profile.protocols.len() > PROTOCOLS_MAX {
+        Err(Code::InconsistentGroupProtocol.into())
+    } else {
+        as_joiner(port, claim, profile).await
     };
     let outside = |member| Generation { generation: -1, member, ..Generation::default() };
     let (outcome, joined) = match answer {
@@ -149,32 +146,26 @@ pub async fn heartbeat(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parse
 pub async fn leave(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let group = r.string();
     let member = |r: &mut Reader<'_>| {
-        let (member, instance, _reason) =
-            (r.string().to_owned(), instance(r, 3), r.since(5, Reader::string).is_some());
-        (member, instance)
+        let claim = outsider(group, r.string(), instance(r, 3));
+        let _reason = r.since(5, Reader::string);
+        claim
     };
-    let members = if r.version < 3 { vec![member(r)] } else { r.structs(member) };
+    let claims = if r.version < 3 { vec![member(r)] } else { r.structs(member) };
     r.finish()?;
     let (mut outcome, mut left) = (Ok(()), Vec::new());
-    for (member, instance) in members {
-        let claim = Claim {
-            group: group.to_owned(),
-            generation: -1,
-            member: member.clone(),
-            instance: instance.clone(),
-        };
-        let result = as_member(port, claim, GroupRequest::Leave).await.map(drop);
+    for claim in claims {
+        let result = as_member(port, claim.clone(), GroupRequest::Leave).await.map(drop);
         if result.as_ref().is_err_and(|fault| {
             r.version < 3 || !matches!(fault.code, Code::UnknownMemberId | Code::FencedInstanceId)
         }) {
             outcome = result;
             break;
         }
-        left.push((member, instance, result));
+        left.push((claim, result));
     }
     w.throttle(1).code(&outcome).since(3, |w| {
-        w.structs(left, |w, (member, instance, result)| {
-            w.string(&member).nullable_string(instance.as_deref()).code(&result)
+        w.structs(left, |w, (claim, result)| {
+            w.string(&claim.member).nullable_string(claim.instance.as_deref()).code(&result)
         })
     });
     Ok(())

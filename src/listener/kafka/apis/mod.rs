@@ -8,7 +8,6 @@ mod coordinator;
 mod fetch;
 mod group_admin;
 mod hidden_topics;
-pub mod internal;
 mod members;
 mod offsets;
 mod settings;
@@ -20,8 +19,8 @@ use std::hash::BuildHasher;
 
 pub use self::settings::message_max_bytes;
 use super::codec::{Parsed, Reader, Writer};
-use super::port::Port;
 use super::request::Api;
+use crate::listener::session::port::Port;
 
 /// Hashes a client id. The hash ties a client's commits to its fetches, which use other connections
 /// and other nodes.
@@ -36,13 +35,12 @@ pub async fn serve(
     r: &mut Reader<'_>,
     w: &mut Writer,
 ) -> Parsed {
-    port.reader.set(matches!(api, Api::Fetch).then(|| client(client_id)));
     match api {
         Api::Metadata => cluster::metadata(port, r, w).await,
         Api::DescribeCluster => cluster::describe(port, r, w).await,
         Api::FindCoordinator => cluster::find_coordinator(port, r, w).await,
         Api::InitProducerId => cluster::init_producer_id(port, r, w),
-        Api::Fetch => fetch::fetch(port, r, w).await,
+        Api::Fetch => fetch::fetch(port, client(client_id), r, w).await,
         Api::ListOffsets => offsets::list(port, r, w).await,
         Api::OffsetForLeaderEpoch => offsets::for_leader_epoch(port, r, w).await,
         Api::DeleteRecords => offsets::delete_records(port, r, w).await,

@@ -5,10 +5,11 @@ use mortarmq_shards::partition::fetch::Slice;
 use mortarmq_shards::partition::query::{Query, QueryAnswer};
 
 use crate::auth::Grant;
-use crate::listener::kafka::codec::{ByTopic, Parsed, Reader, Writer};
+use crate::listener::kafka::codec::{ByTopic, Parsed, Reader, Writer, map_partitions};
 use crate::listener::kafka::epochs;
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
-use crate::listener::kafka::port::{Location, Port, located};
+use crate::listener::kafka::partitions::{Located, Location, confirm, locate, located, read};
+use crate::listener::session::port::Port;
 
 const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
@@ -16,20 +17,15 @@ const MAX_TIMESTAMP: i64 = -3;
 const SEARCH_BYTES: usize = 512 << 10;
 
 /// Adds each partition's start and end, as a slice with no batches.
-async fn with_ends<'a, T>(
-    port: &Port,
-    topics: ByTopic<'a, Outcome<(Location, T)>>,
-) -> ByTopic<'a, Outcome<(Location, T, Slice)>> {
-    let slices = port.read(located(&topics).map(|(location, _)| (*location, 0, 0)), 0, 0).await;
-    let add = |(location, fields): (Location, T)| {
+async fn with_ends<'a, T>(port: &Port, topics: Located<'a, T>) -> Located<'a, (T, Slice)> {
+    let ends = located(&topics).map(|(location, _)| (*location, 0, 0));
+    let slices = read(port, None, ends, 0, 0).await;
+    map_partitions(topics, |_, _, partition| {
+        let (location, fields) = partition?;
         let slice = slices[&location.1].as_ref().map_err(|error| Fault::of_partition(*error))?;
         let (batches, converter, forks) = (Vec::new(), Default::default(), slice.forks.clone());
-        Ok((location, fields, Slice { batches, converter, forks, ..*slice }))
-    };
-    let each = |all: Vec<(i32, Outcome<_>)>| {
-        all.into_iter().map(|(number, partition)| (number, partition.and_then(add))).collect()
-    };
-    topics.into_iter().map(|(name, all)| (name, each(all))).collect()
+        Ok((location, (fields, Slice { batches, converter, forks, ..*slice })))
+    })
 }
 
 /// Runs `work` on each partition in turn, keeping the errors that are already there.
@@ -52,8 +48,8 @@ pub async fn list(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let (_replica, _isolation) = (r.i32(), r.since(2, Reader::i8));
     let topics = r.topics(|r| (r.since(4, Reader::i32).unwrap_or(-1), r.i64()));
     r.finish()?;
-    let topics = with_ends(port, port.locate(topics, Grant::See).await).await;
-    let found = each(topics, async |(location, (known_epoch, time_ms), ends)| {
+    let topics = with_ends(port, locate(port, topics, Grant::See).await).await;
+    let found = each(topics, async |(location, ((known_epoch, time_ms), ends))| {
         epochs::check(port, known_epoch, &ends.forks)?;
         let found = match time_ms {
             LATEST => Some((-1, ends.last as i64)),
@@ -90,12 +86,9 @@ async fn search(
     };
     let (mut found, mut least_ms) = (None, time_ms.unwrap_or(i64::MIN));
     while next <= ends.last {
-        let read = port
-            .read([(location, next, SEARCH_BYTES)], SEARCH_BYTES, u64::MAX)
-            .await
-            .into_values()
-            .next();
-        let slice = read.expect("a partition was asked for").map_err(Fault::of_partition)?;
+        let slices =
+            read(port, None, [(location, next, SEARCH_BYTES)], SEARCH_BYTES, u64::MAX).await;
+        let slice = slices[&location.1].as_ref().map_err(|error| Fault::of_partition(*error))?;
         let from = next;
         next = match slice.batches.last() {
             Some(batch) => batch.header.last() + 1,
@@ -109,10 +102,8 @@ async fn search(
             }
             let mut consider = |sequence: u64, record: &Record<'_>| {
                 if sequence >= from && record.time_ms >= least_ms && time_ms.and(found).is_none() {
-                    (found, least_ms) = (
-                        Some((record.time_ms, sequence as i64 - 1)),
-                        record.time_ms.saturating_add(1),
-                    );
+                    found = Some((record.time_ms, sequence as i64 - 1));
+                    least_ms = record.time_ms.saturating_add(1);
                 }
             };
             match foreign {
@@ -134,15 +125,12 @@ async fn search(
 pub async fn for_leader_epoch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let (_replica, topics) = (r.since(3, Reader::i32), r.topics(|r| (r.i32(), r.i32())));
     r.finish()?;
-    let topics = port.locate(topics, Grant::See).await;
-    let confirmed = port
-        .confirm(located(&topics).map(|(location, _)| *location))
-        .await
-        .map_err(Fault::of_partition);
+    let topics = locate(port, topics, Grant::See).await;
+    let confirmed = confirm(port, located(&topics).map(|(location, _)| *location).collect()).await;
     w.throttle(0).structs(with_ends(port, topics).await, |w, (name, partitions)| {
         w.string(name).structs(partitions, |w, (number, partition)| {
-            let found = partition.and_then(|(_, (known_epoch, epoch), ends)| {
-                confirmed.clone()?;
+            let found = partition.and_then(|(_, ((known_epoch, epoch), ends))| {
+                confirmed.map_err(Fault::of_partition)?;
                 epochs::check(port, known_epoch, &ends.forks)?;
                 Ok(epochs::end_of(epoch, &ends))
             });
@@ -156,7 +144,7 @@ pub async fn for_leader_epoch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -
 pub async fn delete_records(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let (topics, _timeout_ms) = (r.topics(Reader::i64), r.i32());
     r.finish()?;
-    let mut topics = port.locate(topics, Grant::Admin).await;
+    let mut topics = locate(port, topics, Grant::Admin).await;
     for (name, partitions) in &mut topics {
         let allowed = check_deletes(port, name).await;
         for (_, location) in partitions {
@@ -164,7 +152,7 @@ pub async fn delete_records(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> 
         }
     }
     let topics = with_ends(port, topics).await;
-    let starts = each(topics, async |((_, id), offset, ends)| {
+    let starts = each(topics, async |((_, id), (offset, ends))| {
         let through = if offset == LATEST { Some(ends.last) } else { u64::try_from(offset).ok() };
         let through =
             through.filter(|sequence| *sequence <= ends.last).ok_or(Code::OffsetOutOfRange)?;

@@ -4,14 +4,17 @@ use mortarmq_shards::catalog::settings::{Setting, TopicLimits, Unit, WhenFull};
 use mortarmq_shards::catalog::{Definition, Topic, settings as native};
 use mortarmq_shards::content::kafka::BATCH_MAX_BYTES;
 use mortarmq_shards::model::Policy;
+use mortarmq_shards::model::names::DLQ_SUFFIX;
 use mortarmq_shards::partition::compact::Cleanup;
 use mortarmq_shards::partition::retain::DefaultAge;
 
 use crate::config::DURATION_MAX_MS;
+use crate::listener::kafka::codec::Writer;
 use crate::listener::kafka::fault::{Code, Outcome};
+use crate::listener::session::shared::Shared;
 
 pub const CLEANUP: &str = "cleanup.policy";
-const RETENTION_MS: &str = "retention.ms";
+pub const RETENTION_MS: &str = "retention.ms";
 const RETENTION_BYTES: &str = "retention.bytes";
 const MESSAGE_BYTES: &str = "max.message.bytes";
 const IN_SYNC: &str = "min.insync.replicas";
@@ -80,6 +83,17 @@ pub struct Shown {
     pub takes: Takes,
 }
 
+impl Shown {
+    /// Kafka's number for where the value comes from.
+    pub fn source(&self) -> i8 {
+        if self.is_default { 5 } else { 1 }
+    }
+
+    pub fn write<'w>(&self, w: &'w mut Writer, is_read_only: bool) -> &'w mut Writer {
+        w.string(self.name).string(&self.value).bool(is_read_only).i8(self.source()).bool(false)
+    }
+}
+
 /// The settings that AlterConfigs resets unless it names them. Those that say when records are
 /// removed are not among them, or a tool that changes one setting could remove a topic's records.
 pub fn reset_unless_given() -> impl Iterator<Item = &'static str> {
@@ -92,11 +106,8 @@ pub fn null_value(name: &str) -> String {
 }
 
 pub fn message_max_bytes(topic: &Topic) -> usize {
-    topic
-        .properties
-        .get(MESSAGE_BYTES)
-        .and_then(|text| text.parse().ok())
-        .unwrap_or(MESSAGE_DEFAULT_BYTES)
+    let stored = topic.properties.get(MESSAGE_BYTES);
+    stored.and_then(|text| text.parse().ok()).unwrap_or(MESSAGE_DEFAULT_BYTES)
 }
 
 /// What `retention.ms` shows while the policy deletes, unless it is the node's default: the topic's
@@ -113,26 +124,21 @@ fn shown_age(limits: &TopicLimits, policy: &Policy) -> String {
     }
 }
 
-/// Whether one of a request's `count` settings merely repeats the `retention.ms` that was shown.
+/// The `retention.ms` that was shown, if a request of `count` settings may merely repeat it.
 /// Applying it would turn a plain retention, or Kafka's default, into an age limit.
-pub fn is_written_back(
-    (name, value): (&str, &str),
+pub fn repeatable_age(
     count: usize,
     is_incremental: bool,
     limits: &TopicLimits,
     policy: &Policy,
-) -> bool {
+) -> Option<String> {
     // AlterConfigs has to repeat those of the topic's own settings that are to stay.
     let repeats = count > (SETTINGS.len() + native_settings().count()) / 2
         || (!is_incremental && topic_age_ms(limits).is_some());
-    repeats && name == RETENTION_MS && value.trim() == shown_age(limits, policy)
+    repeats.then(|| shown_age(limits, policy))
 }
 
-pub fn show(
-    Topic { route, limits, properties, .. }: &Topic,
-    policy: &Policy,
-    nodes: usize,
-) -> Vec<Shown> {
+pub fn show(Topic { route, limits, properties, .. }: &Topic, shared: &Shared) -> Vec<Shown> {
     let share = limits
         .max_bytes
         .filter(|_| limits.when_full == WhenFull::Drop)
@@ -140,10 +146,10 @@ pub fn show(
     let show = |&(name, default, takes): &(&'static str, &str, Takes)| {
         let value = match name {
             CLEANUP => limits.cleanup.name().to_owned(),
-            RETENTION_MS => shown_age(limits, policy),
+            RETENTION_MS => shown_age(limits, &shared.policy),
             RETENTION_BYTES => share.map_or(default.to_owned(), |bytes| bytes.to_string()),
             _ if let Some(stored) = properties.get(name) => stored.clone(),
-            IN_SYNC => (nodes / 2 + 1).to_string(),
+            IN_SYNC => (shared.node_count() / 2 + 1).to_string(),
             _ => default.to_owned(),
         };
         let is_default = match name {
@@ -223,7 +229,7 @@ impl Editor {
                 let words: Vec<_> = value.unwrap_or(default).split(',').map(str::trim).collect();
                 if words.iter().any(|word| !["compact", "delete"].contains(word)) {
                     return refuse("expected compact, delete or both");
-                } else if words.contains(&"compact") && self.definition.name.ends_with(".dlq") {
+                } else if words.contains(&"compact") && self.definition.name.ends_with(DLQ_SUFFIX) {
                     return refuse("a dead-letter topic cannot be compacted");
                 }
                 self.cleanup = Cleanup::new(words.contains(&"compact"), words.contains(&"delete"));
@@ -264,10 +270,8 @@ impl Editor {
 
 fn parse_native(setting: Setting, text: &str) -> Result<Option<u64>, String> {
     if let Unit::Words(words) = setting.unit {
-        let position = words.iter().position(|word| *word == text);
-        return position
-            .map(|at| Some(at as u64))
-            .ok_or(format!("expected one of {}", words.join(", ")));
+        let position = words.iter().position(|word| *word == text).map(|at| at as u64);
+        return position.map(Some).ok_or(format!("expected one of {}", words.join(", ")));
     }
     match text.parse::<i64>() {
         Ok(i64::MAX) if setting.default.is_none() => Ok(None),

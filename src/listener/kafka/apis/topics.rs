@@ -8,13 +8,11 @@ use mortarmq_shards::model::RequestError;
 use mortarmq_shards::model::names::{OFFSETS_TOPIC, collides, is_reserved};
 
 use super::cluster::topic_id;
-use super::configs::show;
-use super::internal;
-use super::settings::{Editor, Shown, null_value};
+use super::settings::{Editor, Shown, null_value, show};
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{Parsed, Reader, Writer};
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
-use crate::listener::kafka::port::Port;
+use crate::listener::session::port::Port;
 
 struct Creation<'a> {
     name: &'a str,
@@ -65,36 +63,24 @@ pub async fn create(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     r.finish()?;
     let (mut results, mut counts) = (Vec::new(), BTreeMap::<_, u32>::new());
     creations.iter().for_each(|creation| *counts.entry(creation.name).or_default() += 1);
-    for creation in creations {
-        match counts.remove(creation.name) {
-            Some(1) => results.push((creation.name, create_one(port, creation, is_trial).await)),
-            Some(_) => results.push((
-                creation.name,
-                Err(Code::InvalidRequest.because("the request names the topic twice")),
-            )),
-            None => {}
-        }
+    for creation in &creations {
+        let outcome = match counts.remove(creation.name) {
+            Some(1) => create_one(port, creation, is_trial).await,
+            Some(_) => Err(Code::InvalidRequest.because("the request names the topic twice")),
+            None => continue,
+        };
+        results.push((creation.name, outcome));
     }
     w.throttle(0).structs(results, |w, (name, outcome)| {
-        let replicas =
-            if outcome.is_ok() { port.shared.addresses.get().nodes.len() as i16 } else { -1 };
-        let found = outcome.as_ref().ok();
-        w.string(name)
-            .since(7, |w| w.u128(found.map_or(0, |created| created.id)))
-            .code(&outcome)
-            .reason(&outcome)
-            .since(5, |w| {
-                w.i32(found.map_or(-1, |created| created.partitions.into())).i16(replicas).structs(
-                    found.map_or(&[][..], |created| &created.settings),
-                    |w, setting| {
-                        w.string(setting.name)
-                            .string(&setting.value)
-                            .bool(false)
-                            .i8(setting.source())
-                            .bool(false)
-                    },
-                )
-            })
+        let (id, partitions, replicas, settings) = match &outcome {
+            Ok(Created { id, partitions, settings }) => {
+                (*id, i32::from(*partitions), port.shared.node_count() as i16, &settings[..])
+            }
+            Err(_) => (0, -1, -1, &[][..]),
+        };
+        w.string(name).since(7, |w| w.u128(id)).code(&outcome).reason(&outcome).since(5, |w| {
+            w.i32(partitions).i16(replicas).structs(settings, |w, setting| setting.write(w, false))
+        })
     });
     Ok(())
 }
@@ -127,22 +113,22 @@ fn partitions(
     count.ok_or_else(|| Code::InvalidPartitions.because("a topic has from 1 to 4096 partitions"))
 }
 
-async fn create_one(port: &Port, creation: Creation<'_>, is_trial: bool) -> Outcome<Created> {
+async fn create_one(port: &Port, creation: &Creation<'_>, is_trial: bool) -> Outcome<Created> {
     let name = creation.name;
     port.token().check(Grant::Admin, name)?;
     if is_trial || is_reserved(name) || !is_kafka_name(name.as_bytes()) {
         check_name(port, name).await?;
     }
-    let partitions = partitions(port, &creation)?;
+    let partitions = partitions(port, creation)?;
     let mut editor = Editor {
         definition: Definition::usual(name.to_owned()),
         partitions: partitions.into(),
-        nodes: port.shared.addresses.get().nodes.len(),
+        nodes: port.shared.node_count(),
         has_quota: true,
         cleanup: Default::default(),
         before: Default::default(),
     };
-    for (name, value) in creation.settings {
+    for (name, value) in creation.settings.iter().copied() {
         let value = value.ok_or_else(|| Code::InvalidConfig.because(null_value(name)))?;
         editor.set(name, Some(value))?;
     }
@@ -157,7 +143,7 @@ async fn create_one(port: &Port, creation: Creation<'_>, is_trial: bool) -> Outc
         Ok(topic) if !is_trial => Ok(Created {
             id: topic_id(&catalog, &topic.route),
             partitions: partitions.max(topic.route.shards.len() as u16),
-            settings: show(port, topic),
+            settings: show(topic, &port.shared),
         }),
         _ => Ok(Created { partitions, ..Created::default() }),
     }
@@ -172,13 +158,9 @@ pub async fn delete(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     r.finish()?;
     let has_ids = topics.iter().any(|(name, _)| name.is_none());
     let catalog = port.catalog().await;
-    let visible = catalog
-        .topics
-        .values()
-        .take_while(|_| has_ids)
-        .filter(|topic| port.token().allows(Grant::See, &topic.route.name));
-    let names: BTreeMap<_, _> =
-        visible.map(|topic| (topic_id(&catalog, &topic.route), &*topic.route.name)).collect();
+    let all = catalog.topics.values().take_while(|_| has_ids).map(|topic| &topic.route);
+    let visible = all.filter(|route| port.token().allows(Grant::See, &route.name));
+    let names = BTreeMap::from_iter(visible.map(|route| (topic_id(&catalog, route), &*route.name)));
     let mut results = Vec::new();
     for (name, id) in topics {
         let name = name.or(names.get(&id).copied());
@@ -186,7 +168,7 @@ pub async fn delete(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
             let name = name.ok_or(Code::UnknownTopicId)?;
             port.token().check(Grant::Admin, name)?;
             if name == OFFSETS_TOPIC {
-                return Err(internal::unchangeable());
+                return Err(Fault::unchangeable());
             }
             delete_one(port, name).await.map_err(Fault::of_topic)
         };

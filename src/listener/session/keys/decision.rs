@@ -5,14 +5,14 @@ use mortarmq_shards::catalog::{AdminAnswer, AdminRequest};
 use mortarmq_shards::model::{Origin, RequestError, Route};
 use mortarmq_shards::partition::publish::{Extras, KeyEvent, Keys};
 
-use super::{Placed, Retries, partition_of, stored};
+use super::{Keyed, Placed, Retries, partition_of, stored};
 use crate::listener::session::port::Port;
 
 /// How often a writer asks again while others read, before it is told to come back later.
 const TURNS_MAX: u32 = 1000;
 
 /// Records an event, and returns what the catalog knows then. Every node has that by now.
-pub async fn decide(port: &Port, route: &Route, event: KeyEvent) -> Result<Keys, RequestError> {
+async fn decide(port: &Port, route: &Route, event: KeyEvent) -> Result<Keys, RequestError> {
     let mut next = event;
     for _ in 0..TURNS_MAX {
         let answer = port.ask(AdminRequest::Keys(route.topic, next)).await.map_err(for_writer)?;
@@ -71,23 +71,18 @@ pub async fn place(
     let mut keys = catalog.topics.get(&route.topic).ok_or(RequestError::UnknownTopic)?.keys;
     let mut retries = Retries::default();
     loop {
-        match partition_of(route, &keys, key) {
-            Ok(placed) if !placed.is_new_hash => return Ok(placed),
-            Ok(placed) => {
-                match retries.place(
-                    (route, &mut keys),
-                    (key, placed),
-                    Origin::default(),
-                    extras,
-                    port.unix_ms(),
-                ) {
-                    Ok(placed) => return Ok(placed),
-                    Err(search) => {
-                        retries.searched(Some(port.query(search).await.map_err(for_writer)?))
-                    }
-                }
+        let placed = match partition_of(route, &keys, key) {
+            Ok(placed) if placed.is_new_hash => placed,
+            Ok(placed) => return Ok(placed),
+            Err(event) => {
+                keys = decide(port, route, event).await?;
+                continue;
             }
-            Err(event) => keys = decide(port, route, event).await?,
+        };
+        let message = Keyed { key, origin: Origin::default(), extras };
+        match retries.place(route, &mut keys, message, placed, port.unix_ms()) {
+            Ok(placed) => return Ok(placed),
+            Err(search) => retries.searched(Some(port.query(search).await.map_err(for_writer)?)),
         }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! A listener asks where a key goes, or whether a client has put keys where they belong, given what
 //! the catalog knows of the topic's keys. If they would change that, it gets the event back, has
-//! [`decide`] record it, and asks again.
+//! [`decide_for_snapshot`] record it, and asks again.
 
 mod decision;
 mod retries;
@@ -14,7 +14,7 @@ use mortarmq_shards::model::{Origin, Route};
 use mortarmq_shards::partition::publish::{Hashes, KeyEvent, Keys, Misplaced, Side};
 
 pub use self::decision::{decide_for_snapshot, for_writer, place};
-pub use self::retries::Retries;
+pub use self::retries::{Keyed, Retries};
 
 /// A client partitions all keys of a batch in the same way, so a few keys show how. Hashing them
 /// all would take a tenth of the time that a record costs.

@@ -23,10 +23,18 @@ pub struct Retries {
     /// seq above it can have had a try there, so those need no search.
     highest_seqs: HashMap<(u32, PartitionId, u64), Option<u64>>,
     /// The message that was last looked for, and the answers.
-    search: Option<(Search, Vec<QueryAnswer>)>,
+    search: Option<(Sought, Vec<QueryAnswer>)>,
 }
 
-type Search = (u32, Origin, Option<DedupId>);
+/// The version of the topic's keys, and what tells a message from others.
+type Sought = (u32, Origin, Option<DedupId>);
+
+/// A message that has a key.
+pub struct Keyed<'a> {
+    pub key: &'a [u8],
+    pub origin: Origin,
+    pub extras: Extras,
+}
 
 impl Retries {
     /// The partition for a message, where `placed` is the choice of the topic's current hash. If a
@@ -34,10 +42,10 @@ impl Retries {
     #[cold]
     pub fn place(
         &mut self,
-        (route, keys): (&Route, &mut Keys),
-        (key, placed): (&[u8], Placed),
-        origin: Origin,
-        extras: Extras,
+        route: &Route,
+        keys: &mut Keys,
+        Keyed { key, origin, extras }: Keyed<'_>,
+        placed: Placed,
         unix_ms: u64,
     ) -> Result<Placed, Vec<(PartitionId, Query)>> {
         // The caller's copy forgets the earlier hashes once they expire, and then stops coming here.
@@ -48,11 +56,9 @@ impl Retries {
         let mut candidates = vec![placed];
         for hash in KeyHash::ALL.into_iter().filter(|hash| former.contains(*hash as usize)) {
             let partition = hash.partition(key, route.shards.len() as u16);
-            candidates.extend((partition != placed.partition).then_some(Placed {
-                partition,
-                hash,
-                ..placed
-            }));
+            if partition != placed.partition {
+                candidates.push(Placed { partition, hash, ..placed });
+            }
         }
         let stored = |candidate: &Placed| candidate.origin(origin, key, route);
         let name = |candidate: &Placed| {

@@ -1,14 +1,13 @@
-//! The input of one connection that has been received but not yet parsed.
-//!
-//! Reads go into the executor's scratch buffer and are parsed there. Only what is left over is kept
-//! here, so an idle connection holds no memory.
+//! One connection's bytes on their way in and out. An idle connection holds no memory here.
 
-use super::budget::{READ_BYTES, shrink};
+use super::budget::READ_BYTES;
 
 /// The size of the scratch buffer: one read, after an unfinished frame that is cheaper to copy than
 /// the read would be.
 pub const SCRATCH_BYTES: usize = READ_BYTES + READ_BYTES / 3;
 
+/// The input that has been received but not yet parsed. Reads go into the executor's scratch buffer
+/// and are parsed there, so only what is left over is kept here.
 #[derive(Default)]
 pub struct ReadBuffer {
     kept: Vec<u8>,
@@ -72,6 +71,57 @@ impl ReadBuffer {
     }
 }
 
+/// The output that has not been written to the socket yet.
+#[derive(Debug, Default)]
+pub struct WriteBuffer {
+    bytes: Vec<u8>,
+    /// How many at the front have been written already.
+    sent: usize,
+}
+
+impl WriteBuffer {
+    /// The vector to encode onto. What it already holds must be left alone.
+    #[inline]
+    pub fn end(&mut self) -> &mut Vec<u8> {
+        &mut self.bytes
+    }
+
+    /// Adds bytes that are encoded already, without a copy if they are the only ones.
+    pub fn append(&mut self, bytes: Vec<u8>) {
+        if self.bytes.is_empty() { self.bytes = bytes } else { self.bytes.extend(bytes) }
+    }
+
+    #[inline]
+    pub fn unsent(&self) -> &[u8] {
+        &self.bytes[self.sent..]
+    }
+
+    pub fn mark_sent(&mut self, bytes: usize) {
+        assert!(bytes <= self.unsent().len(), "more was written than was offered");
+        self.sent += bytes;
+        // Moving the rest forward after every short write would take quadratic time.
+        if self.sent >= self.bytes.len() / 2 {
+            self.bytes.drain(..std::mem::take(&mut self.sent));
+        }
+    }
+
+    /// Frees spare capacity, and returns the memory that is still held.
+    pub fn shrink(&mut self) -> usize {
+        shrink(&mut self.bytes)
+    }
+}
+
+/// Frees a buffer's spare capacity, if it is empty or very large. Returns the capacity that is
+/// left.
+fn shrink(buffer: &mut Vec<u8>) -> usize {
+    if buffer.capacity() > 2 * buffer.len() + 1024
+        && (buffer.is_empty() || buffer.capacity() > 4 * READ_BYTES)
+    {
+        *buffer = buffer.to_vec();
+    }
+    buffer.capacity()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -96,5 +146,17 @@ mod tests {
         buffer.receive(b"ab", 0, |_| 0);
         buffer.receive(b"ab", 2, |_| 0);
         assert!(buffer.has_ended() && buffer.unparsed_bytes() == 2);
+    }
+
+    #[test]
+    fn short_writes_lose_nothing_and_leave_no_memory() {
+        let (mut buffer, mut written) = (WriteBuffer::default(), Vec::<u8>::new());
+        let all: Vec<u8> = (0..=255).cycle().take(7000).collect();
+        buffer.end().extend(&all);
+        while let Some(piece) = buffer.unsent().get(..7) {
+            written.extend(piece);
+            buffer.mark_sent(7);
+        }
+        assert_eq!((written, buffer.shrink()), (all, 0));
     }
 }

@@ -1,0 +1,150 @@
+//! How a Kafka request's handler finds partitions, reads them and waits for them.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use mortarmq_shards::catalog::{CatalogSnapshot, Topic};
+use mortarmq_shards::messages::{ToConnection, ToShard};
+use mortarmq_shards::model::names::OFFSETS_TOPIC;
+use mortarmq_shards::model::{PartitionId, RequestError, Route, ShardId};
+use mortarmq_shards::partition::fetch::{Fetch, Slice};
+use mortarmq_shards::partition::query::Query;
+
+use super::codec::{ByTopic, map_partitions, partitions};
+use super::fault::{Code, Fault, Outcome};
+use crate::auth::{Grant, Token};
+use crate::listener::session::budget::RESERVE_BYTES;
+use crate::listener::session::port::Port;
+
+/// A partition, and the shard that has it.
+pub type Location = (ShardId, PartitionId);
+
+/// The partitions that a request names, each with its fields or with why it was not found.
+pub type Located<'a, T> = ByTopic<'a, Outcome<(Location, T)>>;
+
+/// The catalog, as one request's token may use it.
+pub struct Found {
+    catalog: Rc<CatalogSnapshot>,
+    token: Arc<Token>,
+    now_ms: u64,
+}
+
+impl Found {
+    pub async fn of(port: &Port) -> Self {
+        Self { catalog: port.catalog().await, token: port.token(), now_ms: port.now_ms.get() }
+    }
+
+    pub fn topic(&self, name: &str, grant: Grant) -> Outcome<&Topic> {
+        self.token.check(grant, name)?;
+        if name == OFFSETS_TOPIC {
+            let writes = matches!(grant, Grant::Publish | Grant::Admin);
+            return Err(if writes { Fault::unchangeable() } else { Fault::unreadable() });
+        }
+        let missed = |unknown| Fault::of_partition(self.catalog.miss(unknown, self.now_ms));
+        self.catalog.named(name).map_err(missed)
+    }
+}
+
+pub fn location(route: &Route, number: i32) -> Outcome<Location> {
+    let shard = usize::try_from(number).ok().and_then(|at| route.shards.get(at));
+    Ok((*shard.ok_or(Code::UnknownTopicOrPartition)?, route.topic.partition(number as u16)))
+}
+
+pub async fn locate<'a, T>(port: &Port, topics: ByTopic<'a, T>, grant: Grant) -> Located<'a, T> {
+    let found = Found::of(port).await;
+    map_partitions(topics, |name, number, fields| {
+        Ok((location(&found.topic(name, grant)?.route, number)?, fields))
+    })
+}
+
+/// The partitions that were found, skipping those with errors.
+pub fn located<'a, T>(topics: &'a Located<'_, T>) -> impl Iterator<Item = &'a (Location, T)> {
+    partitions(topics).flatten()
+}
+
+/// Confirms that these partitions' leaders still lead. A leader that was frozen may not know that
+/// it has been replaced.
+pub async fn confirm(
+    port: &Port,
+    one_each: BTreeMap<ShardId, PartitionId>,
+) -> Result<(), RequestError> {
+    port.query(one_each.into_values().map(|id| (id, Query::Confirm))).await.map(drop)
+}
+
+/// Drops the batches that do not fit, and returns the size of the rest.
+fn keep_within<'a>(slices: impl Iterator<Item = &'a mut Slice>, room: usize) -> usize {
+    let mut kept = 0;
+    for slice in slices {
+        let fitting = slice.batches.iter().take_while(|batch| {
+            let fits = kept + batch.record().len() <= room;
+            kept += if fits { batch.record().len() } else { 0 };
+            fits
+        });
+        slice.batches.truncate(fitting.count());
+    }
+    kept
+}
+
+/// Reads partitions, each from a sequence and up to a size. While the memory budget is spent it
+/// reads little, and a batch that is larger than that waits for room until the deadline.
+///
+/// `client` is the one that the records are sent to, or `None` if the handler reads for itself.
+pub async fn read(
+    port: &Port,
+    client: Option<u64>,
+    wanted: impl IntoIterator<Item = (Location, u64, usize)>,
+    max_bytes: usize,
+    deadline_ms: u64,
+) -> BTreeMap<PartitionId, Result<Slice, RequestError>> {
+    let mut by_shard: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for ((shard, id), from, bytes) in wanted {
+        by_shard.entry(shard).or_default().push((id, from, bytes));
+    }
+    let mut room = if port.reserve(max_bytes, 0).await { max_bytes } else { RESERVE_BYTES };
+    loop {
+        for (&shard, wanted) in &by_shard {
+            let max_bytes = room.min(max_bytes).div_ceil(by_shard.len());
+            let fetch =
+                Fetch { connection: port.id, client, partitions: wanted.clone(), max_bytes };
+            port.tell_shard(shard, ToShard::Fetch(fetch));
+        }
+        let mut slices = BTreeMap::new();
+        for _ in &by_shard {
+            if let ToConnection::Fetched(fetched) =
+                port.next_message(|message| matches!(message, ToConnection::Fetched(_))).await
+            {
+                slices.extend(fetched);
+            }
+        }
+        let batches = slices.values().flatten().flat_map(|slice| &slice.batches);
+        let bytes = batches.map(|batch| batch.record().len()).sum();
+        if bytes <= room || port.reserve(bytes, 0).await {
+            port.held_bytes.set(bytes);
+            return slices;
+        }
+        let kept = keep_within(slices.values_mut().flatten(), room);
+        port.held_bytes.set(kept);
+        if kept > 0 || !port.reserve(bytes, deadline_ms).await {
+            return slices;
+        }
+        room = bytes;
+    }
+}
+
+/// Waits until any partition grows past the given sequence. Returns `false` at the deadline.
+pub async fn watch(
+    port: &Port,
+    seen: impl Iterator<Item = (Location, u64)>,
+    until_ms: u64,
+) -> bool {
+    let mut by_shard: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for ((shard, id), last) in seen {
+        by_shard.entry(shard).or_default().push((id, last));
+    }
+    for (shard, partitions) in by_shard {
+        port.tell_shard(shard, ToShard::Watch(port.id, partitions));
+    }
+    port.inbox.take();
+    port.wait(until_ms, || !port.inbox.borrow().is_empty()).await
+}
