@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use mortarmq_shards::model::names::DLQ_SUFFIX;
 use mortarmq_shards::partition::retain::AGE_IS_DEFAULT;
 use mortarmq_shards::queues::{QueueChange, QueueName};
 use serde::Deserialize;
@@ -32,7 +33,7 @@ pub const VISIBILITY_MAX_S: u64 = 12 * 3600;
 const LEAST_LEASE_MS: u64 = 1000;
 
 #[derive(Clone, Copy)]
-enum Takes {
+pub enum Takes {
     /// The least, the most and the default.
     Number(u64, u64, u64),
     /// For FIFO queues alone. The first is the default.
@@ -60,8 +61,8 @@ const SETTABLE: [(&str, Takes); 15] = [
     (ENCRYPTED, Takes::Nothing),
 ];
 
-pub fn is_settable(name: &str) -> bool {
-    SETTABLE.iter().any(|(known, _)| *known == name)
+pub fn settable(name: &str) -> Option<(&'static str, Takes)> {
+    SETTABLE.iter().find(|(known, _)| *known == name).copied()
 }
 
 pub fn unknown(name: &str) -> Fault {
@@ -71,17 +72,15 @@ pub fn unknown(name: &str) -> Fault {
 
 /// A numeric attribute that is stored as a property, or its default.
 pub fn number(queue: &Queue, name: &str) -> u64 {
-    let default = || {
-        SETTABLE.iter().find_map(|entry| match *entry {
-            (known, Takes::Number(.., default)) if known == name => Some(default),
-            _ => None,
-        })
-    };
-    queue.property(name).and_then(|text| text.parse().ok()).or_else(default).unwrap_or(0)
+    match queue.property(name).and_then(|text| text.parse().ok()) {
+        Some(number) => number,
+        None if let Some((_, Takes::Number(.., default))) = settable(name) => default,
+        None => 0,
+    }
 }
 
 pub fn visibility_ms(queue: &Queue) -> u64 {
-    let lease_ms = queue.rules().lease_ms.unwrap_or(0).min(VISIBILITY_MAX_S * 1000);
+    let lease_ms = queue.rules.lease_ms.unwrap_or(0).min(VISIBILITY_MAX_S * 1000);
     if lease_ms == LEAST_LEASE_MS && queue.property(VISIBILITY) == Some("0") { 0 } else { lease_ms }
 }
 
@@ -95,13 +94,11 @@ pub fn show(queue: &Queue) -> BTreeMap<&'static str, String> {
     let mut all = BTreeMap::from(
         [DELAY, SIZE, WAIT, CREATED, MODIFIED].map(|name| (name, number(queue, name).to_string())),
     );
-    all.extend([
-        (VISIBILITY, visibility_ms(queue).div_ceil(1000).to_string()),
-        (ENCRYPTED, false.to_string()),
-    ]);
-    all.extend(queue.rules().max_age_ms.map(|age_ms| (RETENTION, (age_ms / 1000).to_string())));
+    all.insert(VISIBILITY, visibility_ms(queue).div_ceil(1000).to_string());
+    all.insert(ENCRYPTED, false.to_string());
+    all.extend(queue.rules.max_age_ms.map(|age_ms| (RETENTION, (age_ms / 1000).to_string())));
     if let Some(arn) = queue.target().and(queue.property(REDRIVE)) {
-        all.insert(REDRIVE, policy_text(arn, queue.rules().max_attempts.unwrap_or(0)));
+        all.insert(REDRIVE, policy_text(arn, queue.rules.max_attempts.unwrap_or(0)));
     }
     for (name, takes) in SETTABLE.into_iter().filter(|_| is_fifo(&queue.name)) {
         if let Takes::Choice([default, _]) = takes {
@@ -141,30 +138,27 @@ impl Settings {
 
     pub fn read(mut self, queue: &QueueName, attributes: Vec<(String, String)>) -> Outcome<Self> {
         for (name, value) in attributes {
-            let (name, takes) = SETTABLE
-                .into_iter()
-                .find(|(known, _)| *known == name)
-                .ok_or_else(|| unknown(&name))?;
+            let (name, takes) = settable(&name).ok_or_else(|| unknown(&name))?;
             let wrong = |fix: String| {
                 Code::InvalidAttributeValue.because(format!("{name} {fix}, but is {value:?}"))
             };
             let shown = match takes {
-                Takes::Number(least, most, _) => {
-                    let number =
-                        value.trim().parse().ok().filter(|number| (least..=most).contains(number));
-                    let number = number.ok_or_else(|| {
-                        wrong(format!("must be a whole number from {least} to {most}"))
-                    })?;
-                    self.set_number(name, number);
-                    number.to_string()
-                }
-                Takes::Choice(choices) => {
-                    let choice = choices
-                        .into_iter()
-                        .find(|choice| choice.eq_ignore_ascii_case(value.trim()));
-                    let choice = choice.ok_or_else(|| {
-                        wrong(format!("must be {} or {}", choices[0], choices[1]))
-                    })?;
+                Takes::Number(least, most, _) => match value.trim().parse() {
+                    Ok(number) if (least..=most).contains(&number) => {
+                        self.set_number(name, number);
+                        number.to_string()
+                    }
+                    _ => {
+                        return Err(wrong(format!(
+                            "must be a whole number from {least} to {most}"
+                        )));
+                    }
+                },
+                Takes::Choice(choices @ [first, second]) => {
+                    let is_given = |choice: &&str| choice.eq_ignore_ascii_case(value.trim());
+                    let choice = choices.into_iter().find(is_given);
+                    let choice =
+                        choice.ok_or_else(|| wrong(format!("must be {first} or {second}")))?;
                     match (name, is_fifo(queue)) {
                         (FIFO, is_fifo) if is_fifo != (choice == "true") => {
                             return Err(invalid(
@@ -178,10 +172,8 @@ impl Settings {
                     choice.to_owned()
                 }
                 Takes::Redrive => self.set_redrive(queue, &value)?,
-                Takes::Nothing
-                    if value.is_empty()
-                        || (name == ENCRYPTED && value.eq_ignore_ascii_case("false")) =>
-                {
+                Takes::Nothing if value.is_empty() => continue,
+                Takes::Nothing if name == ENCRYPTED && value.eq_ignore_ascii_case("false") => {
                     continue;
                 }
                 Takes::Nothing => {
@@ -227,21 +219,20 @@ impl Settings {
             return Ok(String::new());
         }
         let wrong = |cause: &str| invalid(format!("RedrivePolicy is invalid: {cause}"));
-        let text = Some(text)
-            .filter(|text| text.len() <= 4096)
-            .ok_or_else(|| wrong("it is over 4 KiB"))?;
+        if text.len() > 4096 {
+            return Err(wrong("it is over 4 KiB"));
+        }
         let policy: Policy =
             serde_json::from_str(text).map_err(|error| wrong(&error.to_string()))?;
         let attempts = policy.max_receive_count.map_or(Some(10), |count| {
             count.as_u64().or_else(|| count.as_str()?.trim().parse().ok())
         });
-        let attempts = attempts
-            .filter(|count| (1..=1000).contains(count))
-            .ok_or_else(|| wrong("maxReceiveCount must be from 1 to 1000"))?
-            as u16;
+        let Some(attempts @ 1..=1000) = attempts.and_then(|count| u16::try_from(count).ok()) else {
+            return Err(wrong("maxReceiveCount must be from 1 to 1000"));
+        };
         let target = names::of_arn(&policy.dead_letter_target_arn)
             .ok_or_else(|| wrong("deadLetterTargetArn is no queue's ARN"))?;
-        if target == *queue || queue.topic.ends_with(".dlq") {
+        if target == *queue || queue.topic.ends_with(DLQ_SUFFIX) {
             return Err(wrong(
                 "a queue cannot be its own target, and a dead-letter topic can have none",
             ));

@@ -124,13 +124,9 @@ pub fn required<T>(name: &str, value: Option<T>) -> Outcome<T> {
 
 /// Checks a number that may be left out.
 pub fn within(name: &str, value: Option<i64>, least: u64, most: u64) -> Outcome<Option<u64>> {
-    let check =
-        |value: i64| u64::try_from(value).ok().filter(|number| (least..=most).contains(number));
-    value
-        .map(|value| {
-            check(value).ok_or_else(|| {
-                invalid(format!("{name} is {value}, and must be from {least} to {most}"))
-            })
-        })
-        .transpose()
+    let Some(value) = value else { return Ok(None) };
+    match u64::try_from(value) {
+        Ok(number) if (least..=most).contains(&number) => Ok(Some(number)),
+        _ => Err(invalid(format!("{name} is {value}, and must be from {least} to {most}"))),
+    }
 }

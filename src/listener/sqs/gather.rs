@@ -10,7 +10,7 @@ use mortarmq_shards::partition::publish::AckKind;
 use mortarmq_shards::queues::{Take, Taken};
 
 use super::handle::Handle;
-use super::queue::Writes;
+use super::writes::ShardWrites;
 use crate::listener::session::budget::RESERVE_BYTES;
 use crate::listener::session::port::Port;
 
@@ -20,28 +20,16 @@ const MAX_BYTES: u64 = 3 << 20;
 /// How long to wait for the disk or for memory: before any message is gathered, and after.
 const PATIENCE_MS: [u64; 2] = [5000, 100];
 
+#[derive(Default)]
 pub struct GatherOptions<'a> {
     pub count: u32,
     pub lease_ms: u64,
     pub wait_ms: u64,
     pub retry_id: Option<DedupId>,
-    pub is_abandoned: &'a dyn Fn() -> bool,
+    pub is_abandoned: Option<&'a dyn Fn() -> bool>,
     /// Whether the queue's sources may have changed. If so, a wake-up that brings no message ends
     /// the wait.
-    pub is_stale: &'a dyn Fn() -> bool,
-}
-
-impl GatherOptions<'_> {
-    pub fn at_once(count: u32, lease_ms: u64) -> Self {
-        Self {
-            count,
-            lease_ms,
-            wait_ms: 0,
-            retry_id: None,
-            is_abandoned: &|| false,
-            is_stale: &|| false,
-        }
-    }
+    pub is_stale: Option<&'a dyn Fn() -> bool>,
 }
 
 /// What the shards have handed out.
@@ -70,22 +58,15 @@ impl Gathered {
     pub fn deliveries(&self, port: &Port) -> Vec<Delivery<'_>> {
         let (mut all, received_ms) = (Vec::new(), port.unix_ms());
         for &(shard, group, ref taken) in &self.0 {
-            let messages = taken
-                .runs
-                .iter()
-                .flat_map(|run| run.deliveries().zip(run.messages()).map(move |pair| (run, pair)));
-            all.extend(messages.zip(&taken.firsts_ms).map(
-                |((run, ((delivery_id, sequence), message)), &first_ms)| {
-                    let handle = Handle {
-                        group,
-                        partition: run.partition,
-                        sequence,
-                        delivery_id,
-                        received_ms,
-                    };
-                    Delivery { shard, handle, run, message, first_ms }
-                },
-            ));
+            let mut firsts_ms = taken.firsts_ms.iter().copied();
+            for run in &taken.runs {
+                let messages = run.deliveries().zip(run.messages()).zip(&mut firsts_ms);
+                for (((delivery_id, sequence), message), first_ms) in messages {
+                    let partition = run.partition;
+                    let handle = Handle { group, partition, sequence, delivery_id, received_ms };
+                    all.push(Delivery { shard, handle, run, message, first_ms });
+                }
+            }
         }
         all.sort_by_key(|delivery| {
             (delivery.run.batch.header.appended_us, delivery.handle.sequence)
@@ -95,9 +76,9 @@ impl Gathered {
 
     /// Settles every delivery with the same ack or nack.
     pub async fn settle_all(&self, port: &Port, ack_kind: AckKind) {
-        let mut writes = Writes::default();
+        let mut writes = ShardWrites::default();
         for delivery in self.deliveries(port) {
-            delivery.handle.settle(delivery.shard, ack_kind, &mut writes);
+            writes.settle(delivery.shard, delivery.handle, ack_kind);
         }
         writes.commit(port).await;
     }
@@ -120,9 +101,8 @@ pub async fn gather(
 ) -> Result<Gathered, RequestError> {
     let mut targets = Vec::new();
     for (route, group) in sources {
-        targets.extend(
-            route.distinct_shards().into_iter().map(|shard| ((shard, *group), route.topic)),
-        );
+        let shards = route.distinct_shards().into_iter();
+        targets.extend(shards.map(|shard| ((shard, *group), route.topic)));
     }
     port.random.cheap().shuffle(&mut targets);
     port.inbox.take();
@@ -130,12 +110,11 @@ pub async fn gather(
     let (mut awake, mut loading, mut waited) =
         (VecDeque::from(targets.clone()), BTreeSet::new(), BTreeSet::new());
     let (mut room, mut asked, mut was_called) = (RESERVE_BYTES as u64, BTreeSet::new(), false);
+    let is_abandoned = || options.wait_ms > 0 && options.is_abandoned.is_some_and(|check| check());
     loop {
         let (count, bytes) =
             (gathered.count(), gathered.runs().map(|run| run.value_bytes).sum::<u64>());
-        if (count > 0 && count == options.count)
-            || (options.wait_ms > 0 && (options.is_abandoned)())
-        {
+        if (count > 0 && count == options.count) || is_abandoned() {
             break;
         }
         let patience_ms = PATIENCE_MS[usize::from(count > 0)];
@@ -151,12 +130,10 @@ pub async fn gather(
             } else {
                 wait_end_ms.max(port.now_ms.get() + patience_ms)
             };
-            let has_news = || {
-                !port.inbox.borrow().is_empty() || (options.wait_ms > 0 && (options.is_abandoned)())
-            };
+            let has_news = || !port.inbox.borrow().is_empty() || is_abandoned();
             let is_in_vain = std::mem::replace(&mut was_called, true)
                 && loading.is_empty()
-                && (options.is_stale)();
+                && options.is_stale.is_some_and(|is_stale| is_stale());
             if is_in_vain || port.now_ms.get() >= end_ms || !port.wait(end_ms, has_news).await {
                 break;
             }
@@ -189,10 +166,9 @@ pub async fn gather(
             Next::More => taken.firsts_ms.len() < request.count as usize,
             Next::Idle | Next::Loading => false,
         };
-        if taken.next == Next::Loading {
-            loading.insert(target)
-        } else {
-            loading.remove(&target)
+        match taken.next {
+            Next::Loading => loading.insert(target),
+            _ => loading.remove(&target),
         };
         waited.extend((request.waits || taken.next == Next::Loading).then_some(shard));
         gathered.0.extend((!taken.runs.is_empty()).then_some((shard, group, taken)));

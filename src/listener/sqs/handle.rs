@@ -4,12 +4,11 @@
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use hmac::{Hmac, KeyInit, Mac};
-use mortarmq_shards::model::{GroupId, MemberId, PartitionId, ShardId};
+use mortarmq_shards::model::{GroupId, PartitionId, ShardId};
 use mortarmq_shards::partition::deliver::Properties;
-use mortarmq_shards::partition::publish::{AckKind, Disposition, Op};
 use sha2::Sha256;
 
-use super::queue::{Queue, Writes};
+use super::queue::Queue;
 use crate::listener::session::port::Port;
 
 const SECRET: &str = "secret";
@@ -42,57 +41,29 @@ impl Seal {
     }
 
     pub fn close(&self, handle: Handle) -> String {
-        let fields = [
-            handle.group.0,
-            handle.partition.0,
-            handle.sequence,
-            handle.delivery_id,
-            handle.received_ms,
-        ]
-        .map(u64::to_le_bytes);
+        let Handle { group, partition, sequence, delivery_id, received_ms } = handle;
+        let fields =
+            [group.0, partition.0, sequence, delivery_id, received_ms].map(u64::to_le_bytes);
         let code = self.0.clone().chain_update(fields.as_flattened()).finalize().into_bytes();
         URL_SAFE_NO_PAD.encode([fields.as_flattened(), &code[..CODE_BYTES]].concat())
     }
 
     pub fn open(&self, text: &str) -> Option<Handle> {
-        let bytes = URL_SAFE_NO_PAD
-            .decode(text)
-            .ok()
-            .filter(|bytes| bytes.len() == FIELD_BYTES + CODE_BYTES)?;
+        let bytes: [u8; FIELD_BYTES + CODE_BYTES] =
+            URL_SAFE_NO_PAD.decode(text).ok()?.try_into().ok()?;
         let (fields, code) = bytes.split_at(FIELD_BYTES);
         self.0.clone().chain_update(fields).verify_truncated_left(code).ok()?;
         let [group, partition, sequence, delivery_id, received_ms] =
             <[_; 5]>::try_from(fields.as_chunks().0).ok()?.map(u64::from_le_bytes);
-        Some(Handle {
-            group: GroupId(group),
-            partition: PartitionId(partition),
-            sequence,
-            delivery_id,
-            received_ms,
-        })
+        let (group, partition) = (GroupId(group), PartitionId(partition));
+        Some(Handle { group, partition, sequence, delivery_id, received_ms })
     }
 }
 
 impl Handle {
     /// The shard that has the delivery, or `None` if its dead-letter subscription is gone.
     pub fn shard(&self, queue: &Queue) -> Option<ShardId> {
-        let (route, _) = queue.sources().iter().find(|(_, group)| *group == self.group)?;
+        let (route, _) = queue.sources.iter().find(|(_, group)| *group == self.group)?;
         route.shards.get(usize::from(self.partition.number())).copied()
-    }
-
-    pub fn settle(&self, shard: ShardId, ack_kind: AckKind, writes: &mut Writes) {
-        let &Self { group, partition, sequence, delivery_id, .. } = self;
-        let member = MemberId::NOBODY;
-        writes.push(shard, |_| {
-            Op::Disposition(Disposition {
-                member,
-                group,
-                partition,
-                sequence,
-                delivery_id,
-                ownership_epoch: 0,
-                ack_kind,
-            })
-        });
     }
 }

@@ -69,9 +69,8 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for JsonVisitor<Few<T>> {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut input: A) -> Result<Few<T>, A::Error> {
-        let kept: Vec<_> = std::iter::from_fn(|| input.next_element().transpose())
-            .take(KEPT)
-            .collect::<Result<_, _>>()?;
+        let items = std::iter::from_fn(|| input.next_element().transpose());
+        let kept: Vec<_> = items.take(KEPT).collect::<Result<_, _>>()?;
         while kept.len() == KEPT && input.next_element::<IgnoredAny>()?.is_some() {}
         Ok(Few(kept))
     }
@@ -85,9 +84,8 @@ impl<'de, V: Deserialize<'de>> Visitor<'de> for JsonVisitor<Pairs<V>> {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut input: A) -> Result<Pairs<V>, A::Error> {
-        let kept: Vec<_> = std::iter::from_fn(|| input.next_entry().transpose())
-            .take(KEPT)
-            .collect::<Result<_, _>>()?;
+        let pairs = std::iter::from_fn(|| input.next_entry().transpose());
+        let kept: Vec<_> = pairs.take(KEPT).collect::<Result<_, _>>()?;
         while kept.len() == KEPT && input.next_entry::<IgnoredAny, IgnoredAny>()?.is_some() {}
         Ok(Pairs(kept))
     }

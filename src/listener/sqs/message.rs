@@ -84,15 +84,10 @@ fn is_number(text: &str) -> bool {
 impl WireAttribute {
     fn check(self, name: &str) -> Outcome<(String, Vec<u8>)> {
         let fault = |cause: &str| invalid(format!("the message attribute {name:?} {cause}"));
-        let kind = self
-            .data_type
-            .filter(|kind| kind.len() <= 256 && text(kind.as_bytes()).is_some())
-            .unwrap_or_default();
-        let value = match (
-            kind.split('.').next().unwrap_or_default(),
-            self.string_value,
-            self.binary_value,
-        ) {
+        let is_valid = |kind: &String| kind.len() <= 256 && text(kind.as_bytes()).is_some();
+        let kind = self.data_type.filter(is_valid).unwrap_or_default();
+        let unlabelled = kind.split('.').next().unwrap_or_default();
+        let value = match (unlabelled, self.string_value, self.binary_value) {
             ("Binary", None, Some(value)) => {
                 STANDARD.decode(value).map_err(|_| fault("has a BinaryValue that is not base64"))?
             }
@@ -139,16 +134,15 @@ impl Attributes {
     /// `None` if there are none.
     pub fn md5(&self) -> Option<String> {
         let mut digest = Md5::new();
+        let add = |digest: &mut Md5, field: &[u8]| {
+            digest.update((field.len() as u32).to_be_bytes());
+            digest.update(field);
+        };
         for (name, (kind, value)) in &self.0 {
-            for (flag, field) in [
-                (None, name.as_bytes()),
-                (None, kind.as_bytes()),
-                (Some(1 + u8::from(is_binary(kind))), value),
-            ] {
-                digest.update(flag.as_slice());
-                digest.update((field.len() as u32).to_be_bytes());
-                digest.update(field);
-            }
+            add(&mut digest, name.as_bytes());
+            add(&mut digest, kind.as_bytes());
+            digest.update([1 + u8::from(is_binary(kind))]);
+            add(&mut digest, value);
         }
         (!self.0.is_empty()).then(|| hex::encode(digest.finalize()))
     }
@@ -174,10 +168,8 @@ impl Attributes {
         let mut all = BTreeMap::new();
         for (name, value) in each_header(headers) {
             let kind = if text(value).is_some() { PLAIN } else { "Binary" };
-            all.insert(
-                String::from_utf8_lossy(name).into_owned(),
-                (kind.to_owned(), value.to_vec()),
-            );
+            let name = String::from_utf8_lossy(name).into_owned();
+            all.insert(name, (kind.to_owned(), value.to_vec()));
         }
         for (name, kind, value) in &extension.attributes {
             let entry = all.entry(name.clone()).or_default();

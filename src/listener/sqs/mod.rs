@@ -22,6 +22,7 @@ mod queue;
 mod session;
 #[cfg(test)]
 mod tests;
+mod writes;
 
 pub use self::mover::move_messages;
 use self::session::SqsSession;

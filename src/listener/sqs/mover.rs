@@ -7,8 +7,8 @@
 use std::collections::BTreeMap;
 
 use mortarmq_shards::cluster::Role;
-use mortarmq_shards::model::{DedupId, Origin, RequestError};
-use mortarmq_shards::partition::publish::{AckKind, Extras, Op, Publish};
+use mortarmq_shards::model::{DedupId, RequestError};
+use mortarmq_shards::partition::publish::{AckKind, Extras};
 use mortarmq_shards::partition::query::{Query, QueryAnswer};
 use mortarmq_shards::queues::QueueName;
 use serde::{Deserialize, Serialize};
@@ -16,8 +16,8 @@ use serde::{Deserialize, Serialize};
 use super::gather::{Delivery, GatherOptions, gather};
 use super::letter::DeadLetter;
 use super::names;
-use super::queue::{Queue, Writes, census, list};
-use crate::listener::session::keys::{self, Placed};
+use super::queue::{Queue, census, list};
+use super::writes::ShardWrites;
 use crate::listener::session::port::Port;
 
 /// The properties that hold the id of the running task, and of the last that was cancelled.
@@ -74,13 +74,11 @@ pub async fn move_messages(port: &Port) {
         if port.health.get().role != Role::Leader {
             (listed, all) = Default::default();
         } else if listed != Some(catalog.changed_at) {
-            (listed, all) = (
-                Some(catalog.changed_at),
-                list(&catalog, Some(MOVING))
-                    .into_iter()
-                    .map(|(name, _)| (name.clone(), all.remove(&name).flatten()))
-                    .collect(),
-            );
+            listed = Some(catalog.changed_at);
+            let mut before = std::mem::take(&mut all);
+            for (name, _) in list(&catalog, Some(MOVING)) {
+                all.insert(name.clone(), before.remove(&name).flatten());
+            }
         }
         let mut is_busy = false;
         for (name, running) in &mut all {
@@ -120,14 +118,13 @@ async fn step(
     } else if task.moved >= task.to_move {
         task.end.get_or_insert_with(|| "COMPLETED".to_owned());
     } else if allowed > 0 && task.end.is_none() {
-        move_some(port, &queue, task, allowed.min(STEP).min(task.to_move - task.moved) as u32)
-            .await?;
+        let count = allowed.min(STEP).min(task.to_move - task.moved);
+        move_some(port, &queue, task, count as u32).await?;
     }
     if task.end.is_some() || now_ms >= running.saved_ms + SAVE_INTERVAL_MS {
         let ended = task.end.as_ref().map(|_| (MOVING.to_owned(), None));
-        queue
-            .change_properties(port, ended.into_iter().chain([task.to_property(id)]).collect())
-            .await?;
+        let properties = ended.into_iter().chain([task.to_property(id)]).collect();
+        queue.change_properties(port, properties).await?;
         running.saved_ms = now_ms;
     }
     Ok(task.moved > moved)
@@ -150,8 +147,8 @@ async fn move_some(
         None => None,
     };
     // A message that was sent straight to this queue has no source queue to return to.
-    let (sent_directly, sources) = queue.sources().split_at(destination.is_none().into());
-    let options = GatherOptions::at_once(count, LEASE_MS);
+    let (sent_directly, sources) = queue.sources.split_at(destination.is_none().into());
+    let options = GatherOptions { count, lease_ms: LEASE_MS, ..GatherOptions::default() };
     let gathered = gather(port, sources, options).await?;
     let deliveries = gathered.deliveries(port);
     if deliveries.is_empty() {
@@ -187,9 +184,7 @@ async fn redrive(
     for letter in letters {
         by_partition.entry(letter.handle.partition).or_default().push(letter.handle.sequence);
     }
-    let queries = by_partition
-        .into_iter()
-        .map(|(partition, sequences)| (partition, Query::Redrive(sequences)));
+    let queries = by_partition.into_iter().map(|(id, sequences)| (id, Query::Redrive(sequences)));
     let count =
         |answer| if let QueryAnswer::Redriven(now, before) = answer { now + before } else { 0 };
     let moved: u64 = port.query(queries).await?.into_iter().map(count).sum();
@@ -207,34 +202,18 @@ async fn forward(
     to: &Queue,
     task: &mut Task,
 ) -> Result<(), RequestError> {
-    let (mut sends, mut deletions, shards) =
-        (Writes::default(), Writes::default(), &to.route().shards);
-    for delivery in deliveries {
-        let (handle, count) = (delivery.handle, shards.len() as u16);
-        let content = DeadLetter::of(from, delivery)
-            .map_or(delivery.message.content, |letter| letter.content);
-        let id = DedupId::of(
-            [from.cluster_id(), handle.group.0, handle.partition.0, handle.sequence]
-                .map(u64::to_le_bytes)
-                .as_flattened(),
-        );
+    let (mut sends, mut deletions) = (ShardWrites::default(), ShardWrites::default());
+    for delivery @ Delivery { handle, message, .. } in deliveries {
+        let content =
+            DeadLetter::of(from, delivery).map_or(message.content, |letter| letter.content);
+        let position = [from.cluster_id(), handle.group.0, handle.partition.0, handle.sequence];
+        let id = DedupId::of(position.map(u64::to_le_bytes).as_flattened());
         let extras = Extras { id: Some(id), queue: Some(to.group()), ..Extras::default() };
-        let Placed { partition: number, misplaced, .. } = match content.key {
-            [] => Placed { partition: handle.partition.number() % count, ..Placed::default() },
-            key => keys::place(port, to.route(), key, extras).await?,
-        };
-        sends.push(shards[usize::from(number)], |contents| {
-            let publish = Publish {
-                partition: to.route().topic.partition(number),
-                origin: Origin::default(),
-                content_bytes: content.encode(contents),
-            };
-            Op::Job(publish, Extras { misplaced, ..extras })
-        });
+        sends.publish(port, to.route(), content, extras, handle.partition.number().into()).await?;
     }
     let outcomes = sends.commit(port).await;
     for (delivery, _) in deliveries.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok()) {
-        delivery.handle.settle(delivery.shard, AckKind::Ack { cumulative: false }, &mut deletions);
+        deletions.settle(delivery.shard, delivery.handle, AckKind::Ack { cumulative: false });
     }
     let deleted = deletions.commit(port).await;
     task.moved += deleted.iter().flatten().count() as u64;

@@ -1,15 +1,12 @@
 //! Finds a queue, and carries requests about it to the controller and the shards.
 
-use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use mortarmq_shards::catalog::{
     AdminAnswer, AdminRequest, Catalog, CatalogSnapshot, GroupKey, Topic,
 };
-use mortarmq_shards::messages::{ToConnection, ToShard};
-use mortarmq_shards::model::{GroupId, PartitionId, RequestError, Route, ShardId};
-use mortarmq_shards::partition::deliver::{GroupRules, Properties};
-use mortarmq_shards::partition::publish::{Op, Requests};
+use mortarmq_shards::model::{GroupId, PartitionId, RequestError, Route};
+use mortarmq_shards::partition::deliver::GroupRules;
 use mortarmq_shards::partition::query::{Query, QueryAnswer};
 use mortarmq_shards::queues::{Census, QueueChange, QueueName, QueueRequest};
 
@@ -19,9 +16,10 @@ use crate::listener::session::port::Port;
 pub struct Queue {
     pub name: QueueName,
     catalog: Rc<CatalogSnapshot>,
-    sources: Vec<(Route, GroupId)>,
+    /// Its own topic and group, and then its dead-letter subscriptions.
+    pub sources: Vec<(Route, GroupId)>,
     /// With none left unset that the node has a default for.
-    rules: GroupRules,
+    pub rules: GroupRules,
 }
 
 impl Queue {
@@ -50,20 +48,11 @@ impl Queue {
     }
 
     pub fn route(&self) -> &Route {
-        &self.sources()[0].0
+        &self.sources[0].0
     }
 
     pub fn group(&self) -> GroupId {
-        self.sources()[0].1
-    }
-
-    /// Its own topic and group, and then its dead-letter subscriptions.
-    pub fn sources(&self) -> &[(Route, GroupId)] {
-        &self.sources
-    }
-
-    pub fn rules(&self) -> &GroupRules {
-        &self.rules
+        self.sources[0].1
     }
 
     pub fn target(&self) -> Option<QueueName> {
@@ -75,13 +64,8 @@ impl Queue {
         self.catalog.owners.get(&key).map(String::as_str)
     }
 
-    pub fn properties(&self) -> &Properties {
-        static NONE: Properties = Properties::new();
-        self.topic().group_properties.get(&self.group()).unwrap_or(&NONE)
-    }
-
     pub fn property(&self, name: &str) -> Option<&str> {
-        self.properties().get(name).map(String::as_str)
+        self.topic().group_properties.get(&self.group())?.get(name).map(String::as_str)
     }
 
     /// The properties whose names start with `prefix`, with the prefix removed.
@@ -89,9 +73,8 @@ impl Queue {
         &self,
         prefix: &'static str,
     ) -> impl DoubleEndedIterator<Item = (&str, &str)> {
-        self.properties()
-            .iter()
-            .filter_map(move |(name, value)| Some((name.strip_prefix(prefix)?, value.as_str())))
+        let all = self.topic().group_properties.get(&self.group()).into_iter().flatten();
+        all.filter_map(move |(name, value)| Some((name.strip_prefix(prefix)?, value.as_str())))
     }
 
     pub fn cluster_id(&self) -> u64 {
@@ -161,57 +144,9 @@ pub async fn census(port: &Port, sources: &[(Route, GroupId)]) -> Result<Census,
     let mut sum = Census::default();
     for answer in port.query(queries).await? {
         let QueryAnswer::Census(counts) = answer else { unreachable!("it asked for a census") };
-        sum = Census {
-            visible: sum.visible + counts.visible,
-            hidden: sum.hidden + counts.hidden,
-            scheduled: sum.scheduled + counts.scheduled,
-        };
+        sum.visible += counts.visible;
+        sum.hidden += counts.hidden;
+        sum.scheduled += counts.scheduled;
     }
     Ok(sum)
-}
-
-/// Publishes, acks and nacks that are sent together.
-#[derive(Default)]
-pub struct Writes {
-    by_shard: BTreeMap<ShardId, (Vec<Op>, Vec<u8>)>,
-    order: Vec<ShardId>,
-}
-
-impl Writes {
-    /// `op` appends any content that it has.
-    pub fn push(&mut self, shard: ShardId, op: impl FnOnce(&mut Vec<u8>) -> Op) {
-        let (ops, contents) = self.by_shard.entry(shard).or_default();
-        ops.push(op(contents));
-        self.order.push(shard);
-    }
-
-    /// The outcomes in order, once each is durable or refused.
-    pub async fn commit(
-        self,
-        port: &Port,
-    ) -> Vec<Result<mortarmq_shards::partition::publish::Outcome, RequestError>> {
-        let (count, mut answers) = (self.by_shard.len(), BTreeMap::new());
-        for (shard, (ops, contents)) in self.by_shard {
-            port.tell_shard(
-                shard,
-                ToShard::Requests(Requests { connection: port.id, ops, contents }),
-            );
-        }
-        while answers.len() < count {
-            if let ToConnection::Answers { shard, outcomes } =
-                port.next_message(|message| matches!(message, ToConnection::Answers { .. })).await
-            {
-                answers.insert(shard, outcomes.into_iter());
-            }
-        }
-        let next = |shard| match answers
-            .get_mut(&shard)
-            .and_then(Iterator::next)
-            .expect("each op has an outcome")
-        {
-            mortarmq_shards::partition::publish::Outcome::Refused(error) => Err(error),
-            outcome => Ok(outcome),
-        };
-        self.order.into_iter().map(next).collect()
-    }
 }

@@ -32,9 +32,8 @@ pub fn entries<T>(
             return Err(Code::InvalidBatchEntryId
                 .because("an entry's Id has 1 to 80 letters, digits, - and _"));
         } else if ids.contains(&id) {
-            return Err(
-                Code::BatchEntryIdsNotDistinct.because(format!("two entries have the Id {id}"))
-            );
+            let message = format!("two entries have the Id {id}");
+            return Err(Code::BatchEntryIdsNotDistinct.because(message));
         }
         ids.push(id);
     }

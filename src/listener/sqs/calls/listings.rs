@@ -42,7 +42,8 @@ pub async fn url(call: &Call<'_>, request: Lookup) -> Outcome<Value> {
     Ok(json!({ "QueueUrl": call.url(&queue.name) }))
 }
 
-/// One page of the queues that `is_wanted` picks, given each with its dead-letter queue.
+/// One page of the queues that `is_wanted` picks, given each with its dead-letter queue. Returns
+/// their URLs, and the rest of the answer.
 async fn page(
     call: &Call<'_>,
     request: &Listing,
@@ -53,33 +54,26 @@ async fn page(
         let (topic, group) = serde_json::from_slice(&URL_SAFE_NO_PAD.decode(token).ok()?).ok()?;
         Some(QueueName { topic, group })
     };
-    let first = request
-        .next_token
-        .as_ref()
-        .map(|token| read(token).ok_or_else(|| invalid("NextToken is not from an earlier page")))
-        .transpose()?;
+    let unknown = || invalid("NextToken is not from an earlier page");
+    let first =
+        request.next_token.as_ref().map(|token| read(token).ok_or_else(unknown)).transpose()?;
     let catalog = call.port.catalog().await;
     // A node that has lost its data, and reaches no leader, would say that there are no queues.
     if !catalog.is_recovered {
         return Err(RequestError::MetadataReadOnly.into());
     }
-    let all = list(&catalog, None);
     let mut visible = Vec::new();
-    for (name, target) in &all {
-        if Some(name) >= first.as_ref()
-            && is_wanted(name, target.as_ref())
-            && call.may_see(name).await?
-        {
+    for (name, target) in list(&catalog, None) {
+        let is_candidate = Some(&name) >= first.as_ref() && is_wanted(&name, target.as_ref());
+        if is_candidate && call.may_see(&name).await? {
             visible.push(name);
         }
     }
-    let mut rest = visible.into_iter();
-    let urls =
-        rest.by_ref().take(limit.unwrap_or(PAGE_MAX) as usize).map(|name| call.url(name)).collect();
-    let next = limit
-        .and(rest.next())
-        .map(|name| URL_SAFE_NO_PAD.encode(json!([name.topic, name.group]).to_string()));
-    Ok((urls, next.map_or_else(|| json!({}), |token| json!({ "NextToken": token }))))
+    let (count, mut answer) = (limit.unwrap_or(PAGE_MAX) as usize, json!({}));
+    if let Some(QueueName { topic, group }) = limit.and(visible.get(count)) {
+        answer["NextToken"] = URL_SAFE_NO_PAD.encode(json!([topic, group]).to_string()).into();
+    }
+    Ok((visible.iter().take(count).map(|name| call.url(name)).collect(), answer))
 }
 
 /// Lists only the default group's queues, since job frameworks tell queues apart by the last part

@@ -2,6 +2,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use mortarmq_shards::model::names::DLQ_SUFFIX;
 use mortarmq_shards::queues::QueueChange;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -45,7 +46,7 @@ pub async fn start(call: &Call<'_>, request: Moving) -> Outcome<Value> {
     let rate =
         within("MaxNumberOfMessagesPerSecond", request.max_number_of_messages_per_second, 1, 500)?;
     let (destination, dlq_subscriptions) =
-        (request.destination_arn.filter(|arn| !arn.is_empty()), &source.sources()[1..]);
+        (request.destination_arn.filter(|arn| !arn.is_empty()), &source.sources[1..]);
     if dlq_subscriptions.is_empty() {
         return Err(invalid("the source must be the dead-letter queue of some RedrivePolicy"));
     } else if let Some(arn) = &destination {
@@ -59,39 +60,33 @@ pub async fn start(call: &Call<'_>, request: Moving) -> Outcome<Value> {
             ));
         }
     } else {
-        dlq_subscriptions.iter().try_for_each(|(route, _)| {
-            call.port
-                .token()
-                .check(Grant::Publish, route.name.strip_suffix(".dlq").unwrap_or_default())
-        })?;
+        for (dlq, _) in dlq_subscriptions {
+            let topic = dlq.name.strip_suffix(DLQ_SUFFIX).unwrap_or_default();
+            call.port.token().check(Grant::Publish, topic)?;
+        }
     }
 
-    let busy = || {
-        Code::UnsupportedOperation
-            .because("the queue has a task running already; wait for it, or cancel it")
-    };
-    source.property(MOVING).map_or(Ok(()), |_| Err(busy()))?;
+    let busy = Code::UnsupportedOperation
+        .because("the queue has a task running already; wait for it, or cancel it");
+    if source.property(MOVING).is_some() {
+        return Err(busy);
+    }
     let (id, to_move) =
-        (call.port.unix_ns.get().to_string(), census(call.port, source.sources()).await?.visible);
+        (call.port.unix_ns.get().to_string(), census(call.port, &source.sources).await?.visible);
     let task = Task { destination, rate, to_move, ..Task::default() };
-    let old = source
-        .properties_under(TASK)
-        .rev()
-        .skip(TASKS_MAX - 1)
-        .map(|(id, _)| (format!("{TASK}{id}"), None));
-    let (properties, first_properties) =
-        (old.chain([task.to_property(&id)]).collect(), [(MOVING.to_owned(), id.clone())].into());
-    source
-        .change(call.port, QueueChange { properties, first_properties, ..QueueChange::default() })
-        .await?;
+    let removal = |id: &str| (format!("{TASK}{id}"), None);
+    let old = source.properties_under(TASK).rev().skip(TASKS_MAX - 1).map(|(id, _)| removal(id));
+    let change = QueueChange {
+        properties: old.chain([task.to_property(&id)]).collect(),
+        first_properties: [(MOVING.to_owned(), id.clone())].into(),
+        ..QueueChange::default()
+    };
+    source.change(call.port, change).await?;
     // If two tasks start at once, only one has set the property. The other removes itself.
-    if Queue::find(call.port, source.name.clone())
-        .await?
-        .property(MOVING)
-        .is_some_and(|running| running != id)
-    {
-        source.change_properties(call.port, vec![(format!("{TASK}{id}"), None)]).await?;
-        return Err(busy());
+    let changed = Queue::find(call.port, source.name.clone()).await?;
+    if changed.property(MOVING).is_some_and(|running| running != id) {
+        source.change_properties(call.port, vec![removal(&id)]).await?;
+        return Err(busy);
     }
     Ok(json!({ "TaskHandle": handle(&id, &arn) }))
 }
@@ -101,15 +96,12 @@ pub async fn cancel(call: &Call<'_>, request: Moving) -> Outcome<Value> {
         Code::ResourceNotFoundException
             .because("no running task has this handle; see ListMessageMoveTasks")
     };
-    let text = URL_SAFE_NO_PAD
-        .decode(required("TaskHandle", request.task_handle)?)
-        .ok()
-        .and_then(|bytes| String::from_utf8(bytes).ok());
+    let bytes = URL_SAFE_NO_PAD.decode(required("TaskHandle", request.task_handle)?);
+    let text = bytes.ok().and_then(|bytes| String::from_utf8(bytes).ok());
     let (id, arn) = text.as_ref().and_then(|text| text.split_once(' ')).ok_or_else(unknown)?;
     let source = queue(call, "TaskHandle", arn, Grant::Consume).await?;
-    let task = Task::of(&source, id)
-        .filter(|_| source.property(MOVING) == Some(id))
-        .ok_or_else(unknown)?;
+    let is_running = source.property(MOVING) == Some(id);
+    let task = Task::of(&source, id).filter(|_| is_running).ok_or_else(unknown)?;
     source.change_properties(call.port, vec![(CANCELLING.to_owned(), Some(id.to_owned()))]).await?;
     Ok(json!({ "ApproximateNumberOfMessagesMoved": task.moved }))
 }
@@ -118,7 +110,7 @@ pub async fn list(call: &Call<'_>, request: Moving) -> Outcome<Value> {
     let arn = required("SourceArn", request.source_arn)?;
     let source = queue(call, "SourceArn", &arn, Grant::See).await?;
     let limit = within("MaxResults", request.max_results, 1, TASKS_MAX as u64)?.unwrap_or(1);
-    let mut tasks = Vec::new();
+    let mut rows = Vec::new();
     for (id, _) in source.properties_under(TASK).rev().take(limit as usize) {
         let Some(mut task) = Task::of(&source, id) else { continue };
         if let Some(destination) = task.destination.as_deref().and_then(names::of_arn)
@@ -126,9 +118,7 @@ pub async fn list(call: &Call<'_>, request: Moving) -> Outcome<Value> {
         {
             task.destination = None;
         }
-        tasks.push((id, task));
-    }
-    let show = |(id, task): (&str, Task)| {
+        let Ok(started_ns) = id.parse::<u64>() else { continue };
         let running =
             if source.property(CANCELLING) == Some(id) { "CANCELLING" } else { "RUNNING" };
         let status = task.end.as_deref().unwrap_or(running);
@@ -141,10 +131,10 @@ pub async fn list(call: &Call<'_>, request: Moving) -> Outcome<Value> {
             "ApproximateNumberOfMessagesMoved": task.moved,
             "ApproximateNumberOfMessagesToMove": task.to_move,
             "FailureReason": task.failure,
-            "StartedTimestamp": id.parse::<u64>().ok()? / 1_000_000,
+            "StartedTimestamp": started_ns / 1_000_000,
         });
-        row.as_object_mut()?.retain(|_, value| !value.is_null());
-        Some(row)
-    };
-    Ok(json!({ "Results": tasks.into_iter().filter_map(show).collect::<Vec<_>>() }))
+        row.as_object_mut().expect("it is one").retain(|_, value| !value.is_null());
+        rows.push(row);
+    }
+    Ok(json!({ "Results": rows }))
 }

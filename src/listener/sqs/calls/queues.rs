@@ -2,6 +2,7 @@
 
 use mortarmq::protocol::validate_existing;
 use mortarmq_shards::catalog::{AdminAnswer, AdminRequest, Definition};
+use mortarmq_shards::model::names::DLQ_SUFFIX;
 use mortarmq_shards::model::{RequestError, Route};
 use mortarmq_shards::queues::{MADE_FOR_QUEUE, QueueName, QueueRequest};
 use serde::Deserialize;
@@ -72,16 +73,13 @@ async fn check(
 }
 
 pub async fn create(call: &Call<'_>, request: Create) -> Outcome<Value> {
-    let name = QueueName {
-        topic: required("QueueName", request.queue_name)?,
-        group: DEFAULT_GROUP.to_owned(),
-    };
+    let topic = required("QueueName", request.queue_name)?;
+    let name = QueueName { topic, group: DEFAULT_GROUP.to_owned() };
     call.check(Grant::See, &name)?;
     let mut settings = Settings::of_new(&name).read(&name, pairs(request.attributes))?;
     let (given, tags) = (settings.given.clone(), tags::properties(pairs(request.tags), 0)?);
-    if Queue::find(call.port, name.clone()).await.is_err_and(|error| {
-        matches!(error, RequestError::UnknownTopic | RequestError::UnknownGroup)
-    }) {
+    let found = Queue::find(call.port, name.clone()).await;
+    if let Err(RequestError::UnknownTopic | RequestError::UnknownGroup) = found {
         call.check(Grant::Admin, &name)?;
         settings.change.properties.extend(tags);
         make(call, &name, settings).await?;
@@ -124,21 +122,18 @@ async fn make(call: &Call<'_>, name: &QueueName, mut settings: Settings) -> Outc
     if partitions.is_none() {
         let properties = vec![(MADE_FOR_QUEUE.to_owned(), Some(String::new()))];
         let count = if is_fifo(name) { 1 } else { port.shared.policy.native_partitions() };
-        port.ask(AdminRequest::CreateDefined(
-            Definition { name: topic.to_owned(), limits: Default::default(), properties },
-            count,
-        ))
-        .await?;
+        let definition =
+            Definition { name: topic.to_owned(), limits: Default::default(), properties };
+        port.ask(AdminRequest::CreateDefined(definition, count)).await?;
     }
-    let made = ask(port, QueueRequest::Create(name.clone(), settings.change.into())).await;
-    // A DeleteQueue may have removed the topic in between, which a retry repairs.
-    if let AdminAnswer::Group { existed: false } =
-        made.map_err(
-            |error| if error == RequestError::UnknownTopic { RequestError::Busy } else { error },
-        )?
-    {
-        let options = GatherOptions::at_once(0, 0);
-        gather(port, Queue::find(port, name.clone()).await?.sources(), options).await?;
+    let made = match ask(port, QueueRequest::Create(name.clone(), settings.change.into())).await {
+        // A DeleteQueue may have removed the topic in between, which a retry repairs.
+        Err(RequestError::UnknownTopic) => Err(RequestError::Busy),
+        other => other,
+    };
+    if let AdminAnswer::Group { existed: false } = made? {
+        let queue = Queue::find(port, name.clone()).await?;
+        gather(port, &queue.sources, GatherOptions::default()).await?;
     }
     Ok(())
 }
@@ -146,30 +141,25 @@ async fn make(call: &Call<'_>, name: &QueueName, mut settings: Settings) -> Outc
 pub async fn set_attributes(call: &Call<'_>, request: Attributed) -> Outcome<Done> {
     let queue = call.queue(request.queue_url, Grant::Admin).await?;
     let attributes = required("Attributes", request.attributes)?.0;
-    if attributes.iter().any(|(name, value)| {
-        name == FIFO && !value.eq_ignore_ascii_case(&is_fifo(&queue.name).to_string())
-    }) {
-        return Err(
-            Code::InvalidAttributeValue.because("FifoQueue cannot change; create another queue")
-        );
+    let fifo = is_fifo(&queue.name).to_string();
+    if attributes.iter().any(|(name, value)| name == FIFO && !value.eq_ignore_ascii_case(&fifo)) {
+        let message = "FifoQueue cannot change; create another queue";
+        return Err(Code::InvalidAttributeValue.because(message));
     }
     let mut settings = Settings::default().read(&queue.name, attributes)?;
     let delay_s = settings.given.get(DELAY).and_then(|text| text.parse().ok());
     let is_sooner = is_fifo(&queue.name)
         && delay_s.is_some_and(|seconds: u64| seconds < attributes::number(&queue, DELAY));
-    if is_sooner && census(call.port, &queue.sources()[..1]).await?.scheduled > 0 {
+    if is_sooner && census(call.port, &queue.sources[..1]).await?.scheduled > 0 {
         let message = "with a shorter DelaySeconds, new messages would overtake the delayed ones; stop sending until those are due";
         return Err(Code::InvalidAttributeValue.because(message));
     }
     // These two depend on each other, so the one that is not given is checked at its current value.
-    let shown = attributes::show(&queue);
-    settings.given.extend(
-        [SCOPE, THROUGHPUT]
-            .into_iter()
-            .filter(|name| !settings.given.contains_key(name))
-            .filter_map(|name| Some((name, shown.get(name)?.clone())))
-            .collect::<Vec<_>>(),
-    );
+    for (name, value) in attributes::show(&queue) {
+        if [SCOPE, THROUGHPUT].contains(&name) {
+            settings.given.entry(name).or_insert(value);
+        }
+    }
     check(call, &queue.name, queue.route().shards.len(), &settings).await?;
     settings.set_property(MODIFIED, Some((call.port.unix_ms() / 1000).to_string()));
     queue.change(call.port, settings.change).await?;
@@ -180,14 +170,13 @@ pub async fn get_attributes(call: &Call<'_>, request: Attributed) -> Outcome<Val
     let (queue, names) =
         (call.queue(request.queue_url, Grant::See).await?, items(request.attribute_names));
     let is_known = |name: &str| {
-        attributes::is_settable(name)
+        attributes::settable(name).is_some()
             || COUNTS.contains(&name)
             || ["All", ARN, CREATED, MODIFIED].contains(&name)
     };
-    names
-        .iter()
-        .find(|name| !is_known(name))
-        .map_or(Ok(()), |name| Err(attributes::unknown(name)))?;
+    if let Some(name) = names.iter().find(|name| !is_known(name)) {
+        return Err(attributes::unknown(name));
+    }
     let is_wanted = |name: &str| names.iter().any(|asked| asked == name || asked == "All");
     let mut all = attributes::show(&queue);
     if let Some(target) = queue.target()
@@ -197,12 +186,9 @@ pub async fn get_attributes(call: &Call<'_>, request: Attributed) -> Outcome<Val
     }
     all.insert(ARN, names::arn(call.region, &queue.name));
     if COUNTS.into_iter().any(is_wanted) {
-        let counts = census(call.port, queue.sources()).await?;
-        all.extend(
-            COUNTS.into_iter().zip(
-                [counts.visible, counts.hidden, counts.scheduled].map(|count| count.to_string()),
-            ),
-        );
+        let counts = census(call.port, &queue.sources).await?;
+        let counts = [counts.visible, counts.hidden, counts.scheduled];
+        all.extend(COUNTS.into_iter().zip(counts.map(|count| count.to_string())));
     }
     all.retain(|name, _| is_wanted(name));
     Ok(if all.is_empty() { json!({}) } else { json!({ "Attributes": all }) })
@@ -218,8 +204,8 @@ pub async fn delete(call: &Call<'_>, request: Named) -> Outcome<Done> {
     let queue = call.queue(request.queue_url, Grant::Admin).await?;
     ask(call.port, QueueRequest::Delete(queue.name.clone())).await?;
     // Also retire the topics of deleted queues whose dead letters this queue held, if unused now.
-    for (route, _) in queue.sources() {
-        let name = if route.topic.is_dlq() { route.name.strip_suffix(".dlq") } else { None };
+    for (route, _) in &queue.sources {
+        let name = if route.topic.is_dlq() { route.name.strip_suffix(DLQ_SUFFIX) } else { None };
         if call.port.token().check(Grant::Admin, name.unwrap_or(&route.name)).is_ok() {
             // The queue is gone by now, so a failure here only leaves a topic behind.
             _ = retire(call.port, &Route { topic: route.topic.declared(), ..route.clone() }).await;

@@ -88,10 +88,8 @@ impl Wanted<'_> {
     fn show(&self, delivery: &Delivery<'_>) -> Shown {
         let Delivery { handle, run, message, first_ms, .. } = delivery;
         let letter = DeadLetter::of(self.queue, delivery);
-        let (content, extension) = (
-            letter.as_ref().map_or(message.content, |letter| letter.content),
-            Extension::decode(message.content.extension),
-        );
+        let content = letter.as_ref().map_or(message.content, |letter| letter.content);
+        let extension = Extension::decode(message.content.extension);
         let (partition, sequence) =
             letter.as_ref().map_or((handle.partition, handle.sequence), |letter| letter.position);
         let number = extension.sent_ns.unwrap_or(sequence);
@@ -103,15 +101,14 @@ impl Wanted<'_> {
         };
         message_attributes.0.retain(|name, _| self.wants(name));
         // `mq-encoding` is always shown, or the client could not tell that the body is base64.
-        let body = text(content.value).filter(|body| !body.is_empty()).map_or_else(
-            || {
-                message_attributes
-                    .0
-                    .insert("mq-encoding".to_owned(), ("String".to_owned(), b"base64".to_vec()));
+        let body = match text(content.value) {
+            Some(body) if !body.is_empty() => body.to_owned(),
+            _ => {
+                let encoding = ("String".to_owned(), b"base64".to_vec());
+                message_attributes.0.insert("mq-encoding".to_owned(), encoding);
                 STANDARD.encode(content.value)
-            },
-            str::to_owned,
-        );
+            }
+        };
 
         let mut attributes = BTreeMap::new();
         if !self.system.is_empty() {
@@ -119,7 +116,9 @@ impl Wanted<'_> {
                 u64::from(run.attempt) + letter.as_ref().map_or(0, |letter| letter.attempts);
             let sent_ms =
                 extension.sent_ns.map_or(run.batch.header.appended_us / 1000, |ns| ns / 1_000_000);
-            let key = Some(content.key).filter(|key| !key.is_empty());
+            let group_id = |key| text(key).map_or_else(|| STANDARD.encode(key), str::to_owned);
+            let source =
+                letter.map(|letter| letter.source).filter(|source| self.sources.contains(source));
             let all = [
                 ("SenderId", Some(self.queue.name.group.clone())),
                 ("SentTimestamp", Some(sent_ms.to_string())),
@@ -127,21 +126,12 @@ impl Wanted<'_> {
                 ("ApproximateFirstReceiveTimestamp", Some(first_ms.to_string())),
                 ("SequenceNumber", is_fifo(&self.queue.name).then(|| number.to_string())),
                 ("MessageDeduplicationId", extension.dedup_id),
-                (
-                    "MessageGroupId",
-                    key.map(|key| text(key).map_or_else(|| STANDARD.encode(key), str::to_owned)),
-                ),
+                ("MessageGroupId", (!content.key.is_empty()).then(|| group_id(content.key))),
                 ("AWSTraceHeader", extension.trace),
-                (
-                    "DeadLetterQueueSourceArn",
-                    letter
-                        .filter(|letter| self.sources.contains(&letter.source))
-                        .map(|letter| names::arn(self.region, &letter.source)),
-                ),
+                ("DeadLetterQueueSourceArn", source.map(|source| names::arn(self.region, &source))),
             ];
-            let wanted = all.into_iter().filter(|(name, _)| {
-                self.system.iter().any(|asked| asked == name || asked == "All")
-            });
+            let is_asked = |name| self.system.iter().any(|asked| asked == name || asked == "All");
+            let wanted = all.into_iter().filter(|(name, _)| is_asked(*name));
             attributes.extend(wanted.filter_map(|(name, value)| Some((name, value?))));
         }
         Shown {
@@ -160,12 +150,9 @@ impl Wanted<'_> {
 async fn adopt(queue: &Queue, port: &Port) -> Outcome {
     let rules =
         RulesChange { ordered: is_fifo(&queue.name).then_some(true), ..RulesChange::default() };
-    Ok(queue
-        .change(
-            port,
-            QueueChange { rules, first_properties: new_secret(port), ..QueueChange::default() },
-        )
-        .await?)
+    let change =
+        QueueChange { rules, first_properties: new_secret(port), ..QueueChange::default() };
+    Ok(queue.change(port, change).await?)
 }
 
 /// A queue belongs to the first principal that receives from it. Of two at once, one is refused.
@@ -185,7 +172,8 @@ pub async fn receive(call: &Call<'_>, request: Receive) -> Outcome<Received> {
     let wait_ms = 1000
         * within("WaitTimeSeconds", request.wait_time_seconds, 0, 20)?
             .unwrap_or_else(|| attributes::number(&queue, WAIT));
-    let retry_id = check_id("ReceiveRequestAttemptId", request.receive_request_attempt_id)?;
+    let retry_id = request.receive_request_attempt_id.as_deref();
+    check_id("ReceiveRequestAttemptId", retry_id)?;
     let retry_id = retry_id.filter(|_| is_fifo(&queue.name)).map(|id| DedupId::of(id.as_bytes()));
     let hidden_ms =
         hidden_s.map_or_else(|| attributes::visibility_ms(&queue), |seconds| seconds * 1000);
@@ -196,17 +184,15 @@ pub async fn receive(call: &Call<'_>, request: Receive) -> Outcome<Received> {
         match Seal::of(&queue) {
             None => adopt(&queue, port).await?,
             Some(seal) => {
-                let (wait_ms, is_stale) =
-                    (end_ms.saturating_sub(port.now_ms.get()), &|| queue.is_stale(port));
                 let options = GatherOptions {
                     count,
                     lease_ms,
-                    wait_ms,
+                    wait_ms: end_ms.saturating_sub(port.now_ms.get()),
                     retry_id,
-                    is_abandoned: call.is_abandoned,
-                    is_stale,
+                    is_abandoned: Some(call.is_abandoned),
+                    is_stale: Some(&|| queue.is_stale(port)),
                 };
-                let gathered = gather(port, queue.sources(), options).await?;
+                let gathered = gather(port, &queue.sources, options).await?;
                 if gathered.count() > 0 || port.now_ms.get() >= end_ms || (call.is_abandoned)() {
                     break (seal, gathered);
                 }
@@ -220,10 +206,8 @@ pub async fn receive(call: &Call<'_>, request: Receive) -> Outcome<Received> {
     } else if hidden_ms == 0 {
         gathered.settle_all(call.port, AckKind::Hold(0)).await;
     }
-    let system = [request.attribute_names, request.message_system_attribute_names]
-        .into_iter()
-        .flat_map(items)
-        .collect();
+    let mut system = items(request.attribute_names);
+    system.extend(items(request.message_system_attribute_names));
     let (deliveries, mut sources) = (gathered.deliveries(port), BTreeSet::new());
     let letters = deliveries.iter().filter_map(|delivery| DeadLetter::of(&queue, delivery));
     for source in BTreeSet::from_iter(letters.map(|letter| letter.source)) {
@@ -232,13 +216,8 @@ pub async fn receive(call: &Call<'_>, request: Receive) -> Outcome<Received> {
             sources.insert(source);
         }
     }
-    let view = Wanted {
-        sources,
-        queue: &queue,
-        region: call.region,
-        seal,
-        system,
-        attribute_patterns: items(request.message_attribute_names),
-    };
+    let attribute_patterns = items(request.message_attribute_names);
+    let view =
+        Wanted { queue: &queue, region: call.region, sources, seal, system, attribute_patterns };
     Ok(Received { messages: deliveries.iter().map(|delivery| view.show(delivery)).collect() })
 }

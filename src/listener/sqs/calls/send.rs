@@ -2,22 +2,22 @@
 
 use mortarmq_shards::content::message::Content;
 use mortarmq_shards::content::sqs::Extension;
-use mortarmq_shards::model::{DedupId, Origin, PartitionId};
-use mortarmq_shards::partition::publish::{Extras, Op, Publish};
+use mortarmq_shards::model::{DedupId, PartitionId};
+use mortarmq_shards::partition::publish::{self, Extras};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::batch::{Batch, Results, entries, results};
 use super::call::Call;
 use crate::auth::Grant;
-use crate::listener::session::keys::{self, Placed};
 use crate::listener::session::port::Port;
 use crate::listener::sqs::attributes::{self, BY_CONTENT, DELAY, SALT, SIZE};
 use crate::listener::sqs::fault::{Code, Outcome, invalid, required, within};
 use crate::listener::sqs::json::{Pairs, RawText, pairs};
 use crate::listener::sqs::message::{Attributes, MAX_BYTES, WireAttribute, md5, message_id, text};
 use crate::listener::sqs::names::is_fifo;
-use crate::listener::sqs::queue::{Queue, Writes};
+use crate::listener::sqs::queue::Queue;
+use crate::listener::sqs::writes::ShardWrites;
 
 const TRACE: &str = "AWSTraceHeader";
 const TRACE_MAX_BYTES: usize = 4096;
@@ -60,28 +60,25 @@ struct Staged {
 /// One call's messages.
 struct Sending<'a> {
     queue: &'a Queue,
-    /// Picks one partition for all messages that have no key, so that they stay in order.
-    turn: usize,
-    writes: Writes,
+    writes: ShardWrites,
     bytes: u64,
     last_ns: u64,
 }
 
-pub fn check_id(name: &str, id: Option<String>) -> Outcome<Option<String>> {
-    match id.as_ref().is_none_or(|id| {
-        (1..=128).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_graphic())
-    }) {
-        true => Ok(id),
-        false => Err(invalid(format!(
-            "{name} must have 1 to 128 ASCII letters, digits and punctuation marks"
-        ))),
+pub fn check_id(name: &str, id: Option<&str>) -> Outcome {
+    let is_valid =
+        |id: &str| (1..=128).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_graphic());
+    if id.is_none_or(is_valid) {
+        return Ok(());
     }
+    Err(invalid(format!("{name} must have 1 to 128 ASCII letters, digits and punctuation marks")))
 }
 
 /// The checks of a FIFO queue's message for which SQS refuses a whole batch.
 fn check_fifo(queue: &Queue, send: &Send) -> Outcome {
-    required("MessageGroupId", check_id("MessageGroupId", send.message_group_id.clone())?)?;
-    let dedup_id = check_id("MessageDeduplicationId", send.message_deduplication_id.clone())?;
+    check_id("MessageGroupId", Some(required("MessageGroupId", send.message_group_id.as_ref())?))?;
+    let dedup_id = send.message_deduplication_id.as_deref();
+    check_id("MessageDeduplicationId", dedup_id)?;
     if send.delay_seconds.is_some_and(|seconds| seconds != 0) {
         return Err(invalid(
             "a FIFO queue's messages have no DelaySeconds of their own; set the queue's",
@@ -105,28 +102,25 @@ fn dedup_id(queue: &Queue, given: Option<String>, body: &[u8]) -> Outcome<Option
     }
 }
 
+/// The trace header, and the MD5 of the system attributes.
 fn trace(given: Option<Pairs<WireAttribute>>) -> Outcome<(Option<String>, Option<String>)> {
     let mut all = Attributes::check(pairs(given))?;
     let (digest, trace) = (all.md5(), all.0.remove(TRACE));
-    match all.0.is_empty()
-        && trace
-            .as_ref()
-            .is_none_or(|(kind, value)| kind == "String" && value.len() <= TRACE_MAX_BYTES)
-    {
-        true => Ok((trace.and_then(|(_, value)| String::from_utf8(value).ok()), digest)),
-        false => {
-            Err(invalid("the only system attribute is AWSTraceHeader, a String of up to 4 KiB"))
-        }
+    let is_valid =
+        |(kind, value): &(String, Vec<u8>)| kind == "String" && value.len() <= TRACE_MAX_BYTES;
+    if !all.0.is_empty() || !trace.iter().all(is_valid) {
+        return Err(invalid(
+            "the only system attribute is AWSTraceHeader, a String of up to 4 KiB",
+        ));
     }
+    Ok((trace.and_then(|(_, value)| String::from_utf8(value).ok()), digest))
 }
 
 impl Sending<'_> {
-    async fn stage(&mut self, port: &Port, mut send: Send) -> Outcome<Staged> {
-        let body = required(
-            "MessageBody",
-            send.message_body.take().map(|body| body.0).filter(|body| !body.is_empty()),
-        )?;
-        let attributes = Attributes::check(pairs(send.message_attributes.take()))?;
+    async fn stage(&mut self, port: &Port, send: Send) -> Outcome<Staged> {
+        let body = send.message_body.map(|body| body.0).filter(|body| !body.is_empty());
+        let body = required("MessageBody", body)?;
+        let attributes = Attributes::check(pairs(send.message_attributes))?;
         let (queue, bytes) = (self.queue, (body.len() + attributes.bytes()) as u64);
         let most = attributes::number(queue, SIZE);
         self.bytes += bytes;
@@ -138,7 +132,8 @@ impl Sending<'_> {
             return Err(Code::InvalidMessageContents.because("the body has a control character, or one outside Unicode; encode it, as base64 for example"));
         }
         let dedup_id = dedup_id(queue, send.message_deduplication_id, &body)?;
-        let key = check_id("MessageGroupId", send.message_group_id)?.unwrap_or_default();
+        check_id("MessageGroupId", send.message_group_id.as_deref())?;
+        let key = send.message_group_id.unwrap_or_default();
         let message_delay_s =
             within("DelaySeconds", send.delay_seconds, 0, 900)?.filter(|_| dedup_id.is_none());
         let delay_ms = 1000 * message_delay_s.unwrap_or_else(|| attributes::number(queue, DELAY));
@@ -146,24 +141,10 @@ impl Sending<'_> {
 
         // An id cannot contain a space, so this separator is unambiguous.
         let scope = if attributes::is_scoped_to_group(queue) { [&key, " "] } else { [""; 2] };
-        let scoped = |id: &String| {
-            DedupId::of(
-                [queue.property(SALT).unwrap_or_default(), scope[0], scope[1], id]
-                    .concat()
-                    .as_bytes(),
-            )
-        };
-        let extras = Extras {
-            delay_ms,
-            id: dedup_id.as_ref().map(scoped),
-            queue: Some(queue.group()),
-            ..Extras::default()
-        };
-        let shards = &queue.route().shards;
-        let Placed { partition: number, misplaced, .. } = match key.as_bytes() {
-            [] => Placed { partition: (self.turn % shards.len()) as u16, ..Placed::default() },
-            key => keys::place(port, queue.route(), key, extras).await?,
-        };
+        let salt = queue.property(SALT).unwrap_or_default();
+        let scoped = |id: &str| DedupId::of([salt, scope[0], scope[1], id].concat().as_bytes());
+        let id = dedup_id.as_deref().map(scoped);
+        let extras = Extras { delay_ms, id, queue: Some(queue.group()), ..Extras::default() };
         let sent_ns = (delay_ms > 0).then(|| port.unix_ns.get().max(self.last_ns + 1));
         self.last_ns = sent_ns.unwrap_or(self.last_ns);
         let sent = Sent {
@@ -176,18 +157,11 @@ impl Sending<'_> {
         let mut extension = Extension { sent_ns, dedup_id, trace, attributes: Vec::new() };
         let (headers, extension) = (attributes.store(&mut extension), extension.encode());
 
-        let partition = queue.route().topic.partition(number);
-        self.writes.push(shards[usize::from(number)], |contents| {
-            let content_bytes = Content {
-                key: key.as_bytes(),
-                headers: &headers,
-                value: &body,
-                extension: &extension,
-            }
-            .encode(contents);
-            let publish = Publish { partition, origin: Origin::default(), content_bytes };
-            Op::Job(publish, Extras { misplaced, ..extras })
-        });
+        let (key, value) = (key.as_bytes(), &body);
+        let content = Content { key, headers: &headers, value, extension: &extension };
+        // A connection's messages that have no key all go to one partition, and so stay in order.
+        let turn = port.turn.get();
+        let partition = self.writes.publish(port, queue.route(), content, extras, turn).await?;
         Ok(Staged { partition, sent_ns, sent })
     }
 }
@@ -206,13 +180,7 @@ async fn send(
     if is_fifo(&queue.name) {
         all.iter().try_for_each(|send| check_fifo(queue, send))?;
     }
-    let mut sending = Sending {
-        queue,
-        turn: call.port.turn.get(),
-        writes: Writes::default(),
-        bytes: 0,
-        last_ns: 0,
-    };
+    let mut sending = Sending { queue, writes: ShardWrites::default(), bytes: 0, last_ns: 0 };
     let mut staged = Vec::new();
     for send in all {
         match sending.stage(call.port, send).await {
@@ -222,10 +190,9 @@ async fn send(
         }
     }
     if is_batch && sending.bytes > MAX_BYTES {
-        return Err(Code::BatchRequestTooLong.because(format!(
-            "the batch has {} bytes, and can have up to {MAX_BYTES}",
-            sending.bytes
-        )));
+        let message =
+            format!("the batch has {} bytes, and can have up to {MAX_BYTES}", sending.bytes);
+        return Err(Code::BatchRequestTooLong.because(message));
     } else if staged.iter().any(Result::is_ok) {
         call.access.pay(sending.bytes as usize, call.port).await?;
     }
@@ -233,7 +200,7 @@ async fn send(
     let finish = |staged: Outcome<Staged>| {
         let Staged { partition, sent_ns, sent } = staged?;
         let number = match outcomes.next().expect("each has an outcome")? {
-            mortarmq_shards::partition::publish::Outcome::Stored { sequence, .. } => sequence,
+            publish::Outcome::Stored { sequence, .. } => sequence,
             _ => sent_ns.unwrap_or(call.port.unix_ns.get()),
         };
         Ok(Sent {

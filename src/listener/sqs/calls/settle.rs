@@ -9,7 +9,8 @@ use crate::auth::Grant;
 use crate::listener::sqs::attributes::VISIBILITY_MAX_S;
 use crate::listener::sqs::fault::{Code, Outcome, invalid, required, within};
 use crate::listener::sqs::handle::Seal;
-use crate::listener::sqs::queue::{Queue, Writes};
+use crate::listener::sqs::queue::Queue;
+use crate::listener::sqs::writes::ShardWrites;
 
 /// A single call, or an entry of a batch.
 #[derive(Deserialize)]
@@ -24,15 +25,13 @@ pub struct Settle {
 /// It is given how long ago the message was received, in milliseconds.
 type AckKindOf = fn(&Settle, u64) -> Outcome<AckKind>;
 
-fn deletion(_: &Settle, _: u64) -> Outcome<AckKind> {
+pub fn deletion(_: &Settle, _: u64) -> Outcome<AckKind> {
     Ok(AckKind::Ack { cumulative: false })
 }
 
-fn hiding(settle: &Settle, age_ms: u64) -> Outcome<AckKind> {
-    let seconds = required(
-        "VisibilityTimeout",
-        within("VisibilityTimeout", settle.visibility_timeout, 0, VISIBILITY_MAX_S)?,
-    )?;
+pub fn hiding(settle: &Settle, age_ms: u64) -> Outcome<AckKind> {
+    let seconds = within("VisibilityTimeout", settle.visibility_timeout, 0, VISIBILITY_MAX_S)?;
+    let seconds = required("VisibilityTimeout", seconds)?;
     match seconds == 0 || age_ms / 1000 + seconds <= VISIBILITY_MAX_S {
         true => Ok(AckKind::Hold(seconds as u32 * 1000)),
         false => Err(invalid(
@@ -47,21 +46,18 @@ async fn settle(
     all: &[Settle],
     ack_kind_of: AckKindOf,
 ) -> Vec<Outcome<Done>> {
-    let (seal, mut writes) = (Seal::of(queue), Writes::default());
+    let (seal, mut writes) = (Seal::of(queue), ShardWrites::default());
     let stage = |settle: &Settle| {
         let text = required("ReceiptHandle", settle.receipt_handle.as_ref())?;
-        let found = seal
-            .as_ref()
-            .and_then(|seal| seal.open(text))
-            .and_then(|handle| Some((handle, handle.shard(queue)?)));
-        let unknown = || {
-            Code::ReceiptHandleIsInvalid.because(
-                "this queue gave out no such receipt handle; pass the one from ReceiveMessage",
-            )
+        let handle = seal.as_ref().and_then(|seal| seal.open(text));
+        let Some((handle, shard)) = handle.zip(handle.and_then(|handle| handle.shard(queue)))
+        else {
+            let why =
+                "this queue gave out no such receipt handle; pass the one from ReceiveMessage";
+            return Err(Code::ReceiptHandleIsInvalid.because(why));
         };
-        let (handle, shard) = found.ok_or_else(unknown)?;
         let age_ms = call.port.unix_ms().saturating_sub(handle.received_ms);
-        ack_kind_of(settle, age_ms).map(|ack_kind| handle.settle(shard, ack_kind, &mut writes))
+        ack_kind_of(settle, age_ms).map(|ack_kind| writes.settle(shard, handle, ack_kind))
     };
     let staged: Vec<Outcome> = all.iter().map(stage).collect();
     let mut outcomes = writes.commit(call.port).await.into_iter();
@@ -73,12 +69,12 @@ async fn settle(
     staged.into_iter().map(finish).collect()
 }
 
-async fn one(call: &Call<'_>, mut request: Settle, ack_kind_of: AckKindOf) -> Outcome<Done> {
+pub async fn one(call: &Call<'_>, mut request: Settle, ack_kind_of: AckKindOf) -> Outcome<Done> {
     let queue = call.queue(request.queue_url.take(), Grant::Consume).await?;
     settle(call, &queue, &[request], ack_kind_of).await.remove(0)
 }
 
-async fn batch(
+pub async fn batch(
     call: &Call<'_>,
     request: Batch<Settle>,
     ack_kind_of: AckKindOf,
@@ -86,20 +82,4 @@ async fn batch(
     let queue = call.queue(request.queue_url, Grant::Consume).await?;
     let (ids, all) = entries(request.entries, |entry| entry.id.take())?;
     results(ids, settle(call, &queue, &all, ack_kind_of).await)
-}
-
-pub async fn delete(call: &Call<'_>, request: Settle) -> Outcome<Done> {
-    one(call, request, deletion).await
-}
-
-pub async fn delete_batch(call: &Call<'_>, request: Batch<Settle>) -> Outcome<Results<Done>> {
-    batch(call, request, deletion).await
-}
-
-pub async fn hide(call: &Call<'_>, request: Settle) -> Outcome<Done> {
-    one(call, request, hiding).await
-}
-
-pub async fn hide_batch(call: &Call<'_>, request: Batch<Settle>) -> Outcome<Results<Done>> {
-    batch(call, request, hiding).await
 }

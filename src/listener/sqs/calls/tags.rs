@@ -39,10 +39,8 @@ pub fn properties(
 pub async fn tag(call: &Call<'_>, request: Tagging) -> Outcome<Done> {
     let queue = call.queue(request.queue_url, Grant::Admin).await?;
     let tags = required("Tags", request.tags.filter(|tags| !tags.0.is_empty()))?.0;
-    let others = queue
-        .properties_under(PREFIX)
-        .filter(|(key, _)| tags.iter().all(|(given, _)| given != key))
-        .count();
+    let is_given = |key| tags.iter().any(|(given, _)| given == key);
+    let others = queue.properties_under(PREFIX).filter(|(key, _)| !is_given(*key)).count();
     queue.change_properties(call.port, properties(tags, others)?).await?;
     Ok(Done {})
 }
@@ -53,12 +51,8 @@ pub async fn untag(call: &Call<'_>, request: Tagging) -> Outcome<Done> {
     if keys.len() >= KEPT {
         return Err(invalid("TagKeys names too many; a queue has up to 50 tags"));
     }
-    queue
-        .change_properties(
-            call.port,
-            keys.iter().map(|key| (format!("{PREFIX}{key}"), None)).collect(),
-        )
-        .await?;
+    let removals = keys.iter().map(|key| (format!("{PREFIX}{key}"), None)).collect();
+    queue.change_properties(call.port, removals).await?;
     Ok(Done {})
 }
 
