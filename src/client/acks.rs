@@ -17,7 +17,7 @@ impl AckKind {
         !matches!(self, Self::Release | Self::Progress)
     }
 
-    pub fn request(self, delivery: DeliveryRef) -> Request<'static> {
+    fn request(self, delivery: DeliveryRef) -> Request<'static> {
         let nack = |reason, options| Request::Nack(Nack { delivery, reason, options });
         match self {
             Self::Ack | Self::Progress => Request::Ack(Ack {
@@ -31,46 +31,32 @@ impl AckKind {
     }
 }
 
-/// Folds the ACKs of consecutive deliveries into spans. CUMULATIVE would not do: it passes over
-/// deliveries whose lease has ended, and its OK does not say so.
-#[derive(Debug, Default)]
-pub(super) struct Folder {
-    /// The last of some consecutive ACKs, and how many came before it.
-    span: Option<(DeliveryRef, u8)>,
+/// Gives `send` the requests for some ACKs, NACKs and renewals, each with how many ACKs and NACKs
+/// its answer confirms. The ACKs of consecutive deliveries fold into spans. CUMULATIVE would not
+/// do: it passes over deliveries whose lease has ended, and its OK does not say so.
+pub(super) fn fold(
+    acks: impl IntoIterator<Item = (DeliveryRef, AckKind)>,
+    mut send: impl FnMut(Request<'_>, u64),
+) {
+    let mut span: Option<Ack> = None;
+    for (delivery, kind) in acks {
+        if kind != AckKind::Ack {
+            send(kind.request(delivery), kind.needs_confirmation().into());
+        } else if let Some(span) = span.as_mut().filter(|span| is_extended_by(span, delivery)) {
+            span.delivery = delivery;
+            span.options.earlier += 1;
+        } else if let Some(ended) = span.replace(Ack { delivery, options: AckOptions::NONE }) {
+            send(Request::Ack(ended), u64::from(ended.options.earlier) + 1);
+        }
+    }
+    if let Some(last) = span {
+        send(Request::Ack(last), u64::from(last.options.earlier) + 1);
+    }
 }
 
-impl Folder {
-    /// Adds an ACK, NACK or renewal. Gives `send` each request that has to go now, with how many
-    /// ACKs and NACKs its answer confirms.
-    pub fn push(
-        &mut self,
-        delivery: DeliveryRef,
-        kind: AckKind,
-        send: &mut impl FnMut(Request<'_>, u64),
-    ) {
-        let follows = |last: &DeliveryRef| {
-            let (sequence, delivery_id) = (last.sequence + 1, last.delivery_id + 1);
-            delivery == DeliveryRef { sequence, delivery_id, ..*last }
-        };
-        match (kind, self.span) {
-            (AckKind::Ack, Some((last, earlier))) if earlier < u8::MAX && follows(&last) => {
-                self.span = Some((delivery, earlier + 1));
-            }
-            (AckKind::Ack, _) => {
-                self.flush(send);
-                self.span = Some((delivery, 0));
-            }
-            _ => send(kind.request(delivery), kind.needs_confirmation().into()),
-        }
-    }
-
-    /// Sends the span that has gathered.
-    pub fn flush(&mut self, send: &mut impl FnMut(Request<'_>, u64)) {
-        if let Some((delivery, earlier)) = self.span.take() {
-            let options = AckOptions::NONE.earlier(earlier);
-            send(Request::Ack(Ack { delivery, options }), u64::from(earlier) + 1);
-        }
-    }
+fn is_extended_by(Ack { delivery: last, options }: &Ack, delivery: DeliveryRef) -> bool {
+    let (sequence, delivery_id) = (last.sequence + 1, last.delivery_id + 1);
+    options.earlier < u8::MAX && delivery == DeliveryRef { sequence, delivery_id, ..*last }
 }
 
 #[cfg(test)]
@@ -79,26 +65,20 @@ mod tests {
 
     #[test]
     fn a_span_covers_exactly_what_was_acknowledged() {
-        let (mut folder, mut sent) = (Folder::default(), Vec::new());
-        let mut send = |request: Request<'_>, count| match request {
+        let ids = [(1, 1), (2, 2), (4, 3)].into_iter().chain((5..305).map(|n| (n, n)));
+        let delivery = |(sequence, delivery_id)| DeliveryRef {
+            subscription_id: 1,
+            topic_id: 1,
+            partition: 0,
+            sequence,
+            delivery_id,
+            ownership_epoch: 1,
+        };
+        let mut sent = Vec::new();
+        fold(ids.map(|ids| (delivery(ids), AckKind::Ack)), |request, count| match request {
             Request::Ack(ack) => sent.push((ack.delivery.sequence, ack.options.earlier, count)),
             other => panic!("{other:?}"),
-        };
-        for (sequence, delivery_id) in
-            [(1, 1), (2, 2), (4, 3)].into_iter().chain((5..305).map(|n| (n, n)))
-        {
-            let (subscription_id, topic_id, partition, ownership_epoch) = (1, 1, 0, 1);
-            let delivery = DeliveryRef {
-                subscription_id,
-                topic_id,
-                partition,
-                sequence,
-                delivery_id,
-                ownership_epoch,
-            };
-            folder.push(delivery, AckKind::Ack, &mut send);
-        }
-        folder.flush(&mut send);
+        });
         assert_eq!(sent, [(2, 1, 2), (4, 0, 1), (260, 255, 256), (304, 43, 44)]);
     }
 }

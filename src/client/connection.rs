@@ -90,12 +90,15 @@ impl Connection {
         ))
     }
 
+    /// The frame that starts at this place in the input, once all of it has arrived.
+    fn frame_at(&self, start: usize) -> Result<Option<Frame<'_>>, Error> {
+        Frame::split(&self.input[start..], RESPONSE_MAX_BYTES).map_err(|_| self.garbled())
+    }
+
     /// Takes every whole frame that has arrived.
     pub fn frames(&mut self) -> Result<Bytes, Error> {
         let mut whole = 0;
-        while let Some(frame) =
-            Frame::split(&self.input[whole..], RESPONSE_MAX_BYTES).map_err(|_| self.garbled())?
-        {
+        while let Some(frame) = self.frame_at(whole)? {
             whole += frame.wire_bytes();
         }
         Ok(self.input.split_to(whole).freeze())
@@ -109,9 +112,7 @@ impl Connection {
     ) -> Result<T, Error> {
         request.encode(&mut self.output);
         loop {
-            if let Some(frame) =
-                Frame::split(&self.input, RESPONSE_MAX_BYTES).map_err(|_| self.garbled())?
-            {
+            if let Some(frame) = self.frame_at(0)? {
                 let (response, used) =
                     (Response::decode(frame.op, frame.payload), frame.wire_bytes());
                 let answer = match response.map_err(|_| self.garbled())? {
@@ -141,9 +142,7 @@ pub(super) fn responses(mut frames: &[u8]) -> impl Iterator<Item = Result<Respon
     std::iter::from_fn(move || {
         let frame = Frame::split(frames, usize::MAX).ok()??;
         frames = &frames[frame.wire_bytes()..];
-        Some(
-            Response::decode(frame.op, frame.payload)
-                .map_err(|fault| Error::Protocol(fault.to_string())),
-        )
+        let response = Response::decode(frame.op, frame.payload);
+        Some(response.map_err(|fault| Error::Protocol(fault.to_string())))
     })
 }

@@ -9,11 +9,8 @@ use tokio::time::Instant;
 
 use super::consumer_state::{Shared, State};
 use super::delivery::Delivery;
-use super::dialer::Dialer;
 use super::error::Error;
 use super::lock::lock;
-use super::options::ConsumerOptions;
-use super::receiver::Receiver;
 
 /// A member of a group. It is also a `Stream` of deliveries, which ends after an error.
 ///
@@ -27,17 +24,8 @@ pub struct Consumer {
 }
 
 impl Consumer {
-    pub(super) async fn start(
-        dialer: Arc<Dialer>,
-        topic: String,
-        group: String,
-        options: ConsumerOptions,
-    ) -> Result<Self, Error> {
-        let shared = Arc::new(Shared::default());
-        let mut receiver = Receiver::new(shared.clone(), dialer, topic, group, options);
-        let session = receiver.subscribe().await?;
-        tokio::spawn(receiver.run(session));
-        Ok(Self { shared, failed: false })
+    pub(super) fn new(shared: Arc<Shared>) -> Self {
+        Self { shared, failed: false }
     }
 
     /// The next message. An error is final: the topic or the group is gone, or no broker answers.
@@ -116,11 +104,9 @@ impl Consumer {
                 && (is_done(&state) || state.ended.is_some())
             {
                 let unsent = state.acks.drain(..).filter(|(.., kind)| kind.needs_confirmation());
-                let unconfirmed = unsent.count() as u64 + std::mem::take(&mut state.unconfirmed);
-                return if unconfirmed == 0 {
-                    Ok(())
-                } else {
-                    Err(Error::Unconfirmed(unconfirmed))
+                return match unsent.count() as u64 + std::mem::take(&mut state.unconfirmed) {
+                    0 => Ok(()),
+                    unconfirmed => Err(Error::Unconfirmed(unconfirmed)),
                 };
             }
             answered.await;

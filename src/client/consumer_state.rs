@@ -94,12 +94,10 @@ pub(super) struct Received {
 impl Received {
     /// `msg` must have been decoded from `frames`.
     pub fn new(msg: &Msg<'_>, frames: &Bytes, generation: u32) -> Self {
-        let (start, headers) =
-            (msg.key.as_ptr().addr() - frames.as_ptr().addr(), msg.options.headers.as_bytes());
-        let length = msg.key.len()
-            + 4
-            + msg.value.len()
-            + if headers.is_empty() { 0 } else { 2 + headers.len() };
+        let start = msg.key.as_ptr().addr() - frames.as_ptr().addr();
+        let headers = msg.options.headers.as_bytes();
+        let headers_tail = if headers.is_empty() { 0 } else { 2 + headers.len() };
+        let length = msg.key.len() + 4 + msg.value.len() + headers_tail;
         Self {
             reference: msg.delivery,
             generation,

@@ -94,9 +94,9 @@ impl Delivery {
 
     /// Renews its lease, for a handler that takes longer than one.
     pub fn progress(&self) {
-        self.shared
-            .iter()
-            .for_each(|shared| shared.queue_ack(&self.received, AckKind::Progress, None));
+        if let Some(shared) = &self.shared {
+            shared.queue_ack(&self.received, AckKind::Progress, None);
+        }
     }
 
     fn settle(&mut self, kind: AckKind) {
@@ -110,11 +110,8 @@ impl Delivery {
 impl Drop for Delivery {
     fn drop(&mut self) {
         if self.shared.is_some() {
-            self.settle(if std::thread::panicking() {
-                AckKind::Retry(None)
-            } else {
-                AckKind::Release
-            });
+            let has_failed = std::thread::panicking();
+            self.settle(if has_failed { AckKind::Retry(None) } else { AckKind::Release });
         }
     }
 }

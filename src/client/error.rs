@@ -1,6 +1,14 @@
 //! What can go wrong for a client.
 
-use crate::protocol::{ErrorCode, Op, Refusal};
+use crate::protocol::{ErrorCode, Refusal};
+
+/// The refusals that pass, besides those about the cluster, which start at 0x6000.
+const TRANSIENT: [ErrorCode; 4] = [
+    ErrorCode::METADATA_READ_ONLY,
+    ErrorCode::BACKPRESSURE,
+    ErrorCode::STORAGE_HIGH_WATERMARK,
+    ErrorCode::SLOW_CONSUMER,
+];
 
 /// A failed call. Whatever could be retried safely has been, for as long as the options allow.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -73,26 +81,13 @@ impl Error {
         }
     }
 
-    /// The leader's address, if the broker's error names one.
-    pub(super) fn leader(&self) -> Option<&str> {
-        let Self::Refused { code, message, .. } = self else { return None };
-        Refusal { code: *code, request_op: Op::Err, message }.leader()
-    }
-
     /// Whether the same request may succeed later, or at another node.
     pub(super) fn is_transient(&self) -> bool {
-        use ErrorCode as C;
-        matches!(self, Self::Unreachable(_))
-            || self.code().is_some_and(|code| {
-                code.0 >= 0x6000
-                    || [
-                        C::METADATA_READ_ONLY,
-                        C::BACKPRESSURE,
-                        C::STORAGE_HIGH_WATERMARK,
-                        C::SLOW_CONSUMER,
-                    ]
-                    .contains(&code)
-            })
+        match self {
+            Self::Refused { code, .. } => code.0 >= 0x6000 || TRANSIENT.contains(code),
+            Self::Unreachable(_) => true,
+            Self::Protocol(_) | Self::Unconfirmed(_) => false,
+        }
     }
 
     pub(super) fn unexpected() -> Self {

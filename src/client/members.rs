@@ -37,13 +37,12 @@ impl Members {
         answer["cluster_id"].as_str() == self.cluster_id.as_deref()
     }
 
-    /// Whether the broker has named members, and nobody has asked it for so long. The caller then
-    /// does.
-    pub fn take_turn(&mut self, interval: Duration) -> bool {
-        self.asked
-            .as_mut()
-            .filter(|asked| asked.elapsed() >= interval)
-            .map(|asked| *asked = Instant::now())
-            .is_some()
+    /// Whether the broker has named members, and it is time to ask again. The caller then does.
+    pub fn take_turn(&mut self) -> bool {
+        let is_due = self.asked.is_some_and(|asked| asked.elapsed() >= REFRESH);
+        if is_due {
+            self.asked = Some(Instant::now());
+        }
+        is_due
     }
 }

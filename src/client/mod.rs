@@ -16,7 +16,6 @@ mod options;
 mod pipeline;
 mod producer;
 mod receiver;
-mod redirect;
 mod retry;
 mod router;
 mod routes;
@@ -29,6 +28,7 @@ mod watchdog;
 use std::sync::{Arc, Mutex};
 
 use serde_json::Value;
+use tokio::time::Instant;
 
 use self::connection::{Connection, json_of};
 pub use self::consumer::Consumer;
@@ -38,9 +38,10 @@ pub use self::error::Error;
 use self::lock::lock;
 pub use self::options::{ClientOptions, ConsumerOptions};
 pub use self::producer::{Message, PendingReceipt, Producer, Receipt};
+use self::retry::Retry;
 pub use self::topic::Topic;
 use self::topic::{declared, lookup};
-use self::watchdog::{SILENCE, watched};
+use self::watchdog::{SILENCE, watched_call};
 use crate::protocol::{
     Declare, DeclareOptions, NameError, Reply, Request, validate_existing, validate_group,
 };
@@ -51,7 +52,7 @@ pub use crate::protocol::{ErrorCode, Headers, HeadersBuf, Start};
 pub struct Client {
     dialer: Arc<Dialer>,
     /// A connection for the next call, and when it was last used.
-    idle: Arc<Mutex<Option<(Connection, tokio::time::Instant)>>>,
+    idle: Arc<Mutex<Option<(Connection, Instant)>>>,
 }
 
 impl std::fmt::Debug for Client {
@@ -70,28 +71,21 @@ impl Client {
     /// As [`Client::connect`], with a token, TLS or other options.
     pub async fn connect_with(options: ClientOptions) -> Result<Self, Error> {
         let dialer = Dialer::new(options)?;
-        let started = tokio::time::Instant::now();
+        let started = Instant::now();
         let connection = match dialer.dial().await {
             // A load balancer cuts the connections to a node that it has just marked down, and
             // sends the next one elsewhere.
             Err(Error::Unreachable(_)) if started.elapsed() < SUSPICION => dialer.dial().await,
             dialled => dialled,
         }?;
-        Ok(Self {
-            dialer,
-            idle: Arc::new(Mutex::new(Some((connection, tokio::time::Instant::now())))),
-        })
+        Ok(Self { dialer, idle: Arc::new(Mutex::new(Some((connection, Instant::now())))) })
     }
 
     /// Creates a topic unless it exists. 0 partitions means the broker's default, or any count.
     pub async fn declare(&self, topic: &str, partitions: u16) -> Result<Topic, Error> {
         let topic = checked(validate_existing(topic.as_bytes()))?.as_bytes();
-        self.call(
-            Request::Declare(Declare { topic, partitions, options: DeclareOptions::NONE }),
-            true,
-            declared,
-        )
-        .await
+        let declare = Declare { topic, partitions, options: DeclareOptions::NONE };
+        self.call(Request::Declare(declare), true, declared).await
     }
 
     /// Finds a topic, or its dead-letter topic `NAME.dlq`.
@@ -102,13 +96,13 @@ impl Client {
     /// Runs an ADMIN command, such as `{"command": "topics purge", "topic": "orders"}`, at most
     /// once.
     pub async fn admin(&self, command: &Value) -> Result<Value, Error> {
-        self.command(command, false).await
+        self.call(Request::Admin(command.to_string().as_bytes()), false, json_of).await
     }
 
     /// As [`Client::admin`], but retries through failovers. Use it only for a command that is safe
     /// to repeat.
     pub async fn admin_retrying(&self, command: &Value) -> Result<Value, Error> {
-        self.command(command, true).await
+        self.call(Request::Admin(command.to_string().as_bytes()), true, json_of).await
     }
 
     /// As [`Client::admin_retrying`], for the steps of a backup, which answer with bare bytes.
@@ -118,10 +112,6 @@ impl Client {
             if let Reply::Admin(bytes) = reply { Some(bytes.to_vec()) } else { None }
         };
         self.call(Request::Admin(command.to_string().as_bytes()), true, bytes).await
-    }
-
-    async fn command(&self, command: &Value, repeatable: bool) -> Result<Value, Error> {
-        self.call(Request::Admin(command.to_string().as_bytes()), repeatable, json_of).await
     }
 
     /// Starts publishing to a topic that exists.
@@ -142,11 +132,9 @@ impl Client {
         group: &str,
         options: ConsumerOptions,
     ) -> Result<Consumer, Error> {
-        let (topic, group) = (
-            checked(validate_existing(topic.as_bytes()))?,
-            checked(validate_group(group.as_bytes()))?,
-        );
-        Consumer::start(self.dialer.clone(), topic.to_owned(), group.to_owned(), options).await
+        let topic = checked(validate_existing(topic.as_bytes()))?;
+        let group = checked(validate_group(group.as_bytes()))?;
+        receiver::start(self.dialer.clone(), topic, group, options).await
     }
 
     async fn call<T>(
@@ -155,45 +143,37 @@ impl Client {
         repeatable: bool,
         take: fn(Reply<'_>) -> Option<T>,
     ) -> Result<T, Error> {
-        let mut retry = self.dialer.retry();
+        let mut retry = Retry::new(self.dialer.options.retry_for);
         loop {
-            // The broker closes a silent connection, and a request must not be lost to that.
-            let idle = lock(&self.idle).take().filter(|(_, used)| used.elapsed() < 2 * SILENCE);
-            let mut connection = match idle {
-                Some((connection, _)) => connection,
-                None => match self.dialer.dial().await {
-                    Ok(connection) => connection,
-                    Err(error) => {
-                        retry.after(error).await?;
-                        continue;
-                    }
-                },
-            };
-            match watched(
-                &self.dialer,
-                connection.epoch,
-                repeatable,
-                connection.call(request, take),
-            )
-            .await
-            {
-                Err(error)
-                    if error.is_transient()
-                        && (repeatable || error.code() == Some(ErrorCode::STALE_LEADER_EPOCH)) =>
-                {
+            let mut connection = match self.connection().await {
+                Ok(connection) => connection,
+                Err(error) => {
                     retry.after(error).await?;
+                    continue;
                 }
+            };
+            match watched_call(&self.dialer, &mut connection, request, repeatable, take).await {
+                Err(error) if repeatable && error.is_transient() => retry.after(error).await?,
                 outcome => {
                     let ends = |error: &Error| {
                         error.is_transient() || error.code().is_none_or(|code| code.closes())
                     };
                     // The next call should look for a node that has a leader.
                     if connection.epoch.is_some() && !outcome.as_ref().is_err_and(ends) {
-                        *lock(&self.idle) = Some((connection, tokio::time::Instant::now()));
+                        *lock(&self.idle) = Some((connection, Instant::now()));
                     }
                     return outcome;
                 }
             }
+        }
+    }
+
+    /// The broker closes a silent connection, so one that has long been idle is not used again.
+    async fn connection(&self) -> Result<Connection, Error> {
+        let idle = lock(&self.idle).take();
+        match idle {
+            Some((connection, used)) if used.elapsed() < 2 * SILENCE => Ok(connection),
+            _ => self.dialer.dial().await,
         }
     }
 }

@@ -17,7 +17,8 @@ pub(super) type Frames = (Bytes, usize);
 
 /// Runs until its connection fails, or its router has done with it.
 pub(super) async fn run(
-    (number, dialer): (u64, Arc<Dialer>),
+    number: u64,
+    dialer: Arc<Dialer>,
     connect: impl Future<Output = Result<Connection, Error>>,
     mut input: mpsc::UnboundedReceiver<Frames>,
     events: mpsc::UnboundedSender<Event>,

@@ -14,8 +14,7 @@ use super::error::Error;
 use super::lock::lock;
 use super::topic::Topic;
 use crate::protocol::{
-    ANY_PARTITION, DEDUP_SPAN, ErrorCode, Frame, Headers, KeyHash, Publish, PublishOptions,
-    Published,
+    ANY_PARTITION, DEDUP_SPAN, ErrorCode, Headers, Publish, PublishOptions, route,
 };
 
 /// The most unanswered bytes of one producer, unless one message alone is larger.
@@ -146,30 +145,16 @@ pub(super) struct Queue {
     pub ended: bool,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Shared {
     pub queue: Mutex<Queue>,
     /// Wakes the sender.
     pub queued: Notify,
     finished: Notify,
-    /// How many the topic has.
-    partitions: u16,
 }
 
 /// What became of one message.
 pub(super) type Answer = Result<Receipt, Box<Error>>;
-
-impl Receipt {
-    pub(super) fn new(partition: u16, Published { sequence, options, .. }: Published) -> Self {
-        Self {
-            partition,
-            sequence,
-            deduplicated: options.deduplicated,
-            follower_lag: options.follower_lag,
-            scheduled: options.scheduled,
-        }
-    }
-}
 
 impl Results {
     pub fn resolve(&self, results: Vec<Answer>) {
@@ -179,20 +164,6 @@ impl Results {
 }
 
 impl Shared {
-    /// The partition of an encoded message under a key hash, given that under the default one.
-    pub fn partition(&self, frame: &[u8], usual: u16, hash: KeyHash) -> u16 {
-        if hash == KeyHash::default() {
-            return usual;
-        }
-        let frame = Frame::split(frame, usize::MAX).ok().flatten();
-        match frame.map(|frame| Publish::decode(frame.payload)) {
-            Some(Ok(Publish { partition: ANY_PARTITION, key, .. })) if !key.is_empty() => {
-                hash.partition(key, self.partitions)
-            }
-            _ => usual,
-        }
-    }
-
     /// Makes room for more, once the oldest chunk is resolved.
     pub fn finish(&self, chunk: &Results, bytes: usize) {
         let results = chunk.results.get().map_or(&[][..], Vec::as_slice);
@@ -214,7 +185,7 @@ impl Shared {
 /// runs. Call [`Producer::flush`] before the program ends.
 #[derive(Debug)]
 pub struct Producer {
-    shared: Arc<Shared>,
+    pub(super) shared: Arc<Shared>,
     id: u64,
     topic: Topic,
     /// This handle has been told of the failures up to this seq.
@@ -222,17 +193,12 @@ pub struct Producer {
 }
 
 impl Producer {
-    /// Also returns the queue, which the producer's task must empty.
-    pub(super) fn new(topic: Topic) -> Result<(Self, Arc<Shared>), Error> {
+    pub(super) fn new(topic: Topic) -> Result<Self, Error> {
         let id = getrandom::u64()
             .map_err(|error| Error::Protocol(format!("no random producer id: {error}")))?;
         let queue = Mutex::new(Queue { handles: 1, ..Queue::default() });
-        let (queued, finished) = Default::default();
-        let shared = Arc::new(Shared { queue, queued, finished, partitions: topic.partitions });
-        Ok((
-            Self { shared: shared.clone(), id: id.max(1), topic, told_seq: AtomicU64::new(0) },
-            shared,
-        ))
+        let shared = Arc::new(Shared { queue, ..Shared::default() });
+        Ok(Self { shared, id: id.max(1), topic, told_seq: AtomicU64::new(0) })
     }
 
     /// Queues a message, waiting only while too many are unanswered. Send many before awaiting
@@ -251,8 +217,7 @@ impl Producer {
     }
 
     fn try_send(&self, message: Message<'_>) -> Result<Option<PendingReceipt>, Error> {
-        let (Message { value, key, options, partition }, partitions) =
-            (message, self.topic.partitions);
+        let Message { value, key, options, partition } = message;
         let mut publish = Publish {
             topic_id: self.topic.id,
             partition,
@@ -281,18 +246,15 @@ impl Producer {
             // A second chunk in the queue means that the application is sending at full speed.
             let capacity =
                 if queue.chunks.is_empty() { 0 } else { CHUNK_BYTES + publish.wire_bytes() };
-            queue
-                .chunks
-                .push_back(Chunk { frames: Vec::with_capacity(capacity), ..Chunk::default() });
+            let frames = Vec::with_capacity(capacity);
+            queue.chunks.push_back(Chunk { frames, ..Chunk::default() });
             self.shared.queued.notify_one();
         }
         let chunk = queue.chunks.back_mut().expect("one was just added");
         publish.encode(&mut chunk.frames);
         chunk.ends.push(chunk.frames.len());
-        let routed = || {
-            crate::protocol::route(publish.routing_key(), self.id, publish.producer_seq, partitions)
-                .unwrap_or(0)
-        };
+        let (seq, partitions) = (publish.producer_seq, self.topic.partitions);
+        let routed = || route(publish.routing_key(), self.id, seq, partitions).unwrap_or(0);
         chunk.has_keys |= partition == ANY_PARTITION && !key.is_empty();
         chunk.partitions.push(if partition == ANY_PARTITION { routed() } else { partition });
         Ok(Some(PendingReceipt { chunk: chunk.results.clone(), at: chunk.partitions.len() - 1 }))

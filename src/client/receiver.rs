@@ -6,15 +6,17 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::acks::{AckKind, Folder};
+use super::acks::{AckKind, fold};
 use super::connection::{Connection, json_of, responses};
+use super::consumer::Consumer;
 use super::consumer_state::{Received, Shared, State};
 use super::dialer::{Dialer, LEADER_GET, epoch_of};
 use super::error::Error;
 use super::lock::lock;
 use super::options::ConsumerOptions;
+use super::retry::Retry;
 use super::topic::reach;
-use super::watchdog::{Watchdog, watched};
+use super::watchdog::{Watchdog, watched_call};
 use crate::protocol::{
     Credit, CreditMode, DeliveryRef, ErrorCode, Heartbeat, MemberState, NoticeKind, Op, Reply,
     Request, Response, Subscribe, SubscribeOptions, Subscribed,
@@ -26,7 +28,7 @@ const RULES_EVERY_CHECKS: u32 = 10;
 /// How long it waits to leave a node that has been replaced.
 const LEAVE_WAIT: Duration = Duration::from_millis(50);
 
-pub(super) struct Receiver {
+struct Receiver {
     shared: Arc<Shared>,
     dialer: Arc<Dialer>,
     topic: String,
@@ -50,7 +52,7 @@ enum Awaited {
 }
 
 /// One subscription on one connection.
-pub(super) struct Session {
+struct Session {
     connection: Connection,
     member: Subscribed,
     since: Instant,
@@ -72,7 +74,7 @@ impl Session {
     }
 
     fn send_acks(&mut self, acks: impl IntoIterator<Item = (DeliveryRef, AckKind)>) {
-        let mut send = |request: Request<'_>, count| {
+        fold(acks, |request, count| {
             if let Request::Nack(nack) = request
                 && let Some(text) = self.details.remove(&nack.delivery)
             {
@@ -82,12 +84,7 @@ impl Session {
             }
             self.awaited.push_back(Awaited::Acks(count));
             self.acks_in_flight += count;
-        };
-        let mut folder = Folder::default();
-        for (delivery, kind) in acks {
-            folder.push(delivery, kind, &mut send);
-        }
-        folder.flush(&mut send);
+        });
     }
 
     fn heartbeat(&mut self, state: MemberState, awaited: Awaited) {
@@ -95,19 +92,25 @@ impl Session {
     }
 }
 
-impl Receiver {
-    pub fn new(
-        shared: Arc<Shared>,
-        dialer: Arc<Dialer>,
-        topic: String,
-        group: String,
-        options: ConsumerOptions,
-    ) -> Self {
-        Self { shared, dialer, topic, group, options, topic_id: None, generation: 0 }
-    }
+/// Joins a group, and spawns the new consumer's task.
+pub(super) async fn start(
+    dialer: Arc<Dialer>,
+    topic: &str,
+    group: &str,
+    options: ConsumerOptions,
+) -> Result<Consumer, Error> {
+    let (shared, topic, group) = (Arc::default(), topic.to_owned(), group.to_owned());
+    let mut receiver =
+        Receiver { shared, dialer, topic, group, options, topic_id: None, generation: 0 };
+    let session = receiver.subscribe().await?;
+    let consumer = Consumer::new(receiver.shared.clone());
+    tokio::spawn(receiver.run(session));
+    Ok(consumer)
+}
 
-    pub async fn subscribe(&mut self) -> Result<Session, Error> {
-        let mut retry = self.dialer.retry();
+impl Receiver {
+    async fn subscribe(&mut self) -> Result<Session, Error> {
+        let mut retry = Retry::new(self.dialer.options.retry_for);
         loop {
             match self.try_subscribe().await {
                 Err(error) if !lock(&self.shared.state).closing => retry.after(error).await?,
@@ -118,23 +121,18 @@ impl Receiver {
 
     async fn try_subscribe(&mut self) -> Result<Session, Error> {
         let (mut connection, topic) = reach(&self.dialer, &self.topic, self.topic_id).await?;
-        let ConsumerOptions { start, window: credit_count, window_bytes: credit_bytes, shared } =
-            self.options;
-        let (group, options) =
-            (self.group.as_bytes(), SubscribeOptions::NONE.stream(true).shared(shared));
         let request = Request::Subscribe(Subscribe {
-            group,
+            group: self.group.as_bytes(),
             topic_id: topic.id,
-            start,
-            credit_count,
-            credit_bytes,
-            options,
+            start: self.options.start,
+            credit_count: self.options.window,
+            credit_bytes: self.options.window_bytes,
+            options: SubscribeOptions::NONE.stream(true).shared(self.options.shared),
         });
-        let member = |reply: Reply<'_>| {
+        let take = |reply: Reply<'_>| {
             if let Reply::Subscribed(member) = reply { Some(member) } else { None }
         };
-        let member =
-            watched(&self.dialer, connection.epoch, true, connection.call(request, member)).await?;
+        let member = watched_call(&self.dialer, &mut connection, request, true, take).await?;
         (self.topic_id, self.generation) = (Some(topic.id), self.generation + 1);
         Ok(Session {
             connection,
@@ -150,17 +148,16 @@ impl Receiver {
         })
     }
 
-    pub async fn run(mut self, mut session: Session) {
+    async fn run(mut self, mut session: Session) {
         let ended = loop {
             let Err(error) = self.run_connection(&mut session).await else {
                 break Error::runtime_gone();
             };
-            self.dialer.learn(&error);
             {
                 let mut state = lock(&self.shared.state);
                 state.buffer.clear();
-                (state.unconfirmed, state.busy) =
-                    (state.unconfirmed + session.acks_in_flight, false);
+                state.unconfirmed += session.acks_in_flight;
+                state.busy = false;
             }
             drop(session);
             self.shared.answered.notify_waiters();
@@ -288,12 +285,8 @@ impl Receiver {
     /// lease.
     fn renew(&self, session: &mut Session) {
         session.renewed = Instant::now();
-        session.send_acks(
-            lock(&self.shared.state)
-                .buffer
-                .iter()
-                .map(|received| (received.reference, AckKind::Progress)),
-        );
+        let buffer = &lock(&self.shared.state).buffer;
+        session.send_acks(buffer.iter().map(|received| (received.reference, AckKind::Progress)));
     }
 
     fn read(&self, session: &mut Session) -> Result<(), Error> {
@@ -308,29 +301,18 @@ impl Receiver {
                 // application has settled the ones that it holds.
                 Response::Notice(notice) if notice.kind == NoticeKind::Revoke => {
                     let is_revoked =
-                        |received: &Received| received.reference.partition == notice.partition;
-                    session.send_acks(
-                        state
-                            .buffer
-                            .iter()
-                            .filter(|r| is_revoked(r))
-                            .map(|r| (r.reference, AckKind::Release)),
-                    );
-                    state.buffer.retain(|received| !is_revoked(received));
+                        |delivery: &DeliveryRef| delivery.partition == notice.partition;
+                    let buffered = state.buffer.iter().map(|received| received.reference);
+                    let revoked = buffered.filter(is_revoked);
+                    session.send_acks(revoked.map(|delivery| (delivery, AckKind::Release)));
+                    state.buffer.retain(|received| !is_revoked(&received.reference));
                 }
-                Response::Ok(reply) => {
-                    if session.awaited.front() == Some(&Awaited::Leader)
-                        && let Some(answer) = json_of(reply)
-                    {
-                        lock(&self.dialer.members).learn(&answer);
-                    }
-                    answered(session, &mut state, Ok(reply))?;
-                }
+                Response::Ok(reply) => self.answered(session, &mut state, Ok(reply))?,
                 Response::Err(refusal) if refusal.request_op == Op::Err => {
                     return Err(Error::answered(refusal));
                 }
                 Response::Err(refusal) => {
-                    answered(session, &mut state, Err(Error::answered(refusal)))?
+                    self.answered(session, &mut state, Err(Error::answered(refusal)))?
                 }
                 Response::Notice(_) => {}
             }
@@ -342,38 +324,36 @@ impl Receiver {
         }
         Ok(())
     }
-}
 
-fn answered(
-    session: &mut Session,
-    state: &mut State,
-    answer: Result<Reply<'_>, Error>,
-) -> Result<(), Error> {
-    match (session.awaited.pop_front().ok_or_else(Error::unexpected)?, answer) {
-        (Awaited::Leave, _) => session.left = true,
-        (_, Err(error))
-            if matches!(
-                error.code(),
-                Some(ErrorCode::UNKNOWN_MEMBER | ErrorCode::STALE_LEADER_EPOCH)
-            ) =>
-        {
-            return Err(error);
+    fn answered(
+        &self,
+        session: &mut Session,
+        state: &mut State,
+        answer: Result<Reply<'_>, Error>,
+    ) -> Result<(), Error> {
+        match (session.awaited.pop_front().ok_or_else(Error::unexpected)?, answer) {
+            (Awaited::Leave, _) => session.left = true,
+            (_, Err(error)) if error.code() == Some(ErrorCode::UNKNOWN_MEMBER) => {
+                return Err(error);
+            }
+            (Awaited::Acks(count), answer) => {
+                session.acks_in_flight -= count;
+                state.unconfirmed += if answer.is_ok() { 0 } else { count };
+            }
+            (Awaited::Heartbeat(sent), Ok(_)) => state.subscribed = Some(session.since..sent),
+            (Awaited::Leader, Ok(reply)) => {
+                let answer = json_of(reply).unwrap_or_default();
+                lock(&self.dialer.members).learn(&answer);
+                session.connection.epoch = epoch_of(&answer);
+            }
+            (Awaited::Rules, Ok(reply)) => {
+                let lease_ms = json_of(reply).and_then(|rules| rules["lease_ms"].as_u64());
+                session.lease = lease_ms.map(|lease_ms| Duration::from_millis(lease_ms.max(20)));
+            }
+            _ => {}
         }
-        (Awaited::Acks(count), answer) => {
-            session.acks_in_flight -= count;
-            state.unconfirmed += if answer.is_ok() { 0 } else { count };
-        }
-        (Awaited::Heartbeat(sent), Ok(_)) => state.subscribed = Some(session.since..sent),
-        (Awaited::Leader, Ok(reply)) => {
-            session.connection.epoch = json_of(reply).as_ref().and_then(epoch_of)
-        }
-        (Awaited::Rules, Ok(reply)) => {
-            let lease_ms = json_of(reply).and_then(|rules| rules["lease_ms"].as_u64());
-            session.lease = lease_ms.map(|lease_ms| Duration::from_millis(lease_ms.max(20)));
-        }
-        _ => {}
+        Ok(())
     }
-    Ok(())
 }
 
 /// However the task ends, this wakes the consumer so that nothing waits for ever.

@@ -1,23 +1,20 @@
 //! Paces the retries of one request or connection, and says when to give up.
 
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
 use super::error::Error;
-use super::lock::lock;
-use super::redirect::Redirect;
 
 pub(super) struct Retry {
     limit: Duration,
+    /// When the failures began, and the longest that the next pause may be.
     failing: Option<(Instant, Duration)>,
-    redirect: Arc<Mutex<Redirect>>,
 }
 
 impl Retry {
-    pub fn new(limit: Duration, redirect: Arc<Mutex<Redirect>>) -> Self {
-        Self { limit, failing: None, redirect }
+    pub fn new(limit: Duration) -> Self {
+        Self { limit, failing: None }
     }
 
     pub fn succeeded(&mut self) {
@@ -32,12 +29,10 @@ impl Retry {
 
     /// How long that wait is.
     pub fn pause_after(&mut self, error: Error) -> Result<Duration, Error> {
-        // The first redirect is followed even if no time is left for retries.
-        let is_redirect = self.failing.is_none() && error.leader().is_some();
         let (since, pause) = self.failing.get_or_insert((Instant::now(), Duration::from_millis(5)));
-        if !error.is_transient() || since.elapsed() >= self.limit && !is_redirect {
+        if !error.is_transient() || since.elapsed() >= self.limit {
             self.failing = None;
-            return Err(lock(&self.redirect).cause_of(error));
+            return Err(error);
         }
         let wait = pause.mul_f32(0.5 + fastrand::f32() / 2.0);
         *pause = (*pause * 2).min(Duration::from_millis(200));

@@ -60,7 +60,7 @@ pub(super) async fn follow(
     loop {
         let ask = async {
             let known = lock(&dialer.members).servers().len();
-            let is_due = lock(&dialer.members).take_turn(REFRESH);
+            let is_due = lock(&dialer.members).take_turn();
             (known > 1 || is_due).then_some(())?;
             let mut connection = match kept.take() {
                 Some(connection) => connection,

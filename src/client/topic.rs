@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::connection::Connection;
 use super::dialer::Dialer;
 use super::error::Error;
-use super::watchdog::watched;
-use crate::protocol::{Declare, DeclareOptions, ErrorCode, Reply, Request};
+use super::watchdog::watched_call;
+use crate::protocol::{Declare, DeclareOptions, Declared, ErrorCode, Reply, Request};
 
 /// A topic, or the dead-letter topic of one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,30 +27,21 @@ pub(super) async fn reach(
     known: Option<u16>,
 ) -> Result<(Connection, Topic), Error> {
     let mut connection = dialer.dial().await?;
-    let topic =
-        watched(dialer, connection.epoch, true, connection.call(lookup(name), declared)).await?;
+    let topic = watched_call(dialer, &mut connection, lookup(name), true, declared).await?;
     if known.is_some_and(|id| id != topic.id) {
         let message = "the topic was deleted and made again; start afresh with the new one";
-        return Err(
-            Error::refused(ErrorCode::UNKNOWN_TOPIC, message).unless_stale(connection.epoch)
-        );
+        let error = Error::refused(ErrorCode::UNKNOWN_TOPIC, message);
+        return Err(error.unless_stale(connection.epoch));
     }
     Ok((connection, topic))
 }
 
 pub(super) fn lookup(topic: &str) -> Request<'_> {
-    Request::Declare(Declare {
-        topic: topic.as_bytes(),
-        partitions: 0,
-        options: DeclareOptions::NONE.lookup(true),
-    })
+    let options = DeclareOptions::NONE.lookup(true);
+    Request::Declare(Declare { topic: topic.as_bytes(), partitions: 0, options })
 }
 
 pub(super) fn declared(reply: Reply<'_>) -> Option<Topic> {
-    let Reply::Declared(declared) = reply else { return None };
-    Some(Topic {
-        id: declared.topic_id,
-        partitions: declared.partitions,
-        existed: declared.existed,
-    })
+    let Reply::Declared(Declared { topic_id, partitions, existed }) = reply else { return None };
+    Some(Topic { id: topic_id, partitions, existed })
 }

@@ -4,10 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
-use super::dialer::{Dialer, SUSPICION};
+use super::connection::Connection;
+use super::dialer::{Dialer, LEADER_GET, SUSPICION, epoch_of};
 use super::error::Error;
+use crate::protocol::{Reply, Request};
 
 /// After this much silence a connection is given up, even if no other node knows of a new leader.
 pub(super) const SILENCE: Duration = Duration::from_secs(15);
@@ -40,12 +42,10 @@ impl Watchdog {
         if self.probes.is_none() {
             sleep_until(self.trusted + SUSPICION).await;
         }
-        let probe = |address: &String| {
-            let (dialer, address) = (self.dialer.clone(), address.clone());
-            async move { dialer.await_leader(address, epoch).await }
-        };
-        let probes =
-            self.probes.get_or_insert_with(|| self.dialer.servers().iter().map(probe).collect());
+        let probe = |address| await_leader(self.dialer.clone(), address, epoch);
+        let probes = self
+            .probes
+            .get_or_insert_with(|| self.dialer.servers().into_iter().map(probe).collect());
         Error::Unreachable(match timeout_at(self.heard + SILENCE, probes.join_next()).await {
             Ok(_) => "another node has taken over".to_owned(),
             Err(_) => "the broker stopped answering; check its log and its host".to_owned(),
@@ -53,22 +53,41 @@ impl Watchdog {
     }
 }
 
-/// Waits for an answer, unless the node falls silent or is replaced. A request that is not
-/// `repeatable` gains nothing by moving to a new leader, which it may itself have chosen.
-pub(super) async fn watched<T>(
+/// Returns once the node at `address` follows a later leader than `epoch`.
+async fn await_leader(dialer: Arc<Dialer>, address: String, epoch: Option<u64>) {
+    while poll_for_leader(&dialer, &address, epoch).await.is_none() {
+        sleep(SUSPICION / 4).await;
+    }
+}
+
+/// As [`await_leader`], over one connection. Returns `None` if that fails first.
+async fn poll_for_leader(dialer: &Dialer, address: &str, epoch: Option<u64>) -> Option<()> {
+    let mut connection = timeout(SUSPICION, dialer.open(address.to_owned())).await.ok()?.ok()?;
+    while connection.epoch <= epoch {
+        sleep(SUSPICION / 8).await;
+        let answer = timeout(SUSPICION, connection.admin(LEADER_GET)).await.ok()?.ok()?;
+        connection.epoch = epoch_of(&answer);
+    }
+    Some(())
+}
+
+/// Sends a request and waits for its answer, unless the node falls silent or is replaced. One that
+/// is not `repeatable` gains nothing by moving to a new leader, which it may itself have chosen.
+pub(super) async fn watched_call<T>(
     dialer: &Arc<Dialer>,
-    epoch: Option<u64>,
+    connection: &mut Connection,
+    request: Request<'_>,
     repeatable: bool,
-    answer: impl Future<Output = Result<T, Error>>,
+    take: fn(Reply<'_>) -> Option<T>,
 ) -> Result<T, Error> {
-    let mut watchdog = Watchdog::new(dialer.clone());
+    let (mut watchdog, epoch) = (Watchdog::new(dialer.clone()), connection.epoch);
     if !repeatable {
         watchdog.trusted += SILENCE / 3;
     }
     let outcome = tokio::select! {
         biased;
-        outcome = answer => outcome,
+        outcome = connection.call(request, take) => outcome,
         error = watchdog.expired(epoch) => Err(error),
     };
-    outcome.map_err(|error| error.unless_stale(epoch)).inspect_err(|error| dialer.learn(error))
+    outcome.map_err(|error| error.unless_stale(epoch))
 }

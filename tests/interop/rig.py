@@ -56,6 +56,9 @@ def ports_of(nodes):
 
 
 class Case(unittest.TestCase):
+    # What `cli` runs. It may not be of a later release than the nodes.
+    cli_binary = BINARY
+
     def setUp(self):
         self.dir = Path(self.enterContext(tempfile.TemporaryDirectory(dir="/var/tmp")))
         # They end after every other cleanup, since librdkafka's close hangs without a coordinator.
@@ -148,5 +151,5 @@ class Case(unittest.TestCase):
         return native, sqs
 
     def cli(self, port, *args, text=""):
-        command = [BINARY, *args, "--server", f"127.0.0.1:{port}"]
+        command = [self.cli_binary, *args, "--server", f"127.0.0.1:{port}"]
         return subprocess.run(command, input=text, text=True, check=True, stdout=-1).stdout

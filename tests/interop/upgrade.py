@@ -151,6 +151,8 @@ class Sqs(Flow):
 
 
 class Upgrade(Case):
+    cli_binary = OLD
+
     def test_one_node(self):
         names = ("client", "admin", "health", "kafka", "sqs")
         node = dict(zip(names, self.ports(len(names))))
@@ -220,6 +222,7 @@ class Upgrade(Case):
         self.start(BINARY, nodes)
         self.await_health(nodes)
         away = time.monotonic() - stopped
+        self.cli_binary = BINARY
         for flow in flows:
             flow.await_more()
         self.assertEqual(self.cli(port, "cluster", "upgrade"), "3\n")

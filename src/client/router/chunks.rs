@@ -9,7 +9,7 @@ use bytes::Bytes;
 use crate::client::lock::lock;
 use crate::client::producer::{Answer, Chunk, Results, Shared};
 use crate::client::{Error, Receipt};
-use crate::protocol::{KeyHash, Published};
+use crate::protocol::{ANY_PARTITION, Frame, KeyHash, Publish, Published};
 
 /// Consecutive messages of one chunk that have no result yet.
 pub struct Run {
@@ -51,8 +51,18 @@ impl Open {
         messages.start.checked_sub(1).map_or(0, |last| self.ends[last])..self.ends[messages.end - 1]
     }
 
-    fn partition(&self, at: usize, hash: KeyHash, shared: &Shared) -> u16 {
-        shared.partition(&self.frames[self.bytes(&(at..at + 1))], self.partitions[at], hash)
+    /// A message's partition, of so many, under a key hash.
+    fn partition(&self, at: usize, hash: KeyHash, partitions: u16) -> u16 {
+        if hash == KeyHash::default() {
+            return self.partitions[at];
+        }
+        let frame = Frame::split(&self.frames[self.bytes(&(at..at + 1))], usize::MAX);
+        match frame.ok().flatten().map(|frame| Publish::decode(frame.payload)) {
+            Some(Ok(Publish { partition: ANY_PARTITION, key, .. })) if !key.is_empty() => {
+                hash.partition(key, partitions)
+            }
+            _ => self.partitions[at],
+        }
     }
 
     /// A message has no answer by now only if the runtime is shutting down.
@@ -65,14 +75,16 @@ impl Open {
 
 pub struct Chunks {
     pub shared: Arc<Shared>,
+    /// How many the topic has.
+    partitions: u16,
     open: VecDeque<Open>,
     /// The number of the first of those.
     first: u64,
 }
 
 impl Chunks {
-    pub fn new(shared: Arc<Shared>) -> Self {
-        Self { shared, open: VecDeque::new(), first: 0 }
+    pub fn new(shared: Arc<Shared>, partitions: u16) -> Self {
+        Self { shared, partitions, open: VecDeque::new(), first: 0 }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -91,7 +103,7 @@ impl Chunks {
         match split {
             None => each(Run { shard: None, chunk, messages: 0..open.left }),
             Some((shards, hash)) => (0..open.left).for_each(|at| {
-                let partition = open.partition(at, hash, &self.shared);
+                let partition = open.partition(at, hash, self.partitions);
                 // One that does not exist can go anywhere, for the broker to refuse.
                 let shard = shards.get(usize::from(partition)).copied().unwrap_or_default();
                 each(Run { shard: Some(shard), chunk, messages: at..at + 1 });
@@ -111,11 +123,12 @@ impl Chunks {
         let open = &mut self.open[(run.chunk - self.first) as usize];
         open.left -= run.len();
         for at in run.messages {
-            let receipt = answer.map(|published| {
-                Receipt::new(
-                    open.partition(at, published.options.key_hash, &self.shared),
-                    published,
-                )
+            let receipt = answer.map(|Published { sequence, options, .. }| Receipt {
+                partition: open.partition(at, options.key_hash, self.partitions),
+                sequence,
+                deduplicated: options.deduplicated,
+                follower_lag: options.follower_lag,
+                scheduled: options.scheduled,
             });
             open.answers[at] = Some(receipt.map_err(|error| Box::new(error.clone())));
         }

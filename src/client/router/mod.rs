@@ -16,7 +16,6 @@ use tokio::time::{Instant, sleep_until};
 
 use self::chunks::{Chunks, Run};
 use super::Error;
-use super::connection::Connection;
 use super::dialer::{Dialer, SUSPICION};
 use super::lock::lock;
 use super::members::REFRESH;
@@ -82,11 +81,11 @@ struct Router {
 
 /// Makes a producer, and spawns its task.
 pub(super) fn start(dialer: Arc<Dialer>, name: String, topic: Topic) -> Result<Producer, Error> {
-    let (producer, shared) = Producer::new(topic)?;
+    let producer = Producer::new(topic)?;
     let mut router = Router {
         dialer: dialer.clone(),
         topic: (name.clone(), topic.id),
-        chunks: Chunks::new(shared),
+        chunks: Chunks::new(producer.shared.clone(), topic.partitions),
         routes: None,
         key_hash: None,
         has_had_keys: false,
@@ -99,12 +98,8 @@ pub(super) fn start(dialer: Arc<Dialer>, name: String, topic: Topic) -> Result<P
         events: mpsc::unbounded_channel(),
         tasks: JoinSet::new(),
     };
-    router.tasks.spawn(routes::follow(
-        dialer,
-        name,
-        router.wanted.clone(),
-        router.events.0.clone(),
-    ));
+    let (wanted, events) = (router.wanted.clone(), router.events.0.clone());
+    router.tasks.spawn(routes::follow(dialer, name, wanted, events));
     tokio::spawn(router.run());
     Ok(producer)
 }
@@ -154,10 +149,14 @@ impl Router {
     }
 
     fn add(&mut self, chunk: Chunk) {
-        let stream = || {
-            let (waiting, again, retry, not_before) =
-                (VecDeque::new(), Vec::new(), self.dialer.retry(), Instant::now());
-            Stream { waiting, pipeline: 0, in_flight: 0, again, failure: None, retry, not_before }
+        let stream = || Stream {
+            waiting: VecDeque::new(),
+            pipeline: 0,
+            in_flight: 0,
+            again: Vec::new(),
+            failure: None,
+            retry: Retry::new(self.dialer.options.retry_for),
+            not_before: Instant::now(),
         };
         let split = self.routes.as_ref().map(|routes| &routes.shards[..]).zip(self.key_hash);
         self.chunks.add(chunk, split, |run| {
@@ -171,76 +170,66 @@ impl Router {
         routes.leader(shard.or(routes.shards.first().copied())?.into())
     }
 
-    fn open(
-        &mut self,
-        address: Option<String>,
-        connect: impl Future<Output = Result<Connection, Error>> + Send + 'static,
-    ) -> u64 {
+    /// Starts a pipeline to this address, or to any node that has the topic.
+    fn open(&mut self, address: Option<String>) -> u64 {
         while self.tasks.try_join_next().is_some() {}
         self.last_pipeline += 1;
-        let ((input, frames), name) =
-            (mpsc::unbounded_channel(), (self.last_pipeline, self.dialer.clone()));
-        let task = self.tasks.spawn(pipeline::run(name, connect, frames, self.events.0.clone()));
-        let (sent, unwritten, heard) = (VecDeque::new(), Default::default(), Instant::now());
+        let (number, dialer, (name, id)) =
+            (self.last_pipeline, self.dialer.clone(), self.topic.clone());
+        let target = address.clone();
+        let connect = async move {
+            match target {
+                Some(address) => dialer.open(address).await,
+                None => Ok(reach(&dialer, &name, Some(id)).await?.0),
+            }
+        };
+        let (input, frames) = mpsc::unbounded_channel();
+        let run =
+            pipeline::run(number, self.dialer.clone(), connect, frames, self.events.0.clone());
         let pipeline = Pipeline {
             address,
             is_connected: false,
             is_spent: false,
-            sent,
-            unwritten,
-            heard,
+            sent: VecDeque::new(),
+            unwritten: Default::default(),
+            heard: Instant::now(),
             input,
-            task,
+            task: self.tasks.spawn(run),
         };
-        self.pipelines.insert(self.last_pipeline, pipeline);
-        self.last_pipeline
+        self.pipelines.insert(number, pipeline);
+        number
+    }
+
+    /// The number of a pipeline to this address that still takes messages.
+    fn usable(&self, address: Option<&String>) -> Option<u64> {
+        let fits = |pipeline: &Pipeline| !pipeline.is_spent && pipeline.address.as_ref() == address;
+        self.pipelines.iter().find(|(_, pipeline)| fits(pipeline)).map(|(number, _)| *number)
     }
 
     /// The pipeline for a shard's next messages. If that does not go to the shard's leader yet, the
     /// leader is dialled meanwhile.
     fn choose(&mut self, shard: Option<u16>, now: Instant) -> u64 {
-        let find = |pipelines: &BTreeMap<u64, Pipeline>, address: Option<&String>| {
-            let usable = pipelines
-                .iter()
-                .find(|(_, pipeline)| !pipeline.is_spent && pipeline.address.as_ref() == address);
-            usable.map(|(number, pipeline)| (*number, pipeline.is_connected))
-        };
         if let Some(address) = self.leader(shard) {
-            match find(&self.pipelines, Some(address)) {
-                Some((number, true)) => return number,
+            match self.usable(Some(address)) {
+                Some(number) if self.pipelines[&number].is_connected => return number,
                 None if self.shunned.get(address).is_none_or(|until| *until <= now) => {
-                    let (dialer, address) = (self.dialer.clone(), address.clone());
-                    self.open(Some(address.clone()), async move { dialer.open(address).await });
+                    self.open(Some(address.clone()));
                 }
                 _ => {}
             }
         }
-        match find(&self.pipelines, None) {
-            Some((number, _)) => number,
-            None => {
-                let (dialer, (name, id)) = (self.dialer.clone(), self.topic.clone());
-                self.open(None, async move { Ok(reach(&dialer, &name, Some(id)).await?.0) })
-            }
-        }
+        self.usable(None).unwrap_or_else(|| self.open(None))
     }
 
     fn dispatch(&mut self, now: Instant) {
         let is_due = |stream: &Stream| {
             !stream.waiting.is_empty() && stream.failure.is_none() && stream.not_before <= now
         };
-        let due: Vec<_> = self
-            .streams
-            .iter()
-            .filter(|(_, stream)| is_due(stream))
-            .map(|(shard, _)| *shard)
-            .collect();
-        for shard in due {
+        let due = self.streams.iter().filter(|(_, stream)| is_due(stream));
+        for shard in Vec::from_iter(due.map(|(shard, _)| *shard)) {
             let number = self.choose(shard, now);
-            let (Some(stream), Some(pipeline)) =
-                (self.streams.get_mut(&shard), self.pipelines.get_mut(&number))
-            else {
-                continue;
-            };
+            let stream = self.streams.get_mut(&shard).expect("a stream never ends");
+            let pipeline = self.pipelines.get_mut(&number).expect("it was just chosen");
             if stream.in_flight == 0 || stream.pipeline == number {
                 stream.pipeline = number;
                 for run in &stream.waiting {
@@ -273,11 +262,10 @@ impl Router {
             // A node that passes messages on may hold them for as long as an election takes.
             let patience = if pipeline.address.is_some() { SUSPICION } else { 5 * SUSPICION };
             is_unsure |= now - pipeline.heard >= SUSPICION || leader.is_none();
-            if now - pipeline.heard >= patience
-                && leader.is_some_and(|leader| {
-                    Some(leader) != pipeline.address.as_ref() && !self.shunned.contains_key(leader)
-                })
-            {
+            let has_successor = leader.is_some_and(|leader| {
+                Some(leader) != pipeline.address.as_ref() && !self.shunned.contains_key(leader)
+            });
+            if has_successor && now - pipeline.heard >= patience {
                 replaced.push(stream.pipeline);
             }
         }
@@ -328,10 +316,7 @@ impl Router {
                     stream.in_flight -= 1;
                     match answer {
                         Err(error) if error.is_transient() => {
-                            if stream.failure.is_none() {
-                                self.dialer.learn(&error);
-                                stream.failure = Some(*error);
-                            }
+                            stream.failure.get_or_insert(*error);
                             stream.again.push(run);
                             pipeline.is_spent = true;
                         }
@@ -348,7 +333,6 @@ impl Router {
     fn fail(&mut self, number: u64, error: Error) {
         let Some(pipeline) = self.pipelines.remove(&number) else { return };
         pipeline.task.abort();
-        self.dialer.learn(&error);
         self.shunned.extend(pipeline.address.map(|address| (address, Instant::now() + REFRESH)));
         for run in pipeline.sent {
             let stream = self.streams.get_mut(&run.shard).expect("a stream never ends");
