@@ -39,12 +39,6 @@ impl Token {
         self.principal.name.as_deref().unwrap_or("anonymous")
     }
 
-    /// Reads a size, which may end in `/s`.
-    pub fn parse_rate(value: &toml::Value) -> Result<u64, String> {
-        let size = value.as_str().map(|text| text.trim().trim_end_matches("/s").into());
-        crate::config::size(size.as_ref().unwrap_or(value), 1..=1 << 62)
-    }
-
     pub fn includes(&self, other: &Self) -> bool {
         self.principal.includes(&other.principal)
     }

@@ -3,10 +3,12 @@
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use subtle::{ConditionallySelectable, ConstantTimeEq};
+use toml::Spanned;
 
 use super::entry::{TokenEntry, check_name};
 use super::token::Token;
@@ -32,67 +34,57 @@ impl Tokens {
     pub fn load(path: &Path) -> Result<Self, String> {
         let source = text::read(path)?;
         let at = |offset| format!("{}, line {}", path.display(), text::line_of(&source, offset));
-        let file: TokensFile<toml::Spanned<TokenEntry>> =
-            toml::from_str(&source).map_err(|error| {
-                // Only the cause is shown: the line itself could hold a secret that was pasted by
-                // mistake.
-                let cause = error.message().split(['"', ':']).next().unwrap_or_default();
-                format!(
-                    "{}: {cause}; `mortarmq tokens new` prints a valid entry",
-                    at(error.span().map_or(0, |span| span.start))
-                )
-            })?;
-        let mut tokens: Vec<([u8; 32], Arc<Token>)> = Vec::new();
-        for token in file.tokens {
-            let (location, token, mut digest) =
-                (at(token.span().start), token.into_inner(), [0; 32]);
-            check_name(&token.name).map_err(|problem| format!("{location}: {problem}"))?;
-            if hex::decode_to_slice(token.sha256.trim(), &mut digest).is_err() {
-                return Err(format!(
-                    "{location}: sha256 must be the 64 hex digits of the token's digest, not the token"
-                ));
-            }
-            if let Some((_, other)) = tokens.iter().find(|(other, _)| *other == digest) {
-                return Err(format!(
-                    "{location}: this is the same token as {:?}; merge the two entries",
-                    other.name()
-                ));
-            }
-            let key_id = &token.sqs_access_key_id;
-            if key_id.is_some()
-                != token.sqs_secret_access_key.as_ref().is_some_and(|secret| !secret.is_empty())
-            {
-                return Err(format!(
-                    "{location}: give both sqs_access_key_id and sqs_secret_access_key, or neither"
-                ));
-            } else if key_id.is_some()
-                && let Some((_, other)) =
-                    tokens.iter().find(|(_, other)| other.sqs_access_key_id == *key_id)
-            {
-                return Err(format!(
-                    "{location}: {:?} has this sqs_access_key_id too; give each token its own",
-                    other.name()
-                ));
-            }
-            tokens.push((digest, Arc::new(token.into())));
+        let unreadable = |error: toml::de::Error| {
+            // Only the cause is shown: the line itself could hold a secret that was pasted by
+            // mistake.
+            let cause = error.message().split(['"', ':']).next().unwrap_or_default();
+            let location = at(error.span().map_or(0, |span| span.start));
+            format!("{location}: {cause}; `mortarmq tokens new` prints a valid entry")
+        };
+        let file: TokensFile<Spanned<TokenEntry>> = toml::from_str(&source).map_err(unreadable)?;
+        if file.tokens.is_empty() {
+            let path = path.display();
+            return Err(format!("{path} lists no token; add one with `mortarmq tokens new`"));
         }
-        if tokens.is_empty() {
+        let mut tokens = Self(Vec::new());
+        for entry in file.tokens {
+            let start = entry.span().start;
+            tokens
+                .add(entry.into_inner())
+                .map_err(|problem| format!("{}: {problem}", at(start)))?;
+        }
+        Ok(tokens)
+    }
+
+    fn add(&mut self, entry: TokenEntry) -> Result<(), String> {
+        check_name(&entry.name)?;
+        let mut digest = [0; 32];
+        hex::decode_to_slice(entry.sha256.trim(), &mut digest)
+            .map_err(|_| "sha256 must be the 64 hex digits of the token's digest, not the token")?;
+        if let Some((_, other)) = self.0.iter().find(|(other, _)| *other == digest) {
+            let name = other.name();
+            return Err(format!("this is the same token as {name:?}; merge the two entries"));
+        }
+        let (key_id, secret) = (&entry.sqs_access_key_id, &entry.sqs_secret_access_key);
+        if key_id.is_some() != secret.as_ref().is_some_and(|secret| !secret.is_empty()) {
+            return Err("give both sqs_access_key_id and sqs_secret_access_key, or neither".into());
+        } else if key_id.is_some()
+            && let Some(other) = self.iter().find(|other| other.sqs_access_key_id == *key_id)
+        {
+            let name = other.name();
             return Err(format!(
-                "{} lists no token; add one with `mortarmq tokens new`",
-                path.display()
+                "{name:?} has this sqs_access_key_id too; give each token its own"
             ));
         }
-        Ok(Self(tokens))
+        self.0.push((digest, Arc::new(entry.into())));
+        Ok(())
     }
 
     /// Tokens by their secrets.
     #[cfg(test)]
     pub fn of(all: impl IntoIterator<Item = (&'static str, Token)>) -> Self {
-        Self(
-            all.into_iter()
-                .map(|(secret, token)| (digest(secret.as_bytes()), token.into()))
-                .collect(),
-        )
+        let entry = |(secret, token): (&str, Token)| (digest(secret.as_bytes()), token.into());
+        Self(all.into_iter().map(entry).collect())
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Token>> {
@@ -106,8 +98,9 @@ impl Tokens {
         for (digest, token) in &mut self.0 {
             let Some(old) = earlier.get(digest) else { continue };
             Arc::make_mut(token).usage = old.usage.clone();
+            // What was published at a rate that no longer holds is forgotten.
             if old.publish_rate != token.publish_rate {
-                old.usage.forgive();
+                old.usage.paid_until_ns.store(0, Relaxed);
             }
         }
     }

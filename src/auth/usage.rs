@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::token::{Token, Usage};
+use super::token::Token;
 
 /// A token that has been quiet may send this much of its rate at once.
 const BURST_NS: u64 = 1_000_000_000;
@@ -59,13 +59,6 @@ impl TokenHolder {
 impl Drop for TokenHolder {
     fn drop(&mut self) {
         self.0.usage.connections.fetch_sub(1, Relaxed);
-    }
-}
-
-impl Usage {
-    /// Forgets what was published at a rate that no longer holds.
-    pub(super) fn forgive(&self) {
-        self.paid_until_ns.store(0, Relaxed);
     }
 }
 

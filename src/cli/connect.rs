@@ -6,8 +6,8 @@ use super::args::Global;
 use super::failure::{Failure, Outcome};
 use crate::config::text;
 
-pub async fn connect(servers: &str, global: &Global) -> Outcome<Client> {
-    let mut options = ClientOptions::new(servers)
+pub async fn connect(global: &Global) -> Outcome<Client> {
+    let mut options = ClientOptions::new(&global.server)
         .token(global.token.as_deref().unwrap_or_default().trim())
         .retry_for(global.retry_for);
     if let Some(ca_file) = &global.tls_ca {

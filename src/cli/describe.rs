@@ -1,16 +1,18 @@
 //! `mortarmq topics describe`.
 
-use std::io::Write;
+use std::io::{self, Write};
+use std::slice;
 
-use mortarmq::client::{Client, Error};
+use mortarmq::client::Client;
 use mortarmq_shards::catalog::settings;
-use serde_json::{Value, json};
 
+use super::admin::{ask, items};
 use super::failure::Outcome;
-use super::json::items;
 use super::output::{Style, Table, printable, tell};
+use crate::commands::grammar::Command;
 
-const LIMITS: &[&str] =
+/// `topics configure` prints these too, and in a pipe only the first three.
+pub const LIMITS: &[&str] =
     &["retention_ms", "max_age_ms", "max_bytes", "when_full", "dedup_window_ms", "cleanup"];
 const LAGS: &[&str] = &["min_compaction_lag_ms", "max_compaction_lag_ms", "tombstone_retention_ms"];
 const SIZES: &[&str] =
@@ -20,46 +22,35 @@ const PARTITIONS: &[&str] = &["partition", "shard", "first_seq", "last_seq", "ac
 const KEYS: &[&str] = &["key_hash", "key_hash_set", "misplaced_keys"];
 const GROUPS: &[&str] = &["group", "state", "backlog", "in_flight", "oldest_unsettled_ms"];
 
-/// The topic and its groups, as `/stats` has them.
-pub async fn fetch(client: &Client, topic: &str) -> Result<Value, Error> {
-    client.admin_retrying(&json!({ "command": "topics describe", "topic": topic })).await
-}
-
-pub async fn run(client: &Client, topic: &str, style: Style) -> Outcome {
-    let mut answer = fetch(client, topic).await?;
-    let mut out = std::io::stdout().lock();
+pub async fn run(client: &Client, topic: String, style: Style) -> Outcome {
+    let mut answer = ask(client, Command::TopicsDescribe { topic }).await?;
     if style == Style::Json {
-        return Ok(writeln!(out, "{answer}")?);
+        return style.print_row(&answer, &[]);
     }
     for group in answer["groups"].as_array_mut().into_iter().flatten() {
         group["group"] = group["name"].clone();
     }
     let topic = &answer["topic"];
-    Table::new(style, &[SIZES, COUNTS].concat()).write(&mut out, std::slice::from_ref(topic))?;
-    let lags = if topic["limits"]["cleanup"].as_str().is_some_and(|cleanup| cleanup != "delete") {
-        LAGS
-    } else {
-        &[]
-    };
-    // A pipe keeps the columns that scripts know.
-    let owner: &[&str] = if style == Style::Aligned { &["owner"] } else { &[] };
+    style.print_row(topic, &[SIZES, COUNTS].concat())?;
+    let compacts = topic["limits"]["cleanup"].as_str().is_some_and(|cleanup| cleanup != "delete");
+    let limits = [LIMITS, if compacts { LAGS } else { &[] }].concat();
     let names = settings::ALL.iter().map(|setting| setting.name);
-    let others = names.filter(|name| !LIMITS.contains(name) && !LAGS.contains(name));
-    let others = Vec::from_iter(others.filter(|_| style == Style::Aligned));
+    let others =
+        Vec::from_iter(names.filter(|name| !LIMITS.contains(name) && !LAGS.contains(name)));
     for (columns, rows) in [
-        (&[LIMITS, lags, &others].concat()[..], std::slice::from_ref(&topic["limits"])),
+        (&style.columns(&limits, &others)[..], slice::from_ref(&topic["limits"])),
         (PARTITIONS, items(&topic["partitions"])),
-        (&[GROUPS, owner].concat(), items(&answer["groups"])),
-        (KEYS, std::slice::from_ref(topic)),
+        (&style.columns(GROUPS, &["owner"]), items(&answer["groups"])),
+        (KEYS, slice::from_ref(topic)),
     ] {
-        writeln!(out)?;
-        Table::new(style, columns).write(&mut out, rows)?;
+        writeln!(io::stdout())?;
+        Table::new(style, columns).print(rows)?;
     }
     if answer["withheld"] == true {
         tell("notice: the topic also has groups that this token has no grant on");
     }
     if let Some(notice) = answer["notice"].as_str() {
-        writeln!(out, "\n{}", printable(notice.as_bytes()))?;
+        writeln!(io::stdout(), "\n{}", printable(notice.as_bytes()))?;
     }
     Ok(())
 }

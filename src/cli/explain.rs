@@ -1,29 +1,34 @@
 //! `mortarmq explain`.
 
 use mortarmq::client::Client;
+use mortarmq_shards::model::names::DLQ_SUFFIX;
 use serde_json::{Value, json};
 
-use super::args::{Explain, Selection};
+use super::admin::{ask, items, number, rules_of};
+use super::args::{ExplainArgs, MessageFilter};
 use super::failure::{Failure, Outcome};
-use super::json::{items, number};
-use super::manage::check_group;
 use super::output::Style;
-use super::scan::{Scan, add_time, at_sequence};
-use super::times::{Point, show_time};
-use super::{describe, dlq, scheduled};
+use super::scan::Scan;
+use super::times::show_time;
+use super::{dlq, scheduled};
+use crate::commands::grammar::{Command, Point, ReadPage};
 use crate::commands::unread::unread_advice;
 
-pub async fn run(client: &Client, args: Explain, style: Style) -> Outcome {
-    let request = json!({ "command": "peek", "topic": args.topic, "omit_values": true });
-    let selection =
-        Selection { partition: args.partition, key: args.key.clone(), ..Selection::default() };
-    let messages = match (args.sequence, &args.key) {
-        (Some(sequence), _) => at_sequence(client, request, selection, sequence).await?,
-        (None, Some(_)) => Scan::new(client, request, &selection).await?.all().await?,
-        (None, None) => return groups(client, &args, style).await,
+pub async fn run(client: &Client, args: ExplainArgs, style: Style) -> Outcome {
+    if args.sequence.is_none() && args.key.is_none() {
+        return groups(client, args, style).await;
+    }
+    let request = ReadPage { topic: args.topic.clone(), omit_values: true, ..ReadPage::default() };
+    let (partition, key) = (args.partition, args.key.clone());
+    let filter = MessageFilter { partition, key, ..MessageFilter::default() };
+    let scan = Scan::new(client, request, &filter).await?;
+    let messages = match args.sequence {
+        Some(sequence) => scan.at_sequence(sequence).await?,
+        None => scan.all().await?,
     };
     if let Some(group) = &args.group {
-        check_group(client, &args.topic, group).await?;
+        // A typo must not pass for an empty result.
+        ask(client, rules_of(&args.topic, group)).await?;
     }
     let scheduled = scheduled(client, &args).await?;
     if messages.is_empty() && scheduled.is_empty() {
@@ -38,24 +43,23 @@ pub async fn run(client: &Client, args: Explain, style: Style) -> Outcome {
     }
     rows.extend(scheduled);
     let columns = ["partition", "sequence", "time", "key", "group", "state", "attempts", "detail"];
-    Ok(style.print(&json!({ "messages": rows }), &rows, &columns)?)
+    style.print(&json!({ "messages": rows }), &rows, &columns)
 }
 
 /// A row for each message of the key that is not due yet.
-async fn scheduled(client: &Client, args: &Explain) -> Outcome<Vec<Value>> {
-    let mut rows = Vec::new();
-    // Only a broker that can schedule counts such messages, or knows the command.
-    let has_some = async || {
-        describe::fetch(client, &args.topic)
-            .await
-            .is_ok_and(|it| number(&it["topic"]["scheduled"]) > 0)
-    };
-    if args.key.is_some() && has_some().await {
-        scheduled::list(client, &args.topic, args.key.as_deref(), u64::MAX, |page| {
+async fn scheduled(client: &Client, args: &ExplainArgs) -> Outcome<Vec<Value>> {
+    let mut rows = Vec::<Value>::new();
+    // Listing them asks every shard of the topic, so it is left out where there are none.
+    if let Some(key) = &args.key
+        && let Ok(described) =
+            ask(client, Command::TopicsDescribe { topic: args.topic.clone() }).await
+        && number(&described["topic"]["scheduled"]) > 0
+    {
+        let keep = |page: Vec<Value>| {
             rows.extend(page);
             Ok(())
-        })
-        .await?;
+        };
+        scheduled::list(client, &args.topic, Some(key), u64::MAX, keep).await?;
     }
     rows.retain(|row| args.partition.is_none_or(|only| row["partition"] == only));
     for row in &mut rows {
@@ -65,16 +69,13 @@ async fn scheduled(client: &Client, args: &Explain) -> Outcome<Vec<Value>> {
     Ok(rows)
 }
 
-async fn groups(client: &Client, args: &Explain, style: Style) -> Outcome {
+async fn groups(client: &Client, args: ExplainArgs, style: Style) -> Outcome {
     if args.partition.is_some() {
         return Err(Failure::Usage("--partition needs --sequence or --key".to_owned()));
     }
     client.lookup(&args.topic).await?;
-    let answer = client
-        .admin_retrying(
-            &json!({ "command": "explain group", "topic": args.topic, "group": args.group }),
-        )
-        .await?;
+    let answer =
+        ask(client, Command::ExplainGroup { topic: args.topic, group: args.group }).await?;
     let mut rows = Vec::new();
     for group in items(&answer["groups"]) {
         let free = [json!({ "reason": "none", "detail": "nothing holds it back" })];
@@ -89,23 +90,17 @@ async fn groups(client: &Client, args: &Explain, style: Style) -> Outcome {
             })
         }));
     }
-    Ok(style.print(&answer, &rows, &["group", "backlog", "in_flight", "hold", "detail"])?)
+    style.print(&answer, &rows, &["group", "backlog", "in_flight", "hold", "detail"])
 }
 
 /// One row for each group.
-async fn standings(client: &Client, args: &Explain, mut message: Value) -> Outcome<Vec<Value>> {
-    let request = json!({
-        "command": "explain message",
-        "topic": args.topic,
-        "partition": message["partition"],
-        "sequence": message["sequence"],
-    });
-    let answer = client.admin_retrying(&request).await?;
-    let mut rows: Vec<_> = items(&answer["groups"])
-        .iter()
-        .filter(|row| args.group.as_ref().is_none_or(|group| row["group"] == *group))
-        .cloned()
-        .collect();
+async fn standings(client: &Client, args: &ExplainArgs, message: Value) -> Outcome<Vec<Value>> {
+    let (partition, sequence) =
+        (number(&message["partition"]) as u16, number(&message["sequence"]));
+    let command = Command::ExplainMessage { topic: args.topic.clone(), partition, sequence };
+    let answer = ask(client, command).await?;
+    let mut rows = items(&answer["groups"]).to_vec();
+    rows.retain(|row| args.group.as_ref().is_none_or(|group| row["group"] == *group));
     let letters = match rows.iter().any(|row| row["state"] == "dead_lettered") {
         true => letters_of(client, &args.topic, &message).await?,
         false => Vec::new(),
@@ -114,7 +109,6 @@ async fn standings(client: &Client, args: &Explain, mut message: Value) -> Outco
         let state = if answer["withheld"] == true { "withheld" } else { "no_group" };
         rows.push(json!({ "state": state }));
     }
-    add_time(&mut message);
     for row in &mut rows {
         let letter = letters.iter().rfind(|letter| letter["group"] == row["group"]);
         match (row["state"].as_str(), letter) {
@@ -128,19 +122,15 @@ async fn standings(client: &Client, args: &Explain, mut message: Value) -> Outco
             (Some("dead_lettered" | "acknowledged"), _) => row["attempts"] = Value::Null,
             _ => {}
         }
-        row["detail"] = match row["failure"].as_str() {
-            None if row["unread"] == true => format!(
-                "before the start of every group, and waiting for its first reader; {}",
-                unread_advice(&args.topic)
-            )
-            .into(),
-            Some(failure) => format!("{}; failed with: {failure}", detail(row)).into(),
-            None => detail(row).into(),
-        };
-        let message_fields = ["partition", "sequence", "time", "key", "key_base64"]
-            .into_iter()
-            .filter_map(|field| Some((field, message.get(field)?)));
-        message_fields.for_each(|(field, value)| row[field] = value.clone());
+        row["detail"] = json!(match row["failure"].as_str() {
+            Some(failure) => format!("{}; failed with: {failure}", detail(row, &args.topic)),
+            None => detail(row, &args.topic),
+        });
+        for field in ["partition", "sequence", "time", "key", "key_base64"] {
+            if let Some(value) = message.get(field) {
+                row[field] = value.clone();
+            }
+        }
     }
     Ok(rows)
 }
@@ -148,24 +138,19 @@ async fn standings(client: &Client, args: &Explain, mut message: Value) -> Outco
 /// Finds the dead letters of a message. The group's ack state knows that a message was
 /// dead-lettered. Only the dead letter says why.
 async fn letters_of(client: &Client, topic: &str, message: &Value) -> Outcome<Vec<Value>> {
-    let request = json!({
-        "command": "peek", "topic": format!("{topic}.dlq"), "omit_values": true,
-        "headers": { "mq-sequence": message["sequence"].to_string() },
-    });
+    let topic = format!("{topic}{DLQ_SUFFIX}");
+    let headers = [("mq-sequence".to_owned(), message["sequence"].to_string())].into();
+    let request = ReadPage { topic, headers, omit_values: true, ..ReadPage::default() };
     // The margin allows for nodes whose clocks differ.
-    let from =
-        Some(Point::UnixUs(number(&message["appended_unix_us"]).saturating_sub(600_000_000)));
-    let selection = Selection {
-        partition: Some(number(&message["partition"]) as u16),
-        from,
-        ..Selection::default()
-    };
-    let mut letters = Scan::new(client, request, &selection).await?.all().await?;
+    let from = Point::UnixUs(number(&message["appended_unix_us"]).saturating_sub(600_000_000));
+    let partition = Some(number(&message["partition"]) as u16);
+    let filter = MessageFilter { partition, from: Some(from), ..MessageFilter::default() };
+    let mut letters = Scan::new(client, request, &filter).await?.all().await?;
     letters.iter_mut().for_each(dlq::describe);
     Ok(letters)
 }
 
-fn detail(row: &Value) -> String {
+fn detail(row: &Value, topic: &str) -> String {
     let time = |field: &str| show_time(number(&row[field]).saturating_mul(1000));
     match row["state"].as_str().unwrap_or_default() {
         "leased" if row["member_id"] == 0 => {
@@ -179,14 +164,15 @@ fn detail(row: &Value) -> String {
         }
         "dead_lettered" => {
             let redriven = if row["redriven"] == true { ", and redriven since" } else { "" };
-            format!(
-                "{}; in the dead-letter topic at {}{redriven}",
-                row["reason"].as_str().unwrap_or_default(),
-                row["twin_sequence"]
-            )
+            let reason = row["reason"].as_str().unwrap_or_default();
+            format!("{reason}; in the dead-letter topic at {}{redriven}", row["twin_sequence"])
         }
         "withheld" => "this token has no grant on its groups".to_owned(),
         "dropped" => "skipped or discarded".to_owned(),
+        "not_addressed" if row["unread"] == true => format!(
+            "before the start of every group, and waiting for its first reader; {}",
+            unread_advice(topic)
+        ),
         "not_addressed" => "before the group's start, or redriven for another group".to_owned(),
         _ => "-".to_owned(),
     }

@@ -38,13 +38,8 @@ fn describe(path: &str, command: &mut clap::Command, page: &mut Vec<u8>) -> std:
             .get_subcommands_mut()
             .try_for_each(|sub| describe(&format!("{path} {}", sub.get_name()), sub, page));
     }
-    let help = command
-        .clone()
-        .bin_name(path)
-        .disable_help_flag(true)
-        .term_width(72)
-        .render_help()
-        .to_string();
+    let mut leaf = command.clone().bin_name(path).disable_help_flag(true).term_width(72);
+    let help = leaf.render_help().to_string();
     writeln!(page, ".SS {path}\n{}", verbatim(&help))
 }
 

@@ -1,257 +1,153 @@
 //! The verbs that are one ADMIN command and one table. Scripts rely on the columns, so they
 //! must not change.
 
-use mortarmq::client::Client;
+use mortarmq::client::{Client, Error};
 use mortarmq::protocol::ErrorCode;
+use mortarmq_shards::catalog::settings;
 use serde_json::{Value, json};
 
-use super::args::{From, GroupRef, Groups, Leader, Topics};
+use super::admin::{ask, ask_once, items, texts};
+use super::args::{GroupsVerb, LeaderVerb, TopicsVerb};
 use super::failure::Outcome;
-use super::json::items;
 use super::output::{Style, tell};
-use super::units::Setting;
 use super::{describe, notices};
+use crate::commands::flags::{GroupRef, GroupStart};
+use crate::commands::grammar::{Command, SeekGroup};
 
-const RULES: &[&str] = &["lease_ms", "max_attempts", "backoff_ms", "ordered", "paused"];
-
-pub struct Call {
-    command: Value,
-    /// The field of the answer that holds its rows, unless it is one row itself.
-    list: Option<&'static str>,
-    columns: &'static [&'static str],
-    /// Columns that only a terminal shows, after the others.
-    extra: Vec<&'static str>,
-    /// Whether doing it twice does no harm.
-    repeatable: bool,
-}
-
-impl Call {
-    fn new(command: Value, columns: &'static [&'static str]) -> Self {
-        Self { command, list: None, columns, extra: Vec::new(), repeatable: true }
-    }
-
-    fn rules(command: Value) -> Self {
-        Self { extra: vec!["shared", "max_backoff_ms"], ..Self::new(command, RULES) }
-    }
-
-    fn once(self) -> Self {
-        Self { repeatable: false, ..self }
-    }
-
-    fn listing(self, list: &'static str) -> Self {
-        Self { list: Some(list), ..self }
-    }
-
-    fn setting<const N: usize>(mut self, settings: [(&str, Option<Setting>); N]) -> Self {
-        for (name, setting) in settings {
-            if let Some(Setting(value)) = setting {
-                self.command[name] = json!(value);
-            }
+pub async fn topics(client: &Client, verb: TopicsVerb, style: Style) -> Outcome {
+    match verb {
+        TopicsVerb::Create { name, partitions } => {
+            let create =
+                Command::TopicsCreate { topic: name, partitions: partitions.map(u64::from) };
+            style.print_row(&ask(client, create).await?, &["result", "topic_id"])
         }
-        self
-    }
-
-    pub async fn run(self, client: &Client, style: Style) -> Outcome {
-        let answer = if self.repeatable {
-            client.admin_retrying(&self.command).await
-        } else {
-            client.admin(&self.command).await
-        };
-        let deletes = self.command["command"].as_str().is_some_and(|name| name.ends_with("delete"));
-        if deletes
-            && matches!(
-                answer.as_ref().map_err(|e| e.code()),
-                Err(Some(ErrorCode::UNKNOWN_TOPIC | ErrorCode::UNKNOWN_GROUP))
-            )
-        {
-            let missing = json!({ "result": "not_found" });
-            style.print(&missing, std::slice::from_ref(&missing), self.columns)?;
-        }
-        let answer = answer?;
-        if let Some(count) = answer.get("purged").and(answer.get("cancelled")) {
-            super::output::tell(&format!("scheduled messages that were cancelled too: {count}"));
-        }
-        for warning in items(&answer["warnings"]).iter().filter_map(Value::as_str) {
-            tell(&format!("warning: {warning}"));
-        }
-        let rows = self.list.map_or(std::slice::from_ref(&answer), |list| items(&answer[list]));
-        let extra = if style == Style::Aligned { &self.extra[..] } else { &[] };
-        Ok(style.print(&answer, rows, &[self.columns, extra].concat())?)
-    }
-}
-
-/// Fails if the topic has no such group, so that a typo cannot pass for an empty result.
-pub async fn check_group(client: &Client, topic: &str, group: &str) -> Outcome {
-    let rules = json!({ "command": "groups rules", "topic": topic, "group": group });
-    client.admin_retrying(&rules).await?;
-    Ok(())
-}
-
-pub async fn topics(client: &Client, command: Topics, style: Style) -> Outcome {
-    let named = |verb: &str, name| json!({ "command": format!("topics {verb}"), "topic": name });
-    let call = match command {
-        Topics::Create { name, partitions } => Call::new(
-            json!({ "command": "topics create", "topic": name, "partitions": partitions }),
-            &["result", "topic_id"],
-        ),
-        Topics::Describe { name } => return describe::run(client, &name, style).await,
-        Topics::Delete { name, confirm } => {
+        TopicsVerb::Describe { name } => describe::run(client, name, style).await,
+        TopicsVerb::Delete { name, confirm } => {
             let question = format!("Delete {name}, with its messages, dead letters and groups?");
             notices::confirm(confirm, &question)?;
-            Call::new(named("delete", name), &["result"]).once()
+            delete(client, Command::TopicsDelete { topic: name }, style).await
         }
-        Topics::Purge { name, unread: true, confirm } => {
-            notices::confirm(
-                confirm,
-                &format!("Give up the messages of {name} that wait for a first reader?"),
-            )?;
-            let mut command = named("purge", name);
-            command["unread"] = json!(true);
-            Call::new(command, &["purged"]).once()
-        }
-        Topics::Purge { name, unread: false, confirm } => {
-            notices::confirm(confirm, &format!("Remove every message of {name}?"))?;
-            Call::new(named("purge", name), &["purged"]).once()
-        }
-        Topics::Salvage { name } => Call::new(named("salvage", name), &["given_up"]),
-        Topics::Configure { name, settings, compact, key_hash } => {
-            let mut command = named("configure", name);
-            if let Some(word) = key_hash {
-                command["key_hash"] = json!(word.to_lowercase());
+        TopicsVerb::Purge { name, unread, confirm } => {
+            let question = match unread {
+                true => format!("Give up the messages of {name} that wait for a first reader?"),
+                false => format!("Remove every message of {name}?"),
+            };
+            notices::confirm(confirm, &question)?;
+            let reply = ask_once(client, Command::TopicsPurge { topic: name, unread }).await?;
+            if let Some(count) = reply.get("cancelled") {
+                tell(&format!("scheduled messages that were cancelled too: {count}"));
             }
-            if let Some(is_on) = compact {
-                command["compact"] = json!(is_on);
-            }
-            let columns = &["retention_ms", "max_age_ms", "max_bytes"];
-            let mut extra = vec!["when_full", "dedup_window_ms", "cleanup"];
-            for (name, value) in settings.0 {
-                command[name] = value;
-                extra.extend((!columns.contains(&name) && !extra.contains(&name)).then_some(name));
-            }
-            Call { extra, ..Call::new(command, columns) }
+            style.print_row(&reply, &["purged"])
         }
-        Topics::List => Call::new(
-            json!({ "command": "topics list" }),
-            &["name", "partitions", "state", "created_epoch"],
-        )
-        .listing("topics"),
-    };
-    call.run(client, style).await
+        TopicsVerb::Salvage { name } => {
+            let reply = ask(client, Command::TopicsSalvage { topic: name }).await?;
+            style.print_row(&reply, &["given_up"])
+        }
+        TopicsVerb::Configure(command) => {
+            let (known, usual) = describe::LIMITS.split_at(3);
+            let is_news = |name: &&str| {
+                command.settings.0.contains_key(*name) && !describe::LIMITS.contains(name)
+            };
+            let given = Vec::from_iter(settings::ALL.iter().map(|row| row.name).filter(is_news));
+            let reply = ask(client, Command::TopicsConfigure(command)).await?;
+            tell_warnings(&reply);
+            style.print_row(&reply, &style.columns(known, &[usual, &given].concat()))
+        }
+        TopicsVerb::List => {
+            let reply = ask(client, Command::TopicsList {}).await?;
+            let columns = ["name", "partitions", "state", "created_epoch"];
+            style.print(&reply, items(&reply["topics"]), &columns)
+        }
+    }
 }
 
-pub async fn groups(client: &Client, command: Groups, style: Style) -> Outcome {
-    let named = |verb: &str, GroupRef { group, topic }| {
-        json!({
-            "command": format!("groups {verb}"),
-            "group": group,
-            "topic": topic,
-        })
-    };
-    let (mut warning, mut sought) = (None, None);
-    let call = match command {
-        Groups::Create { group, from, owner, kafka } => {
-            let new = notices::new_group(client, &group.topic, &group.group, from).await;
-            warning = new.and_then(|new| new.skips);
-            let mut command = named("create", group);
-            command["from"] =
-                json!(if matches!(from, From::Latest) { "latest" } else { "earliest" });
-            if let Some(owner) = owner {
-                command["owner"] = json!(owner);
+pub async fn groups(client: &Client, verb: GroupsVerb, style: Style) -> Outcome {
+    match verb {
+        GroupsVerb::Create(command) => {
+            let from = command.from.unwrap_or(GroupStart::Earliest);
+            let new = notices::new_group(client, &command.topic, &command.group, from).await;
+            style.print_row(&ask(client, Command::GroupsCreate(command)).await?, &["result"])?;
+            if let Some(warning) = new.and_then(|new| new.skips) {
+                tell(&warning);
             }
-            if kafka {
-                command["kafka"] = json!(true);
-            }
-            Call::new(command, &["result"])
+            Ok(())
         }
-        Groups::List { topic } => {
-            let command = json!({ "command": "groups list", "topic": topic });
-            Call { extra: vec!["owner"], ..Call::new(command, &["group", "topic", "lag", "state"]) }
-                .listing("groups")
+        GroupsVerb::List { topic } => {
+            let reply = ask(client, Command::GroupsList { topic }).await?;
+            let columns = style.columns(&["group", "topic", "lag", "state"], &["owner"]);
+            style.print(&reply, items(&reply["groups"]), &columns)
         }
-        Groups::Describe { group, topic } => {
-            let columns =
-                &["member", "assignment_epoch", "ownership_epoch", "lag", "topic", "partition"];
-            Call {
-                extra: vec!["in_flight", "owner"],
-                ..Call::new(
-                    json!({ "command": "groups describe", "group": group, "topic": topic }),
-                    columns,
-                )
-            }
-            .listing("partitions")
+        GroupsVerb::Describe { group, topic } => {
+            let reply = ask(client, Command::GroupsDescribe { group, topic }).await?;
+            let known =
+                ["member", "assignment_epoch", "ownership_epoch", "lag", "topic", "partition"];
+            let columns = style.columns(&known, &["in_flight", "owner"]);
+            style.print(&reply, items(&reply["partitions"]), &columns)
         }
-        Groups::Delete { group, confirm } => {
+        GroupsVerb::Delete { group, confirm } => {
             let question = format!("Delete {}, and its place in {}?", group.group, group.topic);
             notices::confirm(confirm, &question)?;
-            Call::new(named("delete", group), &["result"]).once()
+            delete(client, Command::GroupsDelete(group), style).await
         }
-        Groups::Pause(group) => Call::rules(named("pause", group)),
-        Groups::Resume(group) => Call::rules(named("resume", group)),
-        Groups::Seek { group, to, partition, dry_run } => {
-            notices::beyond_retention(client, &group.topic, partition, to).await;
-            sought = Some(group.topic.clone());
-            let mut command = named("seek", group);
-            (command["to"], command["partition"], command["dry_run"]) =
-                (to.json(), json!(partition), json!(dry_run));
-            Call { repeatable: dry_run, ..Call::new(command, &["again", "skipped"]) }
+        GroupsVerb::Pause(group) => rules(client, Command::GroupsPause(group), style).await,
+        GroupsVerb::Resume(group) => rules(client, Command::GroupsResume(group), style).await,
+        GroupsVerb::Configure(command) => {
+            rules(client, Command::GroupsConfigure(command), style).await
         }
-        Groups::Configure {
-            group,
-            lease,
-            max_attempts,
-            backoff,
-            ordered,
-            shared,
-            max_backoff,
-            owner,
-        } => {
-            let mut command = named("configure", group);
-            command["ordered"] = json!(ordered);
-            if let Some(owner) = owner {
-                command["owner"] = json!(owner);
-            }
-            if let Some(shared) = shared {
-                command["shared"] = json!(shared);
-            }
-            Call::rules(command).setting([
-                ("max_backoff_ms", max_backoff),
-                ("lease_ms", lease),
-                ("max_attempts", max_attempts),
-                ("backoff_ms", backoff),
-            ])
-        }
-    };
-    call.run(client, style).await?;
-    if let Some(warning) = warning.as_deref() {
-        tell(warning);
-    }
-    if let Some(topic) = sought {
-        notices::now_full(client, &topic).await;
-    }
-    Ok(())
-}
-
-pub fn connections() -> Call {
-    let columns = &["address", "protocol", "token", "age_s", "received_bytes", "sent_bytes"];
-    Call::new(json!({ "command": "connections list" }), columns).listing("connections")
-}
-
-pub fn leader(command: Leader) -> Call {
-    match command {
-        Leader::Get => Call::new(
-            json!({ "command": "leader get" }),
-            &["leader_id", "leader_epoch", "quorum_state"],
-        ),
-        Leader::Transfer { node_id } => {
-            Call::new(json!({ "command": "leader transfer", "node_id": node_id }), &["leader_id"])
-                .once()
+        GroupsVerb::Seek { group: GroupRef { group, topic }, to, partition, dry_run } => {
+            notices::beyond_retention(client, &topic, partition, to).await;
+            let seek = SeekGroup { topic: topic.clone(), group, to, partition, dry_run };
+            let seek = Command::GroupsSeek(seek);
+            let reply =
+                if dry_run { ask(client, seek).await } else { ask_once(client, seek).await };
+            style.print_row(&reply?, &["again", "skipped"])?;
+            notices::now_full(client, &topic).await;
+            Ok(())
         }
     }
 }
 
-pub fn status() -> Call {
-    Call::new(
-        json!({ "command": "broker status" }),
-        &["node_id", "uptime_s", "connections", "version"],
-    )
+async fn delete(client: &Client, command: Command, style: Style) -> Outcome {
+    let reply = ask_once(client, command).await;
+    let code = reply.as_ref().err().and_then(Error::code);
+    if let Some(ErrorCode::UNKNOWN_TOPIC | ErrorCode::UNKNOWN_GROUP) = code {
+        style.print_row(&json!({ "result": "not_found" }), &["result"])?;
+    }
+    style.print_row(&reply?, &["result"])
+}
+
+/// Runs a command that is answered with a group's rules.
+async fn rules(client: &Client, command: Command, style: Style) -> Outcome {
+    let reply = ask(client, command).await?;
+    tell_warnings(&reply);
+    let known = ["lease_ms", "max_attempts", "backoff_ms", "ordered", "paused"];
+    style.print_row(&reply, &style.columns(&known, &["shared", "max_backoff_ms"]))
+}
+
+fn tell_warnings(reply: &Value) {
+    texts(&reply["warnings"]).for_each(|warning| tell(&format!("warning: {warning}")));
+}
+
+pub async fn connections(client: &Client, style: Style) -> Outcome {
+    let reply = ask(client, Command::ConnectionsList {}).await?;
+    let columns = ["address", "protocol", "token", "age_s", "received_bytes", "sent_bytes"];
+    style.print(&reply, items(&reply["connections"]), &columns)
+}
+
+pub async fn leader(client: &Client, verb: LeaderVerb, style: Style) -> Outcome {
+    match verb {
+        LeaderVerb::Get => {
+            let reply = ask(client, Command::LeaderGet {}).await?;
+            style.print_row(&reply, &["leader_id", "leader_epoch", "quorum_state"])
+        }
+        LeaderVerb::Transfer { node_id } => {
+            let reply = ask_once(client, Command::LeaderTransfer { node_id }).await?;
+            style.print_row(&reply, &["leader_id"])
+        }
+    }
+}
+
+pub async fn status(client: &Client, style: Style) -> Outcome {
+    let reply = ask(client, Command::BrokerStatus {}).await?;
+    style.print_row(&reply, &["node_id", "uptime_s", "connections", "version"])
 }

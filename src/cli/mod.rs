@@ -3,6 +3,7 @@
 //! A new command needs a variant in `args/` and an arm here. One that is a single ADMIN command
 //! and a table needs only an arm in `manage.rs` besides its variant.
 
+mod admin;
 mod args;
 mod backup;
 mod cluster;
@@ -14,7 +15,6 @@ mod exec;
 mod explain;
 mod failure;
 mod inspect;
-mod json;
 mod lines;
 mod local;
 mod manage;
@@ -38,7 +38,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use self::args::{Cli, Command, Global, Remote};
+use self::args::{BrokerVerb, Cli, ClusterVerb, ConnectionsVerb, Global, Remote, Verb};
 use self::connect::{block_on, connect};
 use self::failure::{Failure, Outcome};
 use self::output::{Style, tell};
@@ -46,10 +46,10 @@ use crate::config;
 use crate::node::Rescue;
 
 pub fn main() -> ExitCode {
-    let Cli { global, command } = Cli::parse();
+    let Cli { global, verb } = Cli::parse();
     let style = Style::choose(global.json);
-    let outcome = match command {
-        Command::Serve { config, salvage, force_new_cluster } => {
+    let outcome = match verb {
+        Verb::Serve { config, salvage, force_new_cluster } => {
             match config::load(config.config.as_deref(), &config.set) {
                 Ok(config) => {
                     return crate::node::run(config, Rescue { salvage, force_new_cluster });
@@ -57,13 +57,13 @@ pub fn main() -> ExitCode {
                 Err(problem) => Err(Failure::Usage(problem)),
             }
         }
-        Command::Doctor(config) => doctor::run(&config, style),
-        Command::Inspect(command) => inspect::run(command, style),
-        Command::Tokens(command) => tokens::run(command, style),
-        Command::Completions { shell } => local::completions(shell),
-        Command::Man => local::man(),
-        Command::Backup(command) => backup::run(command, &global, style),
-        Command::Remote(command) => block_on(remote(command, &global, style)),
+        Verb::Doctor(config) => doctor::run(&config, style),
+        Verb::Inspect(verb) => inspect::run(verb, style),
+        Verb::Tokens(verb) => tokens::run(verb, style),
+        Verb::Completions { shell } => local::completions(shell),
+        Verb::Man => local::man(),
+        Verb::Backup(verb) => backup::run(verb, &global, style),
+        Verb::Remote(verb) => block_on(remote(verb, &global, style)),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -78,28 +78,26 @@ pub fn main() -> ExitCode {
     }
 }
 
-async fn remote(command: Remote, global: &Global, style: Style) -> Outcome {
-    let client = &match command {
-        Remote::Cluster(args::Cluster::Wait { timeout }) => {
+async fn remote(verb: Remote, global: &Global, style: Style) -> Outcome {
+    let client = &match verb {
+        Remote::Cluster(ClusterVerb::Wait { timeout }) => {
             cluster::await_node(global, timeout).await?
         }
-        _ => connect(&global.server, global).await?,
+        _ => connect(global).await?,
     };
-    match command {
+    match verb {
         Remote::Publish(args) => publish::run(client, args, style).await,
         Remote::Subscribe(args) => subscribe::run(client, args, style).await,
-        Remote::Topics(command) => manage::topics(client, command, style).await,
-        Remote::Groups(command) => manage::groups(client, command, style).await,
-        Remote::Leader(command) => manage::leader(command).run(client, style).await,
-        Remote::Cluster(command) => cluster::run(client, command, style).await,
-        Remote::Broker(args::Broker::Status) => manage::status().run(client, style).await,
-        Remote::Connections(args::Connections::List) => {
-            manage::connections().run(client, style).await
-        }
+        Remote::Topics(verb) => manage::topics(client, verb, style).await,
+        Remote::Groups(verb) => manage::groups(client, verb, style).await,
+        Remote::Leader(verb) => manage::leader(client, verb, style).await,
+        Remote::Cluster(verb) => cluster::run(client, verb, style).await,
+        Remote::Broker(BrokerVerb::Status) => manage::status(client, style).await,
+        Remote::Connections(ConnectionsVerb::List) => manage::connections(client, style).await,
         Remote::Peek(args) => peek::run(client, args, style).await,
         Remote::Explain(args) => explain::run(client, args, style).await,
-        Remote::Dlq(command) => dlq::run(client, command, style).await,
-        Remote::Scheduled(command) => scheduled::run(client, command, style).await,
+        Remote::Dlq(verb) => dlq::run(client, verb, style).await,
+        Remote::Scheduled(verb) => scheduled::run(client, verb, style).await,
         Remote::Top { interval, count } => top::run(client, interval, count, style).await,
     }
 }

@@ -6,20 +6,22 @@ use std::io::{self, IsTerminal, Write};
 
 use mortarmq::client::Client;
 use mortarmq::protocol::ErrorCode;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::args::{Confirm, From};
+use super::admin::{ask_once, items, number, rules_of};
+use super::args::Confirm;
 use super::failure::{Failure, Outcome};
-use super::json::{items, number};
 use super::output::{printable, tell};
-use super::times::{Point, show_time};
+use super::times::show_time;
+use crate::commands::flags::GroupStart;
+use crate::commands::grammar::{Command, Point, ReadPage};
 use crate::commands::unread::{shell_word, unread_advice};
 
 /// A notice names no more groups than this.
 const NAMED_MAX: usize = 5;
 
 async fn describe(client: &Client, topic: &str) -> Option<Value> {
-    client.admin(&json!({ "command": "topics describe", "topic": topic })).await.ok()
+    ask_once(client, Command::TopicsDescribe { topic: topic.to_owned() }).await.ok()
 }
 
 /// Messages that a group has to read again count against the topic's quota.
@@ -40,7 +42,12 @@ pub struct NewGroup {
     pub skips: Option<String>,
 }
 
-pub async fn new_group(client: &Client, topic: &str, group: &str, from: From) -> Option<NewGroup> {
+pub async fn new_group(
+    client: &Client,
+    topic: &str,
+    group: &str,
+    from: GroupStart,
+) -> Option<NewGroup> {
     let described = describe(client, topic).await?;
     let others: Vec<_> =
         items(&described["groups"]).iter().filter_map(|other| other["name"].as_str()).collect();
@@ -60,7 +67,7 @@ pub async fn new_group(client: &Client, topic: &str, group: &str, from: From) ->
     );
     let depth = number(&described["topic"]["depth"]);
     let is_first = others.is_empty() && described["withheld"] != true;
-    let skips = (matches!(from, From::Latest) && is_first && depth > 0).then(|| {
+    let skips = (from == GroupStart::Latest && is_first && depth > 0).then(|| {
         format!(
             "warning: the topic's first group starts at latest, so {depth} unread messages go on \
              waiting for their first reader; {}",
@@ -78,15 +85,16 @@ pub async fn beyond_retention(client: &Client, topic: &str, only: Option<u16>, p
     let Some(described) = describe(client, topic).await else { return };
     let mut latest = None;
     for partition in items(&described["topic"]["partitions"]) {
-        let (which, first) = (number(&partition["partition"]), number(&partition["first_seq"]));
+        let (which, first) =
+            (number(&partition["partition"]) as u16, number(&partition["first_seq"]));
         let is_retained = matches!(point, Point::Sequence(sequence) if sequence >= first);
-        if first <= 1 || is_retained || only.is_some_and(|only| which != u64::from(only)) {
+        if first <= 1 || is_retained || only.is_some_and(|only| which != only) {
             continue;
         }
-        let peek = json!({
-            "command": "peek", "topic": topic, "partition": which, "limit": 1, "omit_values": true,
-        });
-        let Ok(page) = client.admin(&peek).await else { return };
+        let (topic, limit) = (topic.to_owned(), Some(1));
+        let oldest =
+            ReadPage { topic, partition: which, limit, omit_values: true, ..ReadPage::default() };
+        let Ok(page) = ask_once(client, Command::Peek(oldest)).await else { return };
         // A partition that retains nothing starts later than any other.
         let starts_us = page["messages"][0]["appended_unix_us"].as_u64().unwrap_or(u64::MAX);
         if !matches!(point, Point::UnixUs(asked_us) if asked_us >= starts_us) {
@@ -106,17 +114,15 @@ pub async fn beyond_retention(client: &Client, topic: &str, only: Option<u16>, p
 
 /// A deleted group's dead letters stay, so an unknown group is no error.
 pub async fn unknown_group(client: &Client, topic: &str, group: &str) {
-    let rules = json!({ "command": "groups rules", "topic": topic, "group": group });
-    if client.admin(&rules).await.is_err_and(|error| error.code() == Some(ErrorCode::UNKNOWN_GROUP))
-    {
+    let rules = ask_once(client, rules_of(topic, group)).await;
+    if rules.is_err_and(|error| error.code() == Some(ErrorCode::UNKNOWN_GROUP)) {
         tell(&format!("warning: {topic} has no group {group}; see `groups list --topic {topic}`"));
     }
 }
 
 /// `--shared` only applies to a new group.
 pub async fn not_shared(client: &Client, topic: &str, group: &str) {
-    let rules = json!({ "command": "groups rules", "topic": topic, "group": group });
-    if client.admin(&rules).await.is_ok_and(|rules| rules["shared"] == false) {
+    if ask_once(client, rules_of(topic, group)).await.is_ok_and(|rules| rules["shared"] == false) {
         tell(&format!(
             "warning: {group} exists and is not shared; `mortarmq groups configure {} --topic {} --shared` changes that",
             shell_word(group),
@@ -127,9 +133,9 @@ pub async fn not_shared(client: &Client, topic: &str, group: &str) {
 
 /// Asks before something is destroyed, if a person is there to answer.
 pub fn confirm(Confirm { yes }: Confirm, question: &str) -> Outcome {
-    if yes
-        || !(io::stdin().is_terminal() && io::stdout().is_terminal() && io::stderr().is_terminal())
-    {
+    let is_attended =
+        io::stdin().is_terminal() && io::stdout().is_terminal() && io::stderr().is_terminal();
+    if yes || !is_attended {
         return Ok(());
     }
     write!(io::stderr(), "{} This cannot be undone. [y/N] ", printable(question.as_bytes()))?;

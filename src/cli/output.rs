@@ -7,6 +7,9 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::Value;
 use unicode_width::UnicodeWidthStr;
 
+use super::failure::Outcome;
+use crate::commands::message_json::bytes_of;
+
 /// How wide a column of a streamed table can grow.
 const STREAMED_WIDTH_MAX: usize = 40;
 
@@ -27,74 +30,71 @@ impl Style {
     }
 
     /// Prints an answer: as it is for JSON, and otherwise these fields of each of its `rows`.
-    pub fn print(self, answer: &Value, rows: &[Value], columns: &[&str]) -> io::Result<()> {
-        let mut out = io::stdout().lock();
-        match self {
-            Self::Json => writeln!(out, "{answer}"),
-            _ => Table::new(self, columns).write(&mut out, rows),
-        }
+    pub fn print(self, answer: &Value, rows: &[Value], columns: &[&str]) -> Outcome {
+        let rows = if self == Self::Json { std::slice::from_ref(answer) } else { rows };
+        Table::new(self, columns).print(rows)
+    }
+
+    /// Prints an answer that is one row.
+    pub fn print_row(self, row: &Value, columns: &[&str]) -> Outcome {
+        self.print(row, std::slice::from_ref(row), columns)
+    }
+
+    /// A pipe keeps the columns that scripts know, so only a terminal gets the `extra` ones.
+    pub fn columns<'a>(self, known: &[&'a str], extra: &[&'a str]) -> Vec<&'a str> {
+        [known, if self == Self::Aligned { extra } else { &[] }].concat()
     }
 }
 
 /// A table that may be written a few rows at a time. For JSON, each row is a line.
-pub struct Table {
+pub struct Table<'a> {
     style: Style,
-    columns: Vec<String>,
+    columns: &'a [&'a str],
+    /// Empty until an aligned table has had its heading.
     widths: Vec<usize>,
 }
 
-impl Table {
-    pub fn new(style: Style, columns: &[&str]) -> Self {
-        Self {
-            style,
-            columns: columns.iter().map(|name| (*name).to_owned()).collect(),
-            widths: Vec::new(),
+impl<'a> Table<'a> {
+    pub fn new(style: Style, columns: &'a [&'a str]) -> Self {
+        Self { style, columns, widths: Vec::new() }
+    }
+
+    pub fn print(&mut self, rows: &[Value]) -> Outcome {
+        let text: String = self.lines(rows).into_iter().map(|line| line + "\n").collect();
+        Ok(io::stdout().write_all(text.as_bytes())?)
+    }
+
+    pub fn lines(&mut self, rows: &[Value]) -> Vec<String> {
+        let Self { style, columns, .. } = *self;
+        let cells = |row| Vec::from_iter(columns.iter().map(|name| cell(row, name, style)));
+        match style {
+            Style::Json => rows.iter().map(Value::to_string).collect(),
+            Style::Tsv => rows.iter().map(|row| cells(row).join("\t")).collect(),
+            Style::Aligned => self.align(rows.iter().map(cells).collect()),
         }
     }
 
-    pub fn write(&mut self, out: &mut impl Write, rows: &[Value]) -> io::Result<()> {
-        if self.style == Style::Json {
-            return out.write_all(
-                rows.iter().map(|row| format!("{row}\n")).collect::<String>().as_bytes(),
-            );
-        }
-        let cells = |row: &Value| {
-            self.columns.iter().map(|name| cell(row, name, self.style)).collect::<Vec<_>>()
-        };
-        let mut lines: Vec<_> = rows.iter().map(cells).collect();
+    fn align(&mut self, mut lines: Vec<Vec<String>>) -> Vec<String> {
         let mut most = STREAMED_WIDTH_MAX;
-        if self.style == Style::Aligned && self.widths.is_empty() {
+        if self.widths.is_empty() {
             lines.insert(0, self.columns.iter().map(|name| name.to_uppercase()).collect());
             (self.widths, most) = (vec![0; self.columns.len()], usize::MAX);
         }
         for (at, width) in self.widths.iter_mut().enumerate() {
             *width = lines.iter().map(|line| line[at].width().min(most)).fold(*width, usize::max);
         }
-        let mut text = String::new();
-        for line in lines {
-            match self.style {
-                Style::Tsv => text.push_str(&line.join("\t")),
-                _ => {
-                    let pad = |(cell, width): (&String, &usize)| {
-                        format!("{cell}{}  ", " ".repeat(width.saturating_sub(cell.width())))
-                    };
-                    text.push_str(
-                        line.iter().zip(&self.widths).map(pad).collect::<String>().trim_end(),
-                    );
-                }
-            }
-            text.push('\n');
-        }
-        out.write_all(text.as_bytes())
+        let pad = |(cell, width): (&String, &usize)| {
+            format!("{cell}{}  ", " ".repeat(width.saturating_sub(cell.width())))
+        };
+        let join = |line: &Vec<_>| line.iter().zip(&self.widths).map(pad).collect::<String>();
+        lines.iter().map(|line| join(line).trim_end().to_owned()).collect()
     }
 }
 
 fn cell(row: &Value, name: &str, style: Style) -> String {
     let bytes = match &row[name] {
         Value::String(text) => text.clone().into_bytes(),
-        Value::Null if row.get(format!("{name}_base64")).is_some() => {
-            crate::commands::message_json::bytes_of(row, name)
-        }
+        Value::Null if row.get(format!("{name}_base64")).is_some() => bytes_of(row, name),
         Value::Null => return "-".to_owned(),
         other => return other.to_string(),
     };
@@ -144,15 +144,11 @@ mod tests {
     fn text_cannot_break_a_table() {
         let rows =
             [json!({"a": "注文\t\u{1b}[2J", "b": 1}), json!({"a_base64": "/w==", "b": null})];
-        let written = |style| {
-            let mut out = Vec::new();
-            Table::new(style, &["a", "b"]).write(&mut out, &rows).unwrap();
-            String::from_utf8(out).unwrap()
-        };
-        assert_eq!(written(Style::Tsv), "注文\\t\\u{1b}[2J\t1\n\\xff\t-\n");
+        let lines = |style| Table::new(style, &["a", "b"]).lines(&rows);
+        assert_eq!(lines(Style::Tsv), ["注文\\t\\u{1b}[2J\t1", "\\xff\t-"]);
         assert_eq!(
-            written(Style::Aligned),
-            "A                B\n注文\\t\\u{1b}[2J  1\n\\xff             -\n"
+            lines(Style::Aligned),
+            ["A                B", "注文\\t\\u{1b}[2J  1", "\\xff             -"]
         );
     }
 }

@@ -3,37 +3,38 @@
 use std::time::Duration;
 
 use mortarmq::client::Client;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::args::Peek;
+use super::args::PeekArgs;
 use super::failure::{Failure, Outcome};
 use super::notices;
 use super::output::{Style, Table};
-use super::scan::{Scan, add_time, at_sequence, warn_if_cut};
+use super::scan::{Scan, warn_if_cut};
+use crate::commands::grammar::ReadPage;
 
-pub async fn run(client: &Client, args: Peek, style: Style) -> Outcome {
+pub async fn run(client: &Client, args: PeekArgs, style: Style) -> Outcome {
     let mut table = Table::new(style, &["partition", "sequence", "time", "key", "value"]);
-    let mut print = |mut messages: Vec<Value>| {
-        messages.iter_mut().for_each(add_time);
+    let mut print = |messages: Vec<Value>| {
         messages.iter().for_each(warn_if_cut);
-        table.write(&mut std::io::stdout().lock(), &messages)
+        table.print(&messages)
     };
-    let request = json!({ "command": "peek", "topic": args.topic, "limit": args.count });
+    let limit = args.count.map(|count| count as usize);
+    let request = ReadPage { topic: args.topic.clone(), limit, ..ReadPage::default() };
+    let mut scan = Scan::new(client, request, &args.filter).await?;
     if let Some(sequence) = args.sequence {
-        let messages = at_sequence(client, request, args.selection, sequence).await?;
+        let messages = scan.at_sequence(sequence).await?;
         if messages.is_empty() {
             return Err(Failure::Refused(format!(
                 "no message {sequence} is retained there; it is outside first_seq and last_seq, which \
                  /stats shows, or was compacted away"
             )));
         }
-        return Ok(print(messages)?);
+        return print(messages);
     }
-    if let Some(from) = args.selection.from {
-        notices::beyond_retention(client, &args.topic, args.selection.partition, from).await;
+    if let Some(from) = args.filter.from {
+        notices::beyond_retention(client, &args.topic, args.filter.partition, from).await;
     }
-    let (mut scan, mut left) =
-        (Scan::new(client, request, &args.selection).await?, args.count.unwrap_or(u64::MAX));
+    let mut left = args.count.unwrap_or(u64::MAX);
     while left > 0 {
         match scan.page().await? {
             Some(mut messages) if !messages.is_empty() => {

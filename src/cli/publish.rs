@@ -11,7 +11,7 @@ use mortarmq::protocol::{HeadersBuf, MAX_KEY_BYTES, MAX_VALUE_BYTES};
 use serde_json::json;
 use tokio::io::AsyncReadExt;
 
-use super::args::Publish;
+use super::args::PubArgs;
 use super::failure::{Failure, Outcome};
 use super::lines::Lines;
 use super::output::{Style, progress, tell};
@@ -19,7 +19,7 @@ use super::stop_signals::StopSignals;
 
 struct Publisher<'a> {
     producer: Producer,
-    args: &'a Publish,
+    args: &'a PubArgs,
     headers: HeadersBuf,
     lines: Lines,
     /// The messages that are sent and not yet answered, each with the number of its line.
@@ -31,22 +31,20 @@ struct Publisher<'a> {
     last: Option<Receipt>,
 }
 
-pub async fn run(client: &Client, args: Publish, style: Style) -> Outcome {
+pub async fn run(client: &Client, args: PubArgs, style: Style) -> Outcome {
     let mut headers = HeadersBuf::new();
     for (name, value) in &args.header {
         headers.push(name, value).map_err(|error| Failure::Usage(error.to_string()))?;
     }
     let file = args.file.as_deref().map(read_file).transpose()?;
     if args.dedup_id.is_some() && file.is_none() && args.value.is_none() {
-        return Err(Failure::Usage(
-            "--dedup-id names one message; give a value or --file".to_owned(),
-        ));
+        let problem = "--dedup-id names one message; give a value or --file";
+        return Err(Failure::Usage(problem.to_owned()));
     } else if args.at.is_some() && delay(&args).is_zero() {
         tell("warning: that time has passed, so the message is published now");
     }
-    let producer = client.producer(&args.topic).await?;
     let mut publisher = Publisher {
-        producer,
+        producer: client.producer(&args.topic).await?,
         args: &args,
         headers,
         pending: VecDeque::new(),
@@ -67,7 +65,7 @@ pub async fn run(client: &Client, args: Publish, style: Style) -> Outcome {
     let sent = unless_stopped(&mut signals, sending).await;
     // Wait for the lines before a bad one or a signal too, so that the count of stored lines is
     // right.
-    if let Err(failure) = unless_stopped(&mut signals, publisher.collect(true)).await.and(sent) {
+    if let Err(failure) = unless_stopped(&mut signals, publisher.take_all()).await.and(sent) {
         if single.is_none() {
             let Publisher { stored_line: stored, sent_line: sent, .. } = publisher;
             let doubt = (sent > stored).then(|| format!(", and some up to line {sent} may be"));
@@ -75,14 +73,15 @@ pub async fn run(client: &Client, args: Publish, style: Style) -> Outcome {
         }
         return Err(failure);
     }
-    let (row, columns) = match publisher.last.filter(|_| single.is_some()) {
-        Some(receipt) => (
-            json!({ "partition": receipt.partition, "sequence": (!receipt.scheduled).then_some(receipt.sequence), "deduplicated": receipt.deduplicated }),
-            &["partition", "sequence"][..],
-        ),
-        None => (json!({ "published": publisher.stored }), &["published"][..]),
+    let Some(receipt) = publisher.last.filter(|_| single.is_some()) else {
+        return style.print_row(&json!({ "published": publisher.stored }), &["published"]);
     };
-    Ok(style.print(&row, std::slice::from_ref(&row), columns)?)
+    let row = json!({
+        "partition": receipt.partition,
+        "sequence": (!receipt.scheduled).then_some(receipt.sequence),
+        "deduplicated": receipt.deduplicated,
+    });
+    style.print_row(&row, &["partition", "sequence"])
 }
 
 /// A signal comes first: Ctrl-C also ends the program that feeds a pipe, maybe inside a line.
@@ -94,7 +93,7 @@ async fn unless_stopped(signals: &mut StopSignals, work: impl Future<Output = Ou
     }
 }
 
-fn delay(args: &Publish) -> Duration {
+fn delay(args: &PubArgs) -> Duration {
     let until =
         |at_us| (UNIX_EPOCH + Duration::from_micros(at_us)).duration_since(SystemTime::now()).ok();
     args.delay.or_else(|| args.at.and_then(until)).unwrap_or_default()
@@ -116,16 +115,13 @@ impl Publisher<'_> {
         });
         let (key, value) =
             split.unwrap_or((self.args.key.as_deref().map_or(&[], OsStrExt::as_bytes), text));
-        let message = Message::new(value).key(key).headers(self.headers.as_headers());
+        let message = Message::new(value)
+            .key(key)
+            .headers(self.headers.as_headers())
+            .delay(delay(self.args))
+            .dedup_id(self.args.dedup_id.as_deref().unwrap_or_default());
         let number = self.lines.count().max(1);
-        let sent = self
-            .producer
-            .send(
-                message
-                    .delay(delay(self.args))
-                    .dedup_id(self.args.dedup_id.as_deref().unwrap_or_default()),
-            )
-            .await;
+        let sent = self.producer.send(message).await;
         let receipt =
             sent.map_err(|error| Failure::Refused(format!("message {number}: {error}")))?;
         self.pending.push_back((number, receipt));
@@ -148,9 +144,9 @@ impl Publisher<'_> {
                 // An error must end the command even while the input is silent.
                 tokio::select! {
                     read = input.read_buf(&mut chunk) => break read,
-                    receipt = async { (&mut self.pending.front_mut()?.1).await.into() }, if !self.pending.is_empty() => {
-                        Option::into_iter(receipt).try_for_each(|receipt| self.take(receipt))?;
-                        self.collect(false).await?;
+                    taken = self.take_oldest(), if !self.pending.is_empty() => {
+                        taken?;
+                        self.take_ready().await?;
                         bar.set_position(self.stored);
                     }
                 }
@@ -158,9 +154,8 @@ impl Publisher<'_> {
             read.map_err(|error| Failure::Failed(format!("cannot read standard input: {error}")))?;
             let seen = buffer.len();
             let is_text = self.lines.decode(&chunk, &mut buffer);
-            if let Some(end) =
-                buffer[seen..].iter().rposition(|byte| *byte == b'\n').map(|at| seen + at)
-            {
+            let last_newline = buffer[seen..].iter().rposition(|byte| *byte == b'\n');
+            if let Some(end) = last_newline.map(|at| seen + at) {
                 for line in buffer[..end].split(|byte| *byte == b'\n') {
                     self.send_line(line).await?;
                 }
@@ -177,25 +172,30 @@ impl Publisher<'_> {
                 }
                 return Ok(());
             }
-            self.collect(false).await?;
+            self.take_ready().await?;
         }
     }
 
-    fn take(&mut self, receipt: Result<Receipt, mortarmq::client::Error>) -> Outcome {
-        let (line, _) = self.pending.pop_front().expect("the receipt is the oldest one");
+    /// Waits for the oldest receipt. Dropping the future loses nothing.
+    async fn take_oldest(&mut self) -> Outcome {
+        let Some((line, oldest)) = self.pending.front_mut() else { return Ok(()) };
+        let (line, receipt) = (*line, oldest.await);
+        self.pending.pop_front();
         self.last = Some(receipt.inspect_err(|_| self.pending.clear())?);
         (self.stored, self.stored_line) = (self.stored + 1, line);
         Ok(())
     }
 
-    /// Takes the receipts that have come, or `all` of them.
-    async fn collect(&mut self, all: bool) -> Outcome {
-        while let Some((_, oldest)) = self.pending.front_mut() {
-            let Some(receipt) = (if all { Some(oldest.await) } else { poll_once(oldest).await })
-            else {
-                break;
-            };
-            self.take(receipt)?;
+    async fn take_ready(&mut self) -> Outcome {
+        while !self.pending.is_empty() && poll_once(self.take_oldest()).await.transpose()?.is_some()
+        {
+        }
+        Ok(())
+    }
+
+    async fn take_all(&mut self) -> Outcome {
+        while !self.pending.is_empty() {
+            self.take_oldest().await?;
         }
         Ok(())
     }

@@ -1,21 +1,23 @@
 //! Reads stored messages a page at a time, for `peek`, `explain` and `dlq`.
 
 use std::collections::VecDeque;
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::OsStr;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use mortarmq::client::Client;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::args::Selection;
+use super::admin::{ask, items, number};
+use super::args::MessageFilter;
 use super::failure::{Failure, Outcome};
-use super::json::{items, number};
 use super::output::tell;
-use super::times::{Point, show_time};
+use super::times::show_time;
+use crate::commands::grammar::{Command, Point, ReadPage};
 
 /// A walk over some partitions, a page at a time.
 pub struct Scan<'a> {
     client: &'a Client,
-    request: Value,
+    request: ReadPage,
     /// From the first page. A new id means that the topic was deleted and made again, and that its
     /// sequences started again.
     topic_id: Option<Value>,
@@ -27,25 +29,18 @@ pub struct Scan<'a> {
 }
 
 impl<'a> Scan<'a> {
-    /// `request` holds the command, the topic and any further filters.
+    /// `request` holds the topic, and whatever `filter` does not say.
     pub async fn new(
         client: &'a Client,
-        mut request: Value,
-        selection: &Selection,
+        mut request: ReadPage,
+        filter: &MessageFilter,
     ) -> Outcome<Self> {
-        // A dead-letter topic can have more partitions than its topic, which need not even exist.
-        let suffix = if request["command"] == "dlq list" { ".dlq" } else { "" };
-        let topic = request["topic"].as_str().unwrap_or_default();
-        let count = client.lookup(&format!("{topic}{suffix}")).await?.partitions;
-        if let Some(key) = &selection.key {
-            let (name, key) = crate::commands::message_json::field("key", key.as_bytes());
-            request[name] = key;
-        }
-        request["until_unix_us"] = json!(selection.until);
-        let numbers = selection.partition.map_or(0..=count - 1, |only| only..=only);
-        let partitions = numbers
-            .map(|number| (number, selection.from.unwrap_or(Point::Earliest), None))
-            .collect();
+        let count = client.lookup(&request.topic).await?.partitions;
+        request.key_base64 = filter.key.as_deref().map(encode_key);
+        request.until_unix_us = filter.until;
+        let numbers = filter.partition.map_or(0..=count - 1, |only| only..=only);
+        let from = filter.from.unwrap_or(Point::Earliest);
+        let partitions = numbers.map(|number| (number, from, None)).collect();
         Ok(Self { client, request, topic_id: None, partitions, finished: Vec::new() })
     }
 
@@ -53,38 +48,30 @@ impl<'a> Scan<'a> {
     /// meanwhile are left out, or a redrive could chase its own failures for ever.
     pub async fn page(&mut self) -> Outcome<Option<Vec<Value>>> {
         let Some((partition, from, end)) = self.partitions.pop_front() else { return Ok(None) };
-        (self.request["partition"], self.request["from"]) = (json!(partition), from.json());
-        let page = self.client.admin_retrying(&self.request).await?;
+        (self.request.partition, self.request.from) = (partition, Some(from));
+        let page = ask(self.client, Command::Peek(self.request.clone())).await?;
         if *self.topic_id.get_or_insert_with(|| page["topic_id"].clone()) != page["topic_id"] {
             let message = "the topic was deleted and made again; run the command anew";
             return Err(Failure::Refused(message.to_owned()));
         }
         let end = end.unwrap_or(number(&page["last_seq"]));
-        let next = number(&page["next"]).min(end + 1);
+        let next = number(&page["next"]).min(end.saturating_add(1));
         let rest = (partition, Point::Sequence(next), Some(end));
         if page["done"] == true || next > end {
             self.finished.push(rest)
         } else {
             self.partitions.push_front(rest)
         }
-        Ok(Some(
-            items(&page["messages"])
-                .iter()
-                .filter(|message| number(&message["sequence"]) <= end)
-                .cloned()
-                .collect(),
-        ))
-    }
-
-    /// Leaves the rest of the partition that was read last.
-    pub fn skip_partition(&mut self) {
-        self.partitions.pop_front_if(|(partition, ..)| self.request["partition"] == *partition);
+        let mut messages = items(&page["messages"]).to_vec();
+        messages.retain(|message| number(&message["sequence"]) <= end);
+        messages.iter_mut().for_each(add_time);
+        Ok(Some(messages))
     }
 
     /// Goes on with the messages that were appended since the end was reached.
     pub fn start_over(&mut self) {
-        self.partitions
-            .extend(self.finished.drain(..).map(|(partition, next, _)| (partition, next, None)));
+        let finished = self.finished.drain(..);
+        self.partitions.extend(finished.map(|(partition, next, _)| (partition, next, None)));
     }
 
     pub async fn all(mut self) -> Outcome<Vec<Value>> {
@@ -94,28 +81,19 @@ impl<'a> Scan<'a> {
         }
         Ok(messages)
     }
+
+    /// Only the message at this sequence, in each partition that retains it.
+    pub async fn at_sequence(mut self, sequence: u64) -> Outcome<Vec<Value>> {
+        self.request.limit = Some(1);
+        for (_, from, end) in &mut self.partitions {
+            (*from, *end) = (Point::Sequence(sequence), Some(sequence));
+        }
+        self.all().await
+    }
 }
 
-/// The message at one sequence, in each selected partition that retains it.
-pub async fn at_sequence(
-    client: &Client,
-    mut request: Value,
-    selection: Selection,
-    sequence: u64,
-) -> Outcome<Vec<Value>> {
-    request["limit"] = json!(1);
-    let mut scan = Scan::new(
-        client,
-        request,
-        &Selection { from: Some(Point::Sequence(sequence)), ..selection },
-    )
-    .await?;
-    let mut messages = Vec::new();
-    while let Some(page) = scan.page().await? {
-        messages.extend(page.into_iter().filter(|message| message["sequence"] == sequence));
-        scan.skip_partition();
-    }
-    Ok(messages)
+pub fn encode_key(key: &OsStr) -> String {
+    BASE64_STANDARD.encode(key.as_encoded_bytes())
 }
 
 pub fn add_time(message: &mut Value) {

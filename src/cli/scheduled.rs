@@ -1,41 +1,35 @@
 //! `mortarmq scheduled`.
 
 use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 
 use mortarmq::client::Client;
-use serde_json::{Value, json};
+use serde::Deserialize;
+use serde_json::Value;
 
-use super::args::Scheduled;
+use super::admin::{ask, items, number};
+use super::args::ScheduledVerb;
 use super::failure::Outcome;
-use super::json::{items, number};
 use super::output::{Style, Table, tell};
+use super::scan::encode_key;
 use super::times::show_time;
-use crate::commands::message_json::field;
+use crate::commands::grammar::{Command, ListScheduled};
 
-fn request(verb: &str, topic: &str, key: Option<&OsStr>) -> Value {
-    let mut request = json!({ "command": format!("scheduled {verb}"), "topic": topic });
-    if let Some((name, key)) = key.map(|key| field("key", key.as_bytes())) {
-        request[name] = key;
-    }
-    request
-}
-
-pub async fn run(client: &Client, command: Scheduled, style: Style) -> Outcome {
-    match command {
-        Scheduled::List { topic, key, count } => {
+pub async fn run(client: &Client, verb: ScheduledVerb, style: Style) -> Outcome {
+    match verb {
+        ScheduledVerb::List { topic, key, count } => {
             let mut table = Table::new(style, &["partition", "due", "key", "value"]);
-            list(client, &topic, key.as_deref(), count.unwrap_or(u64::MAX), |page| {
+            let print = |page: Vec<Value>| {
                 if page.iter().any(|message| message["value_cut"] == true) {
                     tell("mortarmq: only the first 2 KiB of a value are shown");
                 }
-                Ok(table.write(&mut std::io::stdout().lock(), &page)?)
-            })
-            .await
+                table.print(&page)
+            };
+            list(client, &topic, key.as_deref(), count.unwrap_or(u64::MAX), print).await
         }
-        Scheduled::Cancel { topic, key } => {
-            let answer = client.admin_retrying(&request("cancel", &topic, Some(&key))).await?;
-            Ok(style.print(&answer, std::slice::from_ref(&answer), &["cancelled"])?)
+        ScheduledVerb::Cancel { topic, key } => {
+            let key_base64 = Some(encode_key(&key));
+            let cancel = Command::ScheduledCancel { topic, key: None, key_base64 };
+            style.print_row(&ask(client, cancel).await?, &["cancelled"])
         }
     }
 }
@@ -48,16 +42,18 @@ pub async fn list(
     mut count: u64,
     mut take: impl FnMut(Vec<Value>) -> Outcome,
 ) -> Outcome {
-    let mut request = request("list", topic, key);
+    let mut after = None;
     while count > 0 {
-        request["limit"] = json!(count);
-        let answer = client.admin_retrying(&request).await?;
+        let (topic, key_base64, limit) =
+            (topic.to_owned(), key.map(encode_key), Some(count as usize));
+        let request = ListScheduled { topic, key: None, key_base64, after, limit };
+        let answer = ask(client, Command::ScheduledList(request)).await?;
         let mut page = items(&answer["messages"]).to_vec();
         for message in &mut page {
             message["due"] = show_time(number(&message["due_unix_ms"]) * 1000).into();
         }
-        count = if answer["next"].is_null() { 0 } else { count - page.len() as u64 };
-        request["after"] = answer["next"].clone();
+        after = Deserialize::deserialize(&answer["next"]).ok();
+        count = if after.is_none() { 0 } else { count - page.len() as u64 };
         take(page)?;
     }
     Ok(())

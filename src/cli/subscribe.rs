@@ -8,14 +8,15 @@ use mortarmq::protocol::Start;
 use serde_json::json;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
-use super::args::{From, Subscribe};
+use super::args::SubArgs;
 use super::failure::Outcome;
 use super::notices::{self, NewGroup};
 use super::output::{Style, tell};
 use super::pipe::reader_gone;
 use super::printer::Printer;
 use super::stop_signals::StopSignals;
-use crate::commands::message_json::Rendered;
+use crate::commands::flags::GroupStart;
+use crate::commands::message_json::put_content;
 
 const WINDOW: u64 = 4096;
 const WINDOW_BYTES: u32 = 8 << 20;
@@ -26,8 +27,8 @@ const RENEWAL: Duration = Duration::from_millis(250);
 /// How long the reader gets, after a signal, to take what is printed. What it leaves comes again.
 const LAST_READ: Duration = Duration::from_millis(500);
 
-pub async fn run(client: &Client, args: Subscribe, style: Style) -> Outcome {
-    let start = if matches!(args.from, From::Latest) { Start::Latest } else { Start::Earliest };
+pub async fn run(client: &Client, args: SubArgs, style: Style) -> Outcome {
+    let start = if args.from == GroupStart::Latest { Start::Latest } else { Start::Earliest };
     let (most, bytes) = match args.exec {
         Some(_) => (args.jobs.into(), JOBS_BYTES),
         None => (WINDOW, WINDOW_BYTES),
@@ -58,7 +59,7 @@ pub async fn run(client: &Client, args: Subscribe, style: Style) -> Outcome {
     }
 }
 
-async fn print(consumer: &mut Consumer, args: &Subscribe, style: Style) -> Outcome {
+async fn print(consumer: &mut Consumer, args: &SubArgs, style: Style) -> Outcome {
     let (mut signals, mut reader_gone) = (StopSignals::catch()?, std::pin::pin!(reader_gone()));
     let (mut printer, mut renewals) = (Printer::start(), interval(RENEWAL));
     renewals.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -107,19 +108,15 @@ async fn print(consumer: &mut Consumer, args: &Subscribe, style: Style) -> Outco
 
 fn format(delivery: &Delivery, style: Style, text: &mut Vec<u8>) {
     if style == Style::Json {
-        let mut row =
-            Rendered { key: delivery.key(), headers: delivery.headers(), value: delivery.value() }
-                .json();
-        let appended_us =
-            delivery.appended().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
-        let numbers = [
-            ("partition", delivery.partition().into()),
-            ("sequence", delivery.sequence()),
-            ("attempt", delivery.attempt().into()),
-            ("appended_unix_us", appended_us),
-        ];
-        row.extend(numbers.map(|(name, value)| (name.to_owned(), json!(value))));
-        text.extend_from_slice(serde_json::Value::from(row).to_string().as_bytes());
+        let appended = delivery.appended().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let mut row = json!({
+            "partition": delivery.partition(),
+            "sequence": delivery.sequence(),
+            "attempt": delivery.attempt(),
+            "appended_unix_us": appended.as_micros() as u64,
+        });
+        put_content(&mut row, delivery.key(), delivery.headers(), delivery.value());
+        text.extend_from_slice(row.to_string().as_bytes());
     } else {
         text.extend_from_slice(delivery.value());
     }

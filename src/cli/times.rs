@@ -4,29 +4,9 @@ use jiff::civil::{self, Time};
 use jiff::fmt::temporal::Pieces;
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
-use serde_json::{Value, json};
 
+use crate::commands::grammar::Point;
 use crate::config::{is_ambiguous_duration, parse_duration};
-
-/// A position in a partition.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Point {
-    Earliest,
-    Latest,
-    Sequence(u64),
-    UnixUs(u64),
-}
-
-impl Point {
-    pub fn json(self) -> Value {
-        match self {
-            Self::Earliest => json!("earliest"),
-            Self::Latest => json!("latest"),
-            Self::Sequence(sequence) => json!({ "sequence": sequence }),
-            Self::UnixUs(time_us) => json!({ "unix_us": time_us }),
-        }
-    }
-}
 
 /// Reads a time, or a duration ago, as microseconds of Unix time.
 pub fn time(text: &str) -> Result<u64, String> {

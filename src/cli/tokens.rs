@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 use toml_edit::{DocumentMut, Item};
 
-use super::args::{self, NewToken, TokensSource};
+use super::args::{TokensSource, TokensVerb};
 use super::failure::{Failure, Outcome};
 use super::output::{Style, tell};
 use crate::auth::{Token, TokenEntry, Tokens, TokensFile, check_name, digest};
@@ -15,63 +15,47 @@ use crate::config::{self, text};
 
 const PACKAGED_CONFIG: &str = "/etc/mortarmq/mortarmq.toml";
 
-pub fn run(command: args::Tokens, style: Style) -> Outcome {
-    match command {
-        args::Tokens::New(token) => new(token, style),
-        args::Tokens::List(source) => list(&locate(source)?, style),
-        args::Tokens::Revoke { name, source } => revoke(&name, &locate(source)?, style),
+pub fn run(verb: TokensVerb, style: Style) -> Outcome {
+    match verb {
+        TokensVerb::New { entry, sqs } => new(entry, sqs, style),
+        TokensVerb::List(source) => list(&locate(source)?, style),
+        TokensVerb::Revoke { name, source } => revoke(&name, &locate(source)?, style),
     }
 }
 
-fn new(args: NewToken, style: Style) -> Outcome {
-    let NewToken { name, publish, consume, admin, group, publish_rate, max_connections, sqs } =
-        args;
-    check_name(&name).map_err(Failure::Usage)?;
-    let topics = || publish.iter().chain(&consume).chain(&admin);
+fn new(mut token: TokenEntry, sqs: bool, style: Style) -> Outcome {
+    check_name(&token.name).map_err(Failure::Usage)?;
+    let topics = || token.publish.iter().chain(&token.consume).chain(&token.admin);
     if topics().next().is_none() {
         let problem =
             "a token with no grant on a topic can do nothing; add --publish, --consume or --admin";
         return Err(Failure::Usage(problem.to_owned()));
     }
     let has_inner_star = |grant: &String| grant.strip_suffix('*').unwrap_or(grant).contains('*');
-    if topics().chain(&group).any(has_inner_star)
+    if topics().chain(&token.group).any(has_inner_star)
         || topics().any(|grant| grant.contains(['>', '#', '+']))
     {
         let problem = "a grant's only wildcard is a * at its end; '*' covers every name";
         return Err(Failure::Usage(problem.to_owned()));
     }
     let secret = format!("mq_{}", random_hex(32)?);
-    let pair = (format!("MQ{}", random_hex(9)?.to_uppercase()), random_hex(20)?);
-    let (sqs_access_key_id, sqs_secret_access_key) = sqs.then(|| pair.clone()).unzip();
-    let sha256 = hex::encode(digest(secret.as_bytes()));
-    let token = TokenEntry {
-        name,
-        sha256,
-        publish,
-        consume,
-        admin,
-        group,
-        publish_rate,
-        max_connections,
-        sqs_access_key_id,
-        sqs_secret_access_key,
-    };
+    let (key_id, key) = (format!("MQ{}", random_hex(9)?.to_uppercase()), random_hex(20)?);
+    token.sha256 = hex::encode(digest(secret.as_bytes()));
+    token.sqs_access_key_id = sqs.then(|| key_id.clone());
+    token.sqs_secret_access_key = sqs.then(|| key.clone());
     let entry =
         toml::to_string(&TokensFile { tokens: vec![token] }).expect("plain data always encodes");
     if style == Style::Json {
         let mut made = json!({ "token": secret, "entry": entry });
         if sqs {
-            (made["access_key_id"], made["secret_access_key"]) = (pair.0.into(), pair.1.into());
+            (made["access_key_id"], made["secret_access_key"]) = (key_id.into(), key.into());
         }
         return Ok(writeln!(io::stdout(), "{made}")?);
     }
     writeln!(io::stdout(), "\n{}", entry.trim_end())?;
     tell(&format!("The token, which is shown only now: {secret}"));
     if sqs {
-        tell(&format!(
-            "For AWS SDKs: AWS_ACCESS_KEY_ID={} AWS_SECRET_ACCESS_KEY={}",
-            pair.0, pair.1
-        ));
+        tell(&format!("For AWS SDKs: AWS_ACCESS_KEY_ID={key_id} AWS_SECRET_ACCESS_KEY={key}"));
     }
     Ok(())
 }
@@ -84,15 +68,13 @@ fn random_hex(bytes: usize) -> Outcome<String> {
 }
 
 fn locate(TokensSource { file, node }: TokensSource) -> Outcome<PathBuf> {
+    if let Some(file) = file {
+        return Ok(file);
+    }
     let packaged = Some(Path::new(PACKAGED_CONFIG)).filter(|path| path.exists());
-    let file = match file {
-        Some(file) => Some(file),
-        None => config::tokens_file(node.config.as_deref().or(packaged), &node.set)
-            .map_err(Failure::Usage)?,
-    };
-    file.ok_or_else(|| {
-        Failure::Usage("no tokens_file is configured; name one with --file or --config".to_owned())
-    })
+    let configured = config::tokens_file(node.config.as_deref().or(packaged), &node.set);
+    let missing = "no tokens_file is configured; name one with --file or --config";
+    configured.and_then(|file| file.ok_or(missing.to_owned())).map_err(Failure::Usage)
 }
 
 fn list(path: &Path, style: Style) -> Outcome {
@@ -111,9 +93,7 @@ fn list(path: &Path, style: Style) -> Outcome {
     };
     let rows: Vec<Value> = tokens.iter().map(|token| row(token)).collect();
     let columns = ["name", "publish", "consume", "admin", "publish_rate", "max_connections"];
-    // A pipe keeps the columns that scripts know.
-    let extra: &[&str] = if style == Style::Aligned { &["group"] } else { &[] };
-    Ok(style.print(&json!({ "tokens": rows }), &rows, &[&columns, extra].concat())?)
+    style.print(&json!({ "tokens": rows }), &rows, &style.columns(&columns, &["group"]))
 }
 
 /// The other entries stay as they are written, with their comments.
@@ -140,19 +120,15 @@ fn revoke(name: &str, path: &Path, style: Style) -> Outcome {
             heading += comments.unwrap_or_default();
             tables.retain(|entry| entry["name"].as_str() != Some(name));
         }
-        inline => {
-            if let Some(entries) = inline.as_array_mut() {
-                entries.retain(|entry| {
-                    entry.as_inline_table().and_then(|it| it["name"].as_str()) != Some(name)
-                });
-            }
-        }
+        Item::Value(toml_edit::Value::Array(entries)) => entries.retain(|entry| {
+            entry.as_inline_table().and_then(|entry| entry["name"].as_str()) != Some(name)
+        }),
+        _ => {}
     }
     replace(path, &format!("{heading}{document}")).map_err(|error| {
         Failure::Failed(format!("cannot rewrite {}: {error}; run this as root", path.display()))
     })?;
-    let row = json!({ "revoked": count });
-    style.print(&row, std::slice::from_ref(&row), &["revoked"])?;
+    style.print_row(&json!({ "revoked": count }), &["revoked"])?;
     tell("It works until each node has this change and is reloaded: systemctl reload mortarmq");
     Ok(())
 }

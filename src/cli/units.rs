@@ -2,12 +2,6 @@
 
 use std::ffi::OsString;
 
-pub use crate::config::parse_duration as duration;
-
-/// A value, or `None` to go back to the default.
-#[derive(Clone, Copy, Debug)]
-pub struct Setting(pub Option<u64>);
-
 pub fn servers(text: &str) -> Result<String, String> {
     text.split(',')
         .all(|server| crate::config::host_of(server.trim()).is_some())
@@ -21,34 +15,6 @@ pub fn command(text: OsString) -> Result<OsString, &'static str> {
         [] => Err("the command is empty; is a variable unset?"),
         _ => Ok(text),
     }
-}
-
-pub fn rate(text: &str) -> Result<u64, String> {
-    crate::auth::Token::parse_rate(&text.into())
-}
-
-fn setting(text: &str, parse: impl FnOnce() -> Result<u64, String>) -> Result<Setting, String> {
-    if ["none", "default"].contains(&text.to_ascii_lowercase().as_str()) {
-        Ok(Setting(None))
-    } else {
-        parse().map(|value| Setting(Some(value)))
-    }
-}
-
-pub fn duration_setting(text: &str) -> Result<Setting, String> {
-    setting(text, || duration(text).map(|duration| duration.as_millis() as u64))
-}
-
-pub fn size_setting(text: &str) -> Result<Setting, String> {
-    setting(text, || crate::config::parse_size(text))
-}
-
-pub fn move_rate(text: &str) -> Result<Setting, String> {
-    size_setting(text.strip_suffix("/s").unwrap_or(text))
-}
-
-pub fn number_setting(text: &str) -> Result<Setting, String> {
-    setting(text, || text.parse().map_err(|_| "expected a whole number".to_owned()))
 }
 
 pub fn header(text: &str) -> Result<(String, String), String> {

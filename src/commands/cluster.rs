@@ -1,6 +1,5 @@
 //! The commands that show and change the cluster's members.
 
-use mortarmq::protocol::ErrorCode;
 use mortarmq::protocol::KeyHash;
 use mortarmq_shards::catalog::{AdminAnswer, AdminRequest, Topic};
 use mortarmq_shards::cluster::{
@@ -10,20 +9,19 @@ use mortarmq_shards::model::RequestError;
 use mortarmq_shards::runtime::JOIN_NOTICE;
 use serde_json::{Value, json};
 
+use super::flags::{ConfigureCluster, Leaders};
 use super::query::ask;
 use super::rejected::{Outcome, Rejected};
 use super::replies::reply;
-use crate::config::{host_of, is_unspecified, reachable};
+use super::setting::bounded;
+use crate::config::{is_unspecified, reachable};
 use crate::listener::Port;
 
 const ZONE_MAX_BYTES: usize = 255;
-
-fn invalid(message: impl Into<String>) -> Rejected {
-    Rejected::invalid(ErrorCode::INVALID_REQUEST, message)
-}
+const MOVE_RATE_MIN: u64 = 1000;
 
 fn address(field: &str, text: &str) -> Result<String, Rejected> {
-    reachable(text).map_err(|expected| invalid(format!("{field}: {expected}")))
+    reachable(text).map_err(|expected| Rejected::bad_request(format!("{field}: {expected}")))
 }
 
 /// Carries out a request that is answered with the cluster's status.
@@ -31,7 +29,19 @@ async fn status_after(port: &Port, request: AdminRequest) -> Outcome<ClusterStat
     ask!(port, request, AdminAnswer::Cluster(status) => Ok(status))
 }
 
-pub async fn configure(port: &Port, change: ScaleChange) -> Outcome {
+pub async fn configure(port: &Port, command: ConfigureCluster) -> Outcome {
+    let replicas = |given: Value| match given.to_string().trim_matches('"') {
+        "all" => Ok(None),
+        "3" => Ok(Some(3)),
+        "5" => Ok(Some(5)),
+        _ => Err(Rejected::bad_request("replicas is out of range; give \"all\", 3 or 5")),
+    };
+    let change = ScaleChange {
+        replicas: command.replicas.map(replicas).transpose()?,
+        spreads_leaders: command.leaders.map(|leaders| leaders == Leaders::Spread),
+        shards: command.shards.map(|count| count.try_into().unwrap_or(u16::MAX)),
+        move_rate: bounded("move_rate", command.move_rate, MOVE_RATE_MIN, 1 << 62)?,
+    };
     let status = status_after(port, AdminRequest::Configure(change)).await?;
     let mut answer = settings(&status);
     let is_overruled = change.spreads_leaders == Some(false) && answer["leaders"] == "spread";
@@ -57,7 +67,7 @@ pub async fn routes(port: &Port, topic: String) -> Outcome {
     let known = port.shared.addresses.get();
     let address = |lead: &Option<Lead>| {
         let address = &known.nodes.get(&lead.as_ref()?.node_id)?.client;
-        Some(address).filter(|address| !host_of(address).is_some_and(is_unspecified))
+        Some(address).filter(|address| !is_unspecified(address))
     };
     let shards: Vec<_> = route.shards.iter().map(|shard| shard.0).collect();
     let settled = keys.hashes.likeliest().filter(|_| keys.hashes.is_single());
@@ -71,20 +81,22 @@ pub async fn routes(port: &Port, topic: String) -> Outcome {
 
 pub fn addition(node_id: u64, peer: &str, client: &str, zone: Option<String>) -> Outcome<Order> {
     // Kafka's protocol has no room for a larger id.
-    if !(1..=i32::MAX as u64).contains(&node_id) {
-        return Err(invalid("node_id is out of range; give 1 to 2147483647"));
+    let problem = if !(1..=i32::MAX as u64).contains(&node_id) {
+        "node_id is out of range; give 1 to 2147483647"
     } else if zone.as_ref().is_some_and(|zone| !(1..=ZONE_MAX_BYTES).contains(&zone.len())) {
-        return Err(invalid("zone is empty or too long; give 1 to 255 bytes, or none"));
+        "zone is empty or too long; give 1 to 255 bytes, or none"
     } else if peer == client {
-        return Err(invalid(
-            "peer and client are the same address; give those of listen_peer and listen_client",
-        ));
-    }
-    Ok(Order::Add { peer: address("peer", peer)?, client: address("client", client)?, zone })
+        "peer and client are the same address; give those of listen_peer and listen_client"
+    } else {
+        let (peer, client) = (address("peer", peer)?, address("client", client)?);
+        return Ok(Order::Add { peer, client, zone });
+    };
+    Err(Rejected::bad_request(problem))
 }
 
 pub fn new_addresses(peer: Option<&str>, client: Option<&str>) -> Outcome<Order> {
-    peer.or(client).ok_or_else(|| invalid("there is nothing to set; give peer, client or both"))?;
+    let nothing = "there is nothing to set; give peer, client or both";
+    peer.or(client).ok_or_else(|| Rejected::bad_request(nothing))?;
     let peer = peer.map(|text| address("peer", text)).transpose()?;
     let client = client.map(|text| address("client", text)).transpose()?;
     Ok(Order::SetAddress { peer, client })
@@ -92,20 +104,17 @@ pub fn new_addresses(peer: Option<&str>, client: Option<&str>) -> Outcome<Order>
 
 pub async fn safe_to_stop(port: &Port, node_id: u64) -> Outcome {
     let status = status_after(port, AdminRequest::ClusterStatus).await?;
-    let member = status
-        .members
-        .iter()
-        .find(|member| member.node_id == node_id)
-        .ok_or(RequestError::UnknownMember(node_id))?;
-    let cause = match status.waits.first() {
-        _ if member.may_stop => return reply(&json!({ "safe": true })),
-        Some(wait) => wait.to_string(),
-        None => format!(
-            "the cluster has only {}",
-            ["one member", "two members"][usize::from(status.members.len() > 1)]
-        ),
+    let member = status.members.iter().find(|member| member.node_id == node_id);
+    if member.ok_or(RequestError::UnknownMember(node_id))?.may_stop {
+        return reply(&json!({ "safe": true }));
+    }
+    let cause = match (status.waits.first(), status.members.len()) {
+        (Some(wait), _) => wait.to_string(),
+        (None, 1) => "the cluster has only one member".to_owned(),
+        (None, _) => "the cluster has only two members".to_owned(),
     };
-    Err(invalid(format!("without node {node_id} there would be no majority, since {cause}")))
+    let message = format!("without node {node_id} there would be no majority, since {cause}");
+    Err(Rejected::bad_request(message))
 }
 
 /// Carries out a request about the members, and describes them.
@@ -134,14 +143,13 @@ pub async fn describe(port: &Port, request: AdminRequest) -> Outcome {
             "held_bytes": member.held_bytes,
         })
     };
-    let founders = status
-        .members
-        .iter()
-        .filter(|member| member.lacks_join)
-        .map(|member| format!("node {} {JOIN_NOTICE}", member.node_id));
+    let founders = status.members.iter().filter(|member| member.lacks_join);
+    let founders = founders.map(|member| format!("node {} {JOIN_NOTICE}", member.node_id));
     let unreachable = known.nodes.iter().filter_map(|(id, member)| {
-        let address = member.peer.iter().chain([&member.client]).find(|address| host_of(address).is_some_and(is_unspecified))?;
-        Some(format!("node {id} is listed at {address}, which other hosts cannot reach; use `cluster set-address`"))
+        let mut addresses = member.peer.iter().chain([&member.client]);
+        let address = addresses.find(|address| is_unspecified(address))?;
+        let fix = "use `cluster set-address`";
+        Some(format!("node {id} is listed at {address}, which other hosts cannot reach; {fix}"))
     });
     reply(&json!({
         "members": status.members.iter().map(row).collect::<Vec<_>>(),

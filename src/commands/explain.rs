@@ -110,35 +110,24 @@ fn holds(group: &GroupReport, tier: Tier) -> Vec<(&'static str, String)> {
     };
     let full = group.holdings().filter(is_full).count() as u64;
     let no_quorum = matches!(tier, Tier::ReadOnly(Reason::NoQuorum | Reason::ShardStalled));
-    let candidates = [
-        ("no_quorum", no_quorum.into(), "ACKs cannot be made durable; see /healthz"),
-        ("paused", group.rules.paused.into(), "run `groups resume`"),
-        ("no_members", group.members.is_empty().into(), "start a consumer"),
-        ("no_credit", full, "member(s) have a full window; settle deliveries, or widen it"),
-        ("held_key", sum(|p| p.held), "message(s) wait for an earlier one of their key"),
-        (
-            "unsettled_cap",
-            sum(|p| p.capped.into()),
-            "partition(s) deliver only retries until some are settled",
-        ),
-        ("retrying", sum(|p| p.waiting_retries), "message(s) wait to be delivered again"),
-        (
-            "rebalancing",
-            sum(|p| p.moving.into()),
-            "partition(s) wait for their old owner to settle",
-        ),
-        (
-            "damaged",
-            sum(|p| p.damaged.into()),
-            "partition(s) wait at a damaged message; see `corrupt` in the log",
-        ),
+    let causes = [
+        ("no_quorum", no_quorum, "ACKs cannot be made durable; see /healthz"),
+        ("paused", group.rules.paused, "run `groups resume`"),
+        ("no_members", group.members.is_empty(), "start a consumer"),
     ];
-    let detail = |count: u64, text: &str| {
-        if text.contains("(s)") { format!("{count} {text}") } else { text.to_owned() }
-    };
-    candidates
-        .into_iter()
-        .filter(|(_, count, _)| *count > 0)
-        .map(|(reason, count, text)| (reason, detail(count, text)))
-        .collect()
+    let (held, retrying) = (sum(|row| row.held), sum(|row| row.waiting_retries));
+    let capped = sum(|row| row.capped.into());
+    let (moving, damaged) = (sum(|row| row.moving.into()), sum(|row| row.damaged.into()));
+    let counts = [
+        ("no_credit", full, "member(s) have a full window; settle deliveries, or widen it"),
+        ("held_key", held, "message(s) wait for an earlier one of their key"),
+        ("unsettled_cap", capped, "partition(s) deliver only retries until some are settled"),
+        ("retrying", retrying, "message(s) wait to be delivered again"),
+        ("rebalancing", moving, "partition(s) wait for their old owner to settle"),
+        ("damaged", damaged, "partition(s) wait at a damaged message; see `corrupt` in the log"),
+    ];
+    let causes = causes.map(|(reason, holds, fix)| holds.then(|| (reason, fix.to_owned())));
+    let counts = counts
+        .map(|(reason, count, text)| (count > 0).then(|| (reason, format!("{count} {text}"))));
+    causes.into_iter().chain(counts).flatten().collect()
 }

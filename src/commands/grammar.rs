@@ -1,21 +1,19 @@
-//! The commands' fields. The names must not change.
+//! The commands' fields, as the CLI writes them and the broker reads them. The names must not change.
+
+use std::collections::BTreeMap;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use mortarmq::protocol::{ErrorCode, KeyHash, validate_existing, validate_group};
-use mortarmq_shards::catalog::settings::{self, LimitsChange, Unit, WhenFull};
-use mortarmq_shards::cluster::ScaleChange;
-use mortarmq_shards::partition::deliver::RulesChange;
+use mortarmq::protocol::{ErrorCode, validate_existing, validate_group};
+use mortarmq_shards::model::names::DLQ_SUFFIX;
 use mortarmq_shards::partition::query::Rank;
-use serde::{Deserialize, Deserializer};
-use serde_json::Value;
+use serde::{Deserialize, Serialize};
 
-use super::rejected::Rejected;
-use crate::config::DURATION_MAX_MS;
+use super::flags::{ConfigureCluster, ConfigureGroup, ConfigureTopic, CreateGroup, GroupRef};
+use super::rejected::{Outcome, Rejected};
 
 const REQUEST_MAX_BYTES: usize = 256 << 10;
-const MOVE_RATE_MIN: u64 = 1000;
 
-#[derive(Debug, Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(tag = "command", deny_unknown_fields)]
 pub enum Command {
     #[serde(rename = "topics create")]
@@ -45,29 +43,30 @@ pub enum Command {
     #[serde(rename = "groups describe")]
     GroupsDescribe { group: String, topic: Option<String> },
     #[serde(rename = "groups delete")]
-    GroupsDelete { group: String, topic: String },
+    GroupsDelete(GroupRef),
     #[serde(rename = "groups rules")]
-    GroupsRules { group: String, topic: String },
+    GroupsRules(GroupRef),
     #[serde(rename = "groups pause")]
-    GroupsPause { group: String, topic: String },
+    GroupsPause(GroupRef),
     #[serde(rename = "groups resume")]
-    GroupsResume { group: String, topic: String },
+    GroupsResume(GroupRef),
     #[serde(rename = "groups configure")]
     GroupsConfigure(ConfigureGroup),
     #[serde(rename = "groups seek")]
     GroupsSeek(SeekGroup),
     #[serde(rename = "peek")]
-    Peek(Peek),
+    Peek(ReadPage),
     #[serde(rename = "explain group")]
     ExplainGroup { topic: String, group: Option<String> },
     #[serde(rename = "explain message")]
     ExplainMessage { topic: String, partition: u16, sequence: u64 },
     #[serde(rename = "dlq list")]
-    DlqList(Peek),
+    DlqList(ReadPage),
+    /// The sequences are those in the dead-letter topic.
     #[serde(rename = "dlq redrive")]
-    DlqRedrive(Redrive),
+    DlqRedrive { topic: String, partition: u16, sequences: Vec<u64> },
     #[serde(rename = "scheduled list")]
-    ScheduledList(Scheduled),
+    ScheduledList(ListScheduled),
     #[serde(rename = "scheduled cancel")]
     ScheduledCancel { topic: String, key: Option<String>, key_base64: Option<String> },
     #[serde(rename = "leader get")]
@@ -104,149 +103,8 @@ pub enum Command {
     Top {},
 }
 
-/// A field that is absent stays as it is, and `null` goes back to the default.
-pub type Setting<T> = Option<Option<T>>;
-
-pub fn setting<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
-    input: D,
-) -> Result<Setting<T>, D::Error> {
-    Option::deserialize(input).map(Some)
-}
-
-pub fn bounded(
-    name: &str,
-    value: Setting<u64>,
-    least: u64,
-    most: u64,
-) -> Result<Setting<u64>, Rejected> {
-    match value {
-        Some(Some(value)) if !(least..=most).contains(&value) => Err(Rejected::invalid(
-            ErrorCode::INVALID_REQUEST,
-            format!("{name} is out of range; give {least} to {most}, or null (`none` in the CLI)"),
-        )),
-        _ => Ok(value),
-    }
-}
-
-#[derive(Debug, Deserialize)]
-pub struct ConfigureTopic {
-    pub topic: String,
-    compact: Option<bool>,
-    pub key_hash: Option<KeyHash>,
-    /// The rows of [`settings::ALL`], by name.
-    #[serde(flatten)]
-    settings: serde_json::Map<String, Value>,
-}
-
-/// The number that a JSON value stands for in one of a topic's settings.
-fn topic_setting(setting: &settings::Setting, given: &Value) -> Result<Setting<u64>, Rejected> {
-    let (number, most, expected) = match setting.unit {
-        Unit::Words(words) => {
-            let position = words.iter().position(|word| given == word);
-            (position.map(|at| at as u64), u64::MAX, words.join(" or "))
-        }
-        Unit::Milliseconds => (given.as_u64(), DURATION_MAX_MS, "milliseconds".to_owned()),
-        Unit::Bytes | Unit::Count => (given.as_u64(), 1 << 62, "a whole number".to_owned()),
-    };
-    match (number, setting.unit) {
-        (None, _) if !given.is_null() => {
-            let message = format!("{} is not valid; give {expected}", setting.name);
-            Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, message))
-        }
-        // A word has no `none`, so `null` leaves it as it is.
-        (None, Unit::Words(_)) => Ok(None),
-        _ => bounded(setting.name, Some(number), setting.least, most),
-    }
-}
-
-impl ConfigureTopic {
-    pub fn change(&self) -> Result<LimitsChange, Rejected> {
-        let mut change = LimitsChange { compacts: self.compact, ..LimitsChange::default() };
-        for (name, given) in &self.settings {
-            let Some(setting) = settings::ALL.iter().find(|setting| setting.name == name) else {
-                let known = Vec::from_iter(settings::ALL.iter().map(|setting| setting.name));
-                let message = format!("unknown field `{name:.64}`; give {}", known.join(", "));
-                return Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, message));
-            };
-            if let Some(value) = topic_setting(setting, given)? {
-                change.set(*setting, value);
-            }
-        }
-        let refuses = change.get(settings::WHEN_FULL) == Some(Some(WhenFull::Refuse as u64));
-        if refuses && self.topic.ends_with(".dlq") {
-            let message = "a dead-letter topic cannot refuse, or its topic's groups would stall; \
-                           give it max_bytes alone";
-            return Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, message));
-        }
-        if self.compact == Some(true) && self.topic.ends_with(".dlq") {
-            let message =
-                "a dead-letter topic cannot be compacted; give it max_age_ms or max_bytes";
-            return Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, message));
-        }
-        if self.key_hash.is_some() && self.topic.ends_with(".dlq") {
-            let message =
-                "a dead letter keeps its message's partition; set the key hash of its topic";
-            return Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, message));
-        }
-        if change.has_crossed_lags() {
-            let message = "min_compaction_lag_ms is above max_compaction_lag_ms; lower it";
-            return Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, message));
-        }
-        Ok(change)
-    }
-}
-
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct CreateGroup {
-    pub topic: String,
-    pub group: String,
-    pub from: Option<End>,
-    pub owner: Option<String>,
-    #[serde(default)]
-    pub kafka: bool,
-}
-
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct ConfigureGroup {
-    pub topic: String,
-    pub group: String,
-    #[serde(default, deserialize_with = "setting")]
-    pub owner: Setting<String>,
-    #[serde(default, deserialize_with = "setting")]
-    lease_ms: Setting<u64>,
-    #[serde(default, deserialize_with = "setting")]
-    max_attempts: Setting<u64>,
-    #[serde(default, deserialize_with = "setting")]
-    backoff_ms: Setting<u64>,
-    #[serde(default, deserialize_with = "setting")]
-    max_backoff_ms: Setting<u64>,
-    ordered: Option<bool>,
-    shared: Option<bool>,
-}
-
-impl ConfigureGroup {
-    pub fn sets_rules(&self) -> bool {
-        let numbers = [self.lease_ms, self.max_attempts, self.backoff_ms, self.max_backoff_ms];
-        numbers.iter().any(Option::is_some) || self.ordered.or(self.shared).is_some()
-    }
-
-    pub fn change(&self) -> Result<RulesChange, Rejected> {
-        let max_attempts = bounded("max_attempts", self.max_attempts, 1, u16::MAX.into())?;
-        Ok(RulesChange {
-            lease_ms: bounded("lease_ms", self.lease_ms, 1, DURATION_MAX_MS)?,
-            max_attempts: max_attempts.map(|set| set.map(|attempts| attempts as u16)),
-            backoff_ms: bounded("backoff_ms", self.backoff_ms, 0, DURATION_MAX_MS)?,
-            ordered: self.ordered,
-            paused: None,
-            shared: self.shared,
-            max_backoff_ms: bounded("max_backoff_ms", self.max_backoff_ms, 0, DURATION_MAX_MS)?,
-        })
-    }
-}
-
-#[derive(Clone, Copy, Debug, Deserialize)]
+/// A position in a partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Point {
     Earliest,
@@ -255,15 +113,7 @@ pub enum Point {
     UnixUs(u64),
 }
 
-/// Where a new group starts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum End {
-    Earliest,
-    Latest,
-}
-
-#[derive(Debug, Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SeekGroup {
     pub topic: String,
@@ -274,9 +124,9 @@ pub struct SeekGroup {
     pub dry_run: bool,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Peek {
+pub struct ReadPage {
     pub topic: String,
     pub partition: u16,
     pub from: Option<Point>,
@@ -286,23 +136,14 @@ pub struct Peek {
     pub key_base64: Option<String>,
     /// Only messages whose last header of each name has this value.
     #[serde(default)]
-    pub headers: std::collections::BTreeMap<String, String>,
+    pub headers: BTreeMap<String, String>,
     #[serde(default)]
     pub omit_values: bool,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Redrive {
-    pub topic: String,
-    pub partition: u16,
-    /// Sequences in the dead-letter topic.
-    pub sequences: Vec<u64>,
-}
-
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Scheduled {
+pub struct ListScheduled {
     pub topic: String,
     pub key: Option<String>,
     pub key_base64: Option<String>,
@@ -312,74 +153,26 @@ pub struct Scheduled {
 }
 
 /// A key that is given as text, or in base64.
-pub fn key(text: Option<&str>, base64: Option<&str>) -> Result<Option<Vec<u8>>, Rejected> {
-    let Some(encoded) = base64 else { return Ok(text.map(Vec::from)) };
+pub fn key(text: &Option<String>, base64: &Option<String>) -> Outcome<Option<Vec<u8>>> {
+    let Some(encoded) = base64 else { return Ok(text.as_deref().map(Vec::from)) };
     let message = "key_base64 is not base64; encode it with padding";
-    BASE64_STANDARD
-        .decode(encoded)
-        .map(Some)
-        .map_err(|_| Rejected::invalid(ErrorCode::INVALID_REQUEST, message))
+    BASE64_STANDARD.decode(encoded).map(Some).map_err(|_| Rejected::bad_request(message))
 }
 
-impl Command {
-    /// The topic that it names.
-    pub fn topic(&self) -> Option<&str> {
-        self.names().0
-    }
-
-    /// The topic that it names, and the group.
-    fn names(&self) -> (Option<&str>, Option<&String>) {
-        match self {
-            Self::TopicsCreate { topic, .. }
-            | Self::TopicsDelete { topic }
-            | Self::ScheduledCancel { topic, .. }
-            | Self::DlqList(Peek { topic, .. })
-            | Self::DlqRedrive(Redrive { topic, .. })
-            | Self::TopicsPurge { topic, .. }
-            | Self::TopicsSalvage { topic }
-            | Self::TopicsDescribe { topic }
-            | Self::TopicsRoutes { topic }
-            | Self::ScheduledList(Scheduled { topic, .. })
-            | Self::TopicsConfigure(ConfigureTopic { topic, .. })
-            | Self::Peek(Peek { topic, .. })
-            | Self::ExplainMessage { topic, .. } => (Some(topic), None),
-            Self::GroupsCreate(CreateGroup { topic, group, .. })
-            | Self::GroupsDelete { topic, group }
-            | Self::GroupsRules { topic, group }
-            | Self::GroupsPause { topic, group }
-            | Self::GroupsResume { topic, group }
-            | Self::GroupsConfigure(ConfigureGroup { topic, group, .. })
-            | Self::GroupsSeek(SeekGroup { topic, group, .. }) => (Some(topic), Some(group)),
-            Self::ExplainGroup { topic, group } => (Some(topic), group.as_ref()),
-            Self::GroupsList { topic } => (topic.as_deref(), None),
-            Self::GroupsDescribe { topic, group } => (topic.as_deref(), Some(group)),
-            Self::TopicsList {}
-            | Self::LeaderGet {}
-            | Self::LeaderTransfer { .. }
-            | Self::ClusterStatus {}
-            | Self::ClusterUpgrade {}
-            | Self::ClusterConfigure(_)
-            | Self::ClusterAdd { .. }
-            | Self::ClusterRemove { .. }
-            | Self::ClusterSetAddress { .. }
-            | Self::ClusterSafeToStop { .. }
-            | Self::BackupBegin {}
-            | Self::BackupImage { .. }
-            | Self::BackupRead { .. }
-            | Self::BackupEnd { .. }
-            | Self::BrokerStatus {}
-            | Self::ConnectionsList {}
-            | Self::Top {} => (None, None),
-        }
-    }
+/// The fields that mean the same in every command that has them.
+#[derive(Deserialize)]
+struct Names {
+    topic: Option<String>,
+    group: Option<String>,
 }
 
-pub fn parse(json: &[u8]) -> Result<Command, Rejected> {
+/// Also gives the topic that the command acts on, which for `dlq list` is the dead-letter topic.
+pub fn parse(json: &[u8]) -> Outcome<(Command, Option<String>)> {
     let invalid = |cause: &str| {
         // The cause can quote the request, and an ERR's message has room for 512 bytes.
         let cause = &cause[..cause.floor_char_boundary(400)];
         let fix = r#"send a JSON object such as {"command":"topics list"}"#;
-        Rejected::invalid(ErrorCode::INVALID_REQUEST, format!("{cause}; {fix}"))
+        Rejected::bad_request(format!("{cause}; {fix}"))
     };
     if json.len() > REQUEST_MAX_BYTES {
         return Err(invalid("the request is over 256 KiB"));
@@ -388,51 +181,22 @@ pub fn parse(json: &[u8]) -> Result<Command, Rejected> {
     if !json.trim_ascii_start().starts_with(b"{") {
         return Err(invalid("the request is not an object"));
     }
-    let command: Command = serde_json::from_slice(json).map_err(|error| {
+    let unreadable = |error: serde_json::Error| {
         invalid(&error.to_string().replacen("unknown variant", "unknown command or word", 1))
-    })?;
-    let misnamed = |field| {
-        move |error| Rejected::invalid(ErrorCode::INVALID_TOPIC, format!("{field}: {error}"))
     };
-    let (topic, group) = command.names();
-    topic.map(|name| validate_existing(name.as_bytes())).transpose().map_err(misnamed("topic"))?;
-    group.map(|name| validate_group(name.as_bytes())).transpose().map_err(misnamed("group"))?;
-    Ok(command)
-}
-
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct ConfigureCluster {
-    replicas: Option<Value>,
-    leaders: Option<Leaders>,
-    shards: Option<u64>,
-    #[serde(default, deserialize_with = "setting")]
-    move_rate: Setting<u64>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Leaders {
-    Single,
-    Spread,
-}
-
-impl ConfigureCluster {
-    pub fn change(&self) -> Result<ScaleChange, Rejected> {
-        let replicas = |given: &Value| match given.to_string().trim_matches('"') {
-            "all" => Ok(None),
-            "3" => Ok(Some(3)),
-            "5" => Ok(Some(5)),
-            _ => Err(Rejected::invalid(
-                ErrorCode::INVALID_REQUEST,
-                "replicas is out of range; give \"all\", 3 or 5",
-            )),
-        };
-        Ok(ScaleChange {
-            replicas: self.replicas.as_ref().map(replicas).transpose()?,
-            spreads_leaders: self.leaders.map(|leaders| leaders == Leaders::Spread),
-            shards: self.shards.map(|count| count.try_into().unwrap_or(u16::MAX)),
-            move_rate: bounded("move_rate", self.move_rate, MOVE_RATE_MIN, 1 << 62)?,
-        })
+    let mut command = serde_json::from_slice(json).map_err(unreadable)?;
+    let Names { mut topic, group } = serde_json::from_slice(json).map_err(unreadable)?;
+    let misnamed =
+        |field, error| Rejected::invalid(ErrorCode::INVALID_TOPIC, format!("{field}: {error}"));
+    if let Some(name) = &topic {
+        validate_existing(name.as_bytes()).map_err(|error| misnamed("topic", error))?;
     }
+    if let Some(name) = &group {
+        validate_group(name.as_bytes()).map_err(|error| misnamed("group", error))?;
+    }
+    if let Command::DlqList(page) = &mut command {
+        page.topic += DLQ_SUFFIX;
+        topic = Some(page.topic.clone());
+    }
+    Ok((command, topic))
 }

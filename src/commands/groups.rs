@@ -1,56 +1,56 @@
 //! `groups create`, and the commands that show or change a group's rules and its owner.
 
-use mortarmq::protocol::ErrorCode;
 use mortarmq_shards::catalog::{AdminAnswer, AdminRequest};
 use mortarmq_shards::groups::OwnerRequest;
 use mortarmq_shards::model::RequestError;
 use mortarmq_shards::partition::deliver::{GroupKind, GroupRules, RulesChange, Start};
+use serde_json::json;
 
-use super::grammar::{ConfigureGroup, CreateGroup, End};
+use super::flags::{ConfigureGroup, CreateGroup, GroupRef, GroupStart};
 use super::query::{ask, mismatch};
 use super::rejected::{Outcome, Rejected};
+use super::setting::bounded;
 use super::{keys, replies};
 use crate::auth::check_name;
+use crate::config::DURATION_MAX_MS;
 use crate::listener::Port;
 use crate::observe::stats;
 
 /// An empty name is none.
-fn owner(name: Option<String>) -> Result<Option<String>, Rejected> {
-    check_name(name.as_deref().unwrap_or_default()).map_err(|problem| {
-        Rejected::invalid(ErrorCode::INVALID_REQUEST, format!("owner: {problem}"))
-    })?;
-    Ok(name.filter(|name| !name.is_empty()))
+fn owner(name: String) -> Outcome<Option<String>> {
+    check_name(&name).map_err(|problem| Rejected::bad_request(format!("owner: {problem}")))?;
+    Ok(Some(name).filter(|name| !name.is_empty()))
 }
 
 pub async fn create(port: &Port, command: CreateGroup) -> Outcome {
     let CreateGroup { topic, group, from, owner: name, kafka } = command;
     let start = match (from, kafka) {
-        (Some(End::Latest), true) => {
+        (Some(GroupStart::Latest), true) => {
             let message = "a Kafka group starts where its clients say; leave out `from`";
-            return Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, message));
+            return Err(Rejected::bad_request(message));
         }
         (_, true) => None,
-        (Some(End::Latest), false) => Some(Start::Latest),
+        (Some(GroupStart::Latest), false) => Some(Start::Latest),
         (_, false) => Some(Start::Earliest),
     };
-    let request =
-        AdminRequest::Owner(OwnerRequest::Create { topic, group, start, owner: owner(name)? });
-    ask!(port, request, AdminAnswer::Group { existed } => replies::group_created(existed))
+    let owner = owner(name.unwrap_or_default())?;
+    let request = AdminRequest::Owner(OwnerRequest::Create { topic, group, start, owner });
+    let existed = ask!(port, request, AdminAnswer::Group { existed } => existed);
+    replies::reply(&json!({ "result": replies::creation(existed) }))
 }
 
-pub async fn change_rules(
-    port: &Port,
-    topic: String,
-    group: String,
-    change: RulesChange,
-) -> Outcome {
-    let request = AdminRequest::ConfigureGroup(topic, group, change);
+pub async fn change_rules(port: &Port, named: GroupRef, change: RulesChange) -> Outcome {
+    let request = AdminRequest::ConfigureGroup(named.topic, named.group, change);
     ask!(port, request, AdminAnswer::Rules(rules) => replies::reply(&stats::rules(&rules)))
 }
 
 /// The owner changes last, since whoever gives a group away may be unable to change it afterwards.
 pub async fn configure(port: &Port, command: ConfigureGroup) -> Outcome {
-    let (change, sets_rules) = (command.change()?, command.sets_rules());
+    let change = rules_change(&command)?;
+    let numbers =
+        [command.lease_ms, command.max_attempts, command.backoff_ms, command.max_backoff_ms];
+    let sets_rules =
+        numbers.iter().any(Option::is_some) || command.ordered.or(command.shared).is_some();
     let ConfigureGroup { topic, group, owner: name, .. } = command;
     let new_owner = name.map(owner).transpose()?;
     let inspected = match change.ordered {
@@ -75,4 +75,17 @@ pub async fn configure(port: &Port, command: ConfigureGroup) -> Outcome {
         Some(inspected) => inspected.finish(port, None, reply).await,
         None => replies::reply(&reply),
     }
+}
+
+fn rules_change(command: &ConfigureGroup) -> Outcome<RulesChange> {
+    let max_attempts = bounded("max_attempts", command.max_attempts, 1, u16::MAX.into())?;
+    Ok(RulesChange {
+        lease_ms: bounded("lease_ms", command.lease_ms, 1, DURATION_MAX_MS)?,
+        max_attempts: max_attempts.map(|set| set.map(|attempts| attempts as u16)),
+        backoff_ms: bounded("backoff_ms", command.backoff_ms, 0, DURATION_MAX_MS)?,
+        ordered: command.ordered,
+        paused: None,
+        shared: command.shared,
+        max_backoff_ms: bounded("max_backoff_ms", command.max_backoff_ms, 0, DURATION_MAX_MS)?,
+    })
 }

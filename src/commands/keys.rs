@@ -1,6 +1,6 @@
 //! Finds out what a topic's stored keys mean for a setting, so that a command can refuse or warn.
 
-use mortarmq::protocol::{ErrorCode, KeyHash};
+use mortarmq::protocol::KeyHash;
 use mortarmq_shards::catalog::{AdminAnswer, AdminRequest, Topic};
 use mortarmq_shards::model::{RequestError, Route};
 use mortarmq_shards::partition::publish::{Hashes, KeyEvent, Keys};
@@ -59,7 +59,7 @@ impl Inspected {
             let message = "the topic is compacted and holds keys that this hash puts in other \
                            partitions, so their values would outlive their tombstones; move to a new \
                            topic with this `--key-hash`, or empty this one first with `topics purge`";
-            return Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, message));
+            return Err(Rejected::bad_request(message));
         }
         Ok(())
     }

@@ -7,7 +7,8 @@ mod backup;
 mod cluster;
 mod dispatch;
 mod explain;
-mod grammar;
+pub mod flags;
+pub mod grammar;
 mod groups;
 mod keys;
 mod listing;
@@ -19,6 +20,7 @@ mod rejected;
 mod replay;
 mod replies;
 mod scheduled;
+mod setting;
 #[cfg(test)]
 mod tests;
 mod topics;

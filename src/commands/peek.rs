@@ -1,14 +1,14 @@
 //! `peek` and `dlq list`: one page of a partition's stored messages, filtered.
 
 use mortarmq::protocol::Headers;
-use mortarmq_shards::content::message::{Content, Message, Messages};
+use mortarmq_shards::content::message::{Content, Messages};
 use mortarmq_shards::model::Route;
 use mortarmq_shards::partition::deliver::letter::{DEAD_LETTER_HEADERS, labels};
 use mortarmq_shards::partition::query::{Page, Query, QueryAnswer};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::grammar::{self, Peek, Point};
-use super::message_json::Rendered;
+use super::grammar::{self, Point, ReadPage};
+use super::message_json::put_content;
 use super::query::{mismatch, query};
 use super::rejected::Outcome;
 use super::replies;
@@ -20,8 +20,8 @@ const LIMIT_MAX: usize = 5000;
 const VALUE_MAX_BYTES: usize = 2 << 20;
 
 /// Without the consume grant, it shows only where each message is, and a dead letter's labels.
-pub async fn page(port: &Port, topic: &str, peek: &Peek) -> Outcome {
-    let token = port.token();
+pub async fn page(port: &Port, peek: &ReadPage) -> Outcome {
+    let (token, topic) = (port.token(), &peek.topic);
     let is_label = |name: &String| DEAD_LETTER_HEADERS.contains(&name.as_str());
     // A search would tell whether a guess at a key or a header is right.
     if peek.key.is_some() || peek.key_base64.is_some() || !peek.headers.keys().all(is_label) {
@@ -42,12 +42,13 @@ pub async fn page(port: &Port, topic: &str, peek: &Peek) -> Outcome {
     render(peek, &route, &page, token.allows(Grant::Consume, topic))
 }
 
-fn render(peek: &Peek, route: &Route, page: &Page, shows_content: bool) -> Outcome {
-    let key = grammar::key(peek.key.as_deref(), peek.key_base64.as_deref())?;
-    let key = key.as_deref();
+fn render(peek: &ReadPage, route: &Route, page: &Page, shows_content: bool) -> Outcome {
+    let key = grammar::key(&peek.key, &peek.key_base64)?;
     let limit = peek.limit.unwrap_or(LIMIT_MAX).clamp(1, LIMIT_MAX);
-    let (mut messages, mut next, mut ended) =
-        (Vec::new(), page.first.min(page.last + 1), page.batches.is_empty());
+    let value_max_bytes = if peek.omit_values { 0 } else { VALUE_MAX_BYTES };
+    let (mut messages, mut ended) = (Vec::new(), false);
+    let mut next =
+        if page.batches.is_empty() { page.last + 1 } else { page.first.min(page.last + 1) };
     'batches: for batch in &page.batches {
         let appended_us = batch.header.appended_us;
         if peek.until_unix_us.is_some_and(|until_us| appended_us > until_us) {
@@ -69,15 +70,25 @@ fn render(peek: &Peek, route: &Route, page: &Page, shows_content: bool) -> Outco
                 |(name, value): (&String, &String)| headers.get(name) == Some(value.as_bytes());
             let is_withdrawn = page.withdrawn.binary_search(&message.sequence).is_ok();
             if !is_withdrawn
-                && key.is_none_or(|key| key == message.content.key)
+                && key.as_deref().is_none_or(|key| key == message.content.key)
                 && peek.headers.iter().all(has)
             {
-                messages.push(row(peek, page, &message, headers, appended_us, value_bytes));
+                let value = message.content.value;
+                let shown = &value[..value.len().min(value_max_bytes)];
+                let mut row = json!({
+                    "partition": peek.partition,
+                    "sequence": message.sequence,
+                    "appended_unix_us": appended_us,
+                    "value_bytes": value_bytes,
+                    "value_cut": shown.len() < value_bytes,
+                    "redriven": page.redriven.binary_search(&message.sequence).is_ok(),
+                });
+                put_content(&mut row, message.content.key, headers, shown);
+                messages.push(row);
             }
         }
         next = next.max(batch.header.last() + 1);
     }
-    let next = if page.batches.is_empty() { page.last + 1 } else { next };
     replies::reply(&json!({
         "messages": messages,
         "next": next,
@@ -85,26 +96,4 @@ fn render(peek: &Peek, route: &Route, page: &Page, shows_content: bool) -> Outco
         "done": ended || next > page.last,
         "topic_id": route.wire_id,
     }))
-}
-
-fn row(
-    peek: &Peek,
-    page: &Page,
-    message: &Message<'_>,
-    headers: Headers<'_>,
-    appended_us: u64,
-    value_bytes: usize,
-) -> Value {
-    let value = message.content.value;
-    let shown = &value[..value.len().min(if peek.omit_values { 0 } else { VALUE_MAX_BYTES })];
-    let mut row = Rendered { key: message.content.key, headers, value: shown }.json();
-    row.extend([
-        ("partition".to_owned(), json!(peek.partition)),
-        ("sequence".to_owned(), json!(message.sequence)),
-        ("appended_unix_us".to_owned(), json!(appended_us)),
-        ("value_bytes".to_owned(), json!(value_bytes)),
-        ("value_cut".to_owned(), json!(shown.len() < value_bytes)),
-        ("redriven".to_owned(), json!(page.redriven.binary_search(&message.sequence).is_ok())),
-    ]);
-    row.into()
 }

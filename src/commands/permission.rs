@@ -3,14 +3,10 @@
 
 use mortarmq_shards::model::{Denied, Grant, Principal};
 
-use super::grammar::{Command, Peek, SeekGroup};
+use super::grammar::{Command, ReadPage, SeekGroup};
 
-pub fn check(command: &Command, principal: &Principal) -> Result<(), Denied> {
-    let dlq = match command {
-        Command::DlqList(Peek { topic, .. }) => Some(format!("{topic}.dlq")),
-        _ => None,
-    };
-    let on_topic = |grant| match dlq.as_deref().or(command.topic()) {
+pub fn check(command: &Command, topic: Option<&str>, principal: &Principal) -> Result<(), Denied> {
+    let on_topic = |grant| match topic {
         Some(topic) => principal.check(grant, topic),
         None => principal.check_all(grant),
     };
@@ -27,22 +23,44 @@ pub fn check(command: &Command, principal: &Principal) -> Result<(), Denied> {
         | Command::TopicsRoutes { .. }
         | Command::GroupsList { .. }
         | Command::GroupsDescribe { .. }
-        | Command::GroupsRules { .. }
+        | Command::GroupsRules(_)
         | Command::ExplainGroup { .. }
         | Command::ExplainMessage { .. } => on_topic(Grant::See),
         // A redrive has to list its letters first. `peek.rs` then leaves out what was published.
-        Command::Peek(Peek { omit_values: true, .. })
-        | Command::DlqList(Peek { omit_values: true, .. })
+        Command::Peek(ReadPage { omit_values: true, .. })
+        | Command::DlqList(ReadPage { omit_values: true, .. })
         | Command::GroupsSeek(SeekGroup { dry_run: true, .. }) => or_admin(Grant::Consume),
         Command::Peek(_) | Command::DlqList(_) | Command::ScheduledList(_) => {
             on_topic(Grant::Consume)
         }
         Command::ScheduledCancel { .. } => or_admin(Grant::Publish),
+        Command::TopicsCreate { .. }
+        | Command::TopicsDelete { .. }
+        | Command::TopicsPurge { .. }
+        | Command::TopicsSalvage { .. }
+        | Command::TopicsConfigure(_)
+        | Command::GroupsCreate(_)
+        | Command::GroupsDelete(_)
+        | Command::GroupsPause(_)
+        | Command::GroupsResume(_)
+        | Command::GroupsConfigure(_)
+        | Command::GroupsSeek(_)
+        | Command::DlqRedrive { .. } => on_topic(Grant::Admin),
+        Command::LeaderTransfer { .. }
+        | Command::ClusterStatus {}
+        | Command::ClusterUpgrade {}
+        | Command::ClusterAdd { .. }
+        | Command::ClusterRemove { .. }
+        | Command::ClusterSetAddress { .. }
+        | Command::ClusterSafeToStop { .. }
+        | Command::ClusterConfigure(_)
+        | Command::ConnectionsList {} => principal.check_all(Grant::Admin),
         // A backup holds every message.
         Command::BackupBegin {}
         | Command::BackupImage { .. }
         | Command::BackupRead { .. }
-        | Command::BackupEnd { .. } => on_topic(Grant::Admin).and(on_topic(Grant::Consume)),
-        _ => on_topic(Grant::Admin),
+        | Command::BackupEnd { .. } => {
+            principal.check_all(Grant::Admin).and(principal.check_all(Grant::Consume))
+        }
     }
 }

@@ -21,6 +21,11 @@ impl Rejected {
         Self::Invalid { code, message: message.into() }
     }
 
+    /// A command that is unknown, or has a bad argument.
+    pub fn bad_request(message: impl Into<String>) -> Self {
+        Self::invalid(ErrorCode::INVALID_REQUEST, message)
+    }
+
     #[cfg(test)]
     pub fn code(&self) -> ErrorCode {
         match self {

@@ -1,13 +1,13 @@
 //! `groups seek` and `dlq redrive`: the commands that deliver messages again.
 
-use mortarmq::protocol::ErrorCode;
 use mortarmq_shards::catalog::{AdminAnswer, AdminRequest, Topic};
+use mortarmq_shards::model::names::DLQ_SUFFIX;
 use mortarmq_shards::model::{RequestError, Route};
 use mortarmq_shards::partition::deliver::{RulesChange, Seek};
 use mortarmq_shards::partition::query::{Query, QueryAnswer};
 use serde_json::json;
 
-use super::grammar::{Point, Redrive, SeekGroup};
+use super::grammar::{Point, SeekGroup};
 use super::query::{ask, mismatch, query, query_each};
 use super::rejected::{Outcome, Rejected};
 use super::replies;
@@ -59,7 +59,7 @@ async fn locate(port: &Port, route: &Route, numbers: &[u16], point: Point) -> Ou
             if sequence > last + 1 {
                 let message =
                     format!("the last sequence is {last}; to skip everything, seek to latest");
-                return Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, message));
+                return Err(Rejected::bad_request(message));
             }
             sequence
         }
@@ -68,7 +68,7 @@ async fn locate(port: &Port, route: &Route, numbers: &[u16], point: Point) -> Ou
                 "that time is in the future, as it is {now:.0} on the broker, and every unread \
                  message would be skipped; to do that, seek to latest"
             );
-            return Err(Rejected::invalid(ErrorCode::INVALID_REQUEST, message));
+            return Err(Rejected::bad_request(message));
         }
         Point::UnixUs(time_us) => {
             let answers = query_each(port, route, each(Query::Locate(time_us))).await?;
@@ -82,15 +82,11 @@ async fn locate(port: &Port, route: &Route, numbers: &[u16], point: Point) -> Ou
     Ok(vec![next; numbers.len()])
 }
 
-pub async fn redrive(port: &Port, redrive: Redrive) -> Outcome {
-    let dlq = port.topic(&format!("{}.dlq", redrive.topic)).await?.route;
-    let asked = redrive.sequences.len() as u64;
-    match query(port, &dlq, redrive.partition, Query::Redrive(redrive.sequences)).await? {
-        QueryAnswer::Redriven(redriven, already) => replies::reply(&json!({
-            "redriven": redriven,
-            "already": already,
-            "skipped": asked - redriven - already,
-        })),
-        _ => Err(mismatch()),
-    }
+pub async fn redrive(port: &Port, topic: &str, partition: u16, sequences: Vec<u64>) -> Outcome {
+    let dlq = port.topic(&format!("{topic}{DLQ_SUFFIX}")).await?.route;
+    let asked = sequences.len() as u64;
+    let answer = query(port, &dlq, partition, Query::Redrive(sequences)).await?;
+    let QueryAnswer::Redriven(redriven, already) = answer else { return Err(mismatch()) };
+    let skipped = asked - redriven - already;
+    replies::reply(&json!({ "redriven": redriven, "already": already, "skipped": skipped }))
 }

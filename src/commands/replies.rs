@@ -4,79 +4,38 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use mortarmq::protocol::{ErrorCode, MAX_FRAME_BYTES};
-
 use mortarmq_shards::cluster::Health;
-use mortarmq_shards::model::{RequestError, Route};
-use serde::Serialize;
-use serde_json::json;
+use mortarmq_shards::model::RequestError;
+use serde_json::{Value, json};
 
 use super::listing::View;
 use super::rejected::{Outcome, Rejected};
-use crate::config::{Addresses, host_of, is_unspecified};
+use crate::config::{Addresses, is_unspecified};
 use crate::observe::{ConnectionFacts, JsonObject, NodeFacts, states, stats};
 
 /// What an OK frame has room for, after its op, the request's op and the result's length.
 const REPLY_MAX_BYTES: usize = MAX_FRAME_BYTES - 6;
 
-#[derive(Serialize)]
-struct TopicRow<'a> {
-    name: &'a str,
-    partitions: usize,
-    state: &'static str,
-    created_epoch: u64,
-    topic_id: u16,
-}
-
-#[derive(Serialize)]
-struct GroupRow<'a> {
-    group: &'a str,
-    topic: &'a str,
-    lag: u64,
-    state: &'static str,
-    owner: Option<&'a str>,
-}
-
-#[derive(Serialize)]
-struct PartitionRow<'a> {
-    member: Option<u64>,
-    assignment_epoch: u32,
-    ownership_epoch: u64,
-    lag: u64,
-    topic: &'a str,
-    partition: u16,
-    in_flight: u64,
-    /// The group's.
-    owner: Option<&'a str>,
-}
-
-#[derive(Serialize)]
-struct ConnectionRow<'a> {
-    address: &'a str,
-    protocol: &'static str,
-    token: Option<&'a String>,
-    age_s: u64,
-    received_bytes: u64,
-    sent_bytes: u64,
-}
-
 pub fn connections(all: &[Arc<ConnectionFacts>]) -> Outcome {
-    let rows = all.iter().map(|facts| ConnectionRow {
-        address: &facts.address,
-        protocol: facts.protocol,
-        token: facts.token.get(),
-        age_s: facts.opened.elapsed().as_secs(),
-        received_bytes: facts.received_bytes.load(Relaxed),
-        sent_bytes: facts.sent_bytes.load(Relaxed),
+    let rows = all.iter().map(|facts| {
+        json!({
+            "address": facts.address,
+            "protocol": facts.protocol,
+            "token": facts.token.get(),
+            "age_s": facts.opened.elapsed().as_secs(),
+            "received_bytes": facts.received_bytes.load(Relaxed),
+            "sent_bytes": facts.sent_bytes.load(Relaxed),
+        })
     });
-    reply(&std::collections::BTreeMap::from([("connections", rows.collect::<Vec<_>>())]))
+    reply(&Value::from_iter([("connections", Value::from_iter(rows))]))
 }
 
 /// A node that takes peers also says where clients reach each member, so that they can outlive it.
 pub fn leader(health: &Health, addresses: &Addresses) -> Outcome {
     let mut answer = json!({
-    "leader_id": health.leader_id,
-    "leader_epoch": health.leader_epoch,
-    "quorum_state": health.tier.quorum_state(),
+        "leader_id": health.leader_id,
+        "leader_epoch": health.leader_epoch,
+        "quorum_state": health.tier.quorum_state(),
     });
     if health.spreads_leaders {
         answer["spread"] = json!(true);
@@ -84,8 +43,7 @@ pub fn leader(health: &Health, addresses: &Addresses) -> Outcome {
     let (members, cluster_id) = (addresses.get(), addresses.cluster_id());
     if cluster_id != 0 && members.nodes.values().any(|member| member.peer.is_some()) {
         let servers = members.nodes.values().map(|member| &*member.client);
-        answer["servers"] =
-            servers.filter(|server| !host_of(server).is_some_and(is_unspecified)).collect();
+        answer["servers"] = servers.filter(|server| !is_unspecified(server)).collect();
         answer["cluster_id"] = json!(format!("{cluster_id:016x}"));
     }
     reply(&answer)
@@ -100,41 +58,21 @@ pub fn status(node: &NodeFacts) -> Outcome {
     }))
 }
 
-pub fn created(route: &Route, existed: bool) -> Outcome {
-    reply(&json!({
-        "result": if existed { "existed" } else { "created" },
-        "topic_id": route.wire_id,
-        "partitions": route.shards.len(),
-    }))
-}
-
-pub fn group_created(existed: bool) -> Outcome {
-    reply(&json!({ "result": if existed { "existed" } else { "created" } }))
-}
-
-pub fn deleted() -> Outcome {
-    reply(&json!({ "result": "deleted" }))
-}
-
-pub fn purged(purged: u64, cancelled: u64) -> Outcome {
-    match cancelled {
-        0 => number("purged", purged),
-        _ => reply(&json!({ "purged": purged, "cancelled": cancelled })),
-    }
-}
-
-pub fn number(name: &str, value: u64) -> Outcome {
-    reply(&json!({ name: value }))
+/// The `result` of a command that creates something.
+pub fn creation(existed: bool) -> &'static str {
+    if existed { "existed" } else { "created" }
 }
 
 pub async fn topics(view: &View) -> Outcome {
     let declared = view.topics().filter(|topic| topic.stands_alone);
-    let rows = declared.map(|topic| TopicRow {
-        name: &topic.name,
-        partitions: topic.partitions.len(),
-        state: states::topic_state(topic),
-        created_epoch: topic.created_epoch,
-        topic_id: topic.wire_id,
+    let rows = declared.map(|topic| {
+        json!({
+            "name": topic.name,
+            "partitions": topic.partitions.len(),
+            "state": states::topic_state(topic),
+            "created_epoch": topic.created_epoch,
+            "topic_id": topic.wire_id,
+        })
     });
     table("topics", rows).await
 }
@@ -152,12 +90,14 @@ pub async fn topic(view: &View) -> Outcome {
 }
 
 pub async fn groups(view: &View) -> Outcome {
-    let rows = view.groups().map(|group| GroupRow {
-        group: &group.name,
-        topic: &group.topic,
-        lag: group.lag(),
-        state: states::group_state(group),
-        owner: group.owner.as_deref(),
+    let rows = view.groups().map(|group| {
+        json!({
+            "group": group.name,
+            "topic": group.topic,
+            "lag": group.lag(),
+            "state": states::group_state(group),
+            "owner": group.owner,
+        })
     });
     table("groups", rows).await
 }
@@ -171,15 +111,17 @@ pub async fn assignment(view: &View) -> Outcome {
             // A shared partition has a row for each member that holds some of it.
             let holders = partition.holders.iter().map(|&(member, count, _)| (Some(member), count));
             let idle = partition.holders.is_empty().then_some((partition.owner, 0));
-            holders.chain(idle).map(move |(member, in_flight)| PartitionRow {
-                member: member.map(|member| member.0),
-                assignment_epoch: group.assignment_epoch,
-                ownership_epoch: partition.ownership_epoch,
-                lag: partition.lag,
-                topic: &group.topic,
-                partition: partition.number,
-                in_flight,
-                owner: group.owner.as_deref(),
+            holders.chain(idle).map(move |(member, in_flight)| {
+                json!({
+                    "member": member.map(|member| member.0),
+                    "assignment_epoch": group.assignment_epoch,
+                    "ownership_epoch": partition.ownership_epoch,
+                    "lag": partition.lag,
+                    "topic": group.topic,
+                    "partition": partition.number,
+                    "in_flight": in_flight,
+                    "owner": group.owner,
+                })
             })
         })
     });
@@ -201,18 +143,12 @@ pub async fn top(view: &View, node: &NodeFacts) -> Outcome {
 }
 
 /// A reply that is one list.
-pub async fn table(name: &str, rows: impl Iterator<Item: Serialize>) -> Outcome {
+pub async fn table(name: &str, rows: impl Iterator<Item = Value>) -> Outcome {
     sized(JsonObject::up_to(REPLY_MAX_BYTES).list(name, rows).await.finish().into_vec().await)
 }
 
-pub fn reply(object: &impl Serialize) -> Outcome {
-    let json = serde_json::to_vec(object).map_err(|error| {
-        Rejected::invalid(
-            ErrorCode::INTERNAL,
-            format!("the reply is not JSON ({error}); report this as a bug"),
-        )
-    })?;
-    sized(json)
+pub fn reply(object: &Value) -> Outcome {
+    sized(serde_json::to_vec(object).expect("a value always encodes"))
 }
 
 fn sized(json: Vec<u8>) -> Outcome {

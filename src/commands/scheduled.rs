@@ -1,10 +1,9 @@
 //! `scheduled list` and `scheduled cancel`.
 
-use mortarmq::protocol::ErrorCode;
 use mortarmq_shards::partition::query::{Query, QueryAnswer, Scheduled};
 use serde_json::{Value, json};
 
-use super::message_json::field;
+use super::message_json::put;
 use super::query::{mismatch, query_each};
 use super::rejected::{Outcome, Rejected};
 use super::{grammar, replies};
@@ -19,14 +18,12 @@ async fn ask_each_shard(port: &Port, topic: &str, query: Query) -> Outcome<Vec<Q
     query_each(port, &route, firsts.map(|number| (number, query.clone()))).await
 }
 
-pub async fn list(port: &Port, request: grammar::Scheduled) -> Outcome {
-    let key = grammar::key(request.key.as_deref(), request.key_base64.as_deref())?;
-    let (after, limit) =
-        (request.after.unwrap_or_default(), request.limit.unwrap_or(LIMIT_MAX).clamp(1, LIMIT_MAX));
+pub async fn list(port: &Port, request: grammar::ListScheduled) -> Outcome {
+    let key = grammar::key(&request.key, &request.key_base64)?;
+    let limit = request.limit.unwrap_or(LIMIT_MAX).clamp(1, LIMIT_MAX);
+    let query = Query::Scheduled { key, after: request.after.unwrap_or_default(), limit };
     let mut all = Vec::new();
-    for answer in
-        ask_each_shard(port, &request.topic, Query::Scheduled { key, after, limit }).await?
-    {
+    for answer in ask_each_shard(port, &request.topic, query).await? {
         let QueryAnswer::Scheduled(messages) = answer else { return Err(mismatch()) };
         all.extend(messages);
     }
@@ -50,20 +47,19 @@ fn row(message: &Scheduled) -> Value {
         }
         _ => message.value.len(),
     };
-    for (name, value) in [field("key", &message.key), field("value", &message.value[..whole])] {
-        row[name] = value;
-    }
+    put(&mut row, "key", &message.key);
+    put(&mut row, "value", &message.value[..whole]);
     row
 }
 
 pub async fn cancel(port: &Port, topic: &str, key: Option<Vec<u8>>) -> Outcome {
     let message = "name the key of the messages to cancel; `topics purge` removes all";
     let key = key.filter(|key| !key.is_empty());
-    let key = key.ok_or_else(|| Rejected::invalid(ErrorCode::INVALID_REQUEST, message))?;
+    let key = key.ok_or_else(|| Rejected::bad_request(message))?;
     let mut cancelled = 0;
     for answer in ask_each_shard(port, topic, Query::Cancel(key)).await? {
         let QueryAnswer::Cancelled(count) = answer else { return Err(mismatch()) };
         cancelled += count;
     }
-    replies::number("cancelled", cancelled)
+    replies::reply(&json!({ "cancelled": cancelled }))
 }

@@ -1,6 +1,6 @@
 //! Turns one TOML value into one typed setting. An error says what was expected.
 
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
@@ -108,15 +108,14 @@ pub fn advertised(value: &Value) -> Parsed<String> {
 }
 
 pub fn reachable(text: &str) -> Parsed<String> {
-    let is_host = |host: &str| !host.contains(['*', ' ', ',']) && !is_unspecified(host);
-    match host_of(text.trim()) {
-        Some(host) if is_host(host) && text.len() <= 300 && !text.contains(char::is_control) => {
-            Ok(text.trim().to_owned())
-        }
-        _ => {
-            Err("expected a host and port that others can reach, such as \"mq1.example.com:9092\""
-                .to_owned())
-        }
+    let address = text.trim();
+    let has_host = host_of(address).is_some_and(|host| !host.contains(['*', ' ', ',']));
+    let is_plain = text.len() <= 300 && !text.contains(char::is_control);
+    let expected =
+        "expected a host and port that others can reach, such as \"mq1.example.com:9092\"";
+    match has_host && is_plain && !is_unspecified(address) {
+        true => Ok(address.to_owned()),
+        false => Err(expected.to_owned()),
     }
 }
 
@@ -127,10 +126,11 @@ pub fn host_of(address: &str) -> Option<&str> {
         .then_some(host)
 }
 
-/// Whether it is `0.0.0.0` or `[::]`, which can be listened on, but not connected to from
-/// elsewhere.
-pub fn is_unspecified(host: &str) -> bool {
-    host.trim_matches(['[', ']']).parse().is_ok_and(|ip: std::net::IpAddr| ip.is_unspecified())
+/// Whether a `HOST:PORT` names `0.0.0.0` or `[::]`, which can be listened on, but not connected to
+/// from elsewhere.
+pub fn is_unspecified(address: &str) -> bool {
+    let host = host_of(address).unwrap_or_default().trim_matches(['[', ']']);
+    host.parse().is_ok_and(|ip: IpAddr| ip.is_unspecified())
 }
 
 pub fn list<T>(value: &Value, item: impl Fn(&Value) -> Parsed<T>) -> Parsed<Vec<T>> {

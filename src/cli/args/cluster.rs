@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use clap::Subcommand;
 
-use crate::cli::units;
-use crate::config::reachable;
+use crate::commands::flags::ConfigureCluster;
+use crate::config::{parse_duration, reachable};
 
 #[derive(Subcommand)]
-pub enum Cluster {
+pub enum ClusterVerb {
     /// Show each member, the format in force, and how many members may fail
     Status,
     /// Print the format in force; nodes raise their data to a new one by themselves
@@ -48,24 +48,11 @@ pub enum Cluster {
     },
     /// Show or change how shards and leaders are laid out over the members
     #[command(after_help = "Example: mortarmq cluster configure --replicas 3 --shards 36")]
-    Configure {
-        /// How many members hold each shard; fewer than all spreads the leaders too
-        #[arg(long, value_parser = ["all", "3", "5"], ignore_case = true)]
-        replicas: Option<String>,
-        /// Whether one member leads every shard, or each leads its share
-        #[arg(long, value_parser = ["single", "spread"], ignore_case = true)]
-        leaders: Option<String>,
-        /// Raise the number of shards, up to 256; only new topics use the new ones
-        #[arg(long, value_name = "N")]
-        shards: Option<u64>,
-        /// The most that all moves together copy in a second, or `none`
-        #[arg(long, value_name = "SIZE", value_parser = units::move_rate)]
-        move_rate: Option<units::Setting>,
-    },
+    Configure(ConfigureCluster),
     /// Wait until every member is up and in sync, and every replica and leader is in its place
     Wait {
         /// Give up after this long, with exit 4
-        #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+        #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
         timeout: Option<Duration>,
     },
     /// Exit 0 if writes would go on without a member, and 4 if not
@@ -76,7 +63,7 @@ pub enum Cluster {
 }
 
 #[derive(Subcommand)]
-pub enum Backup {
+pub enum BackupVerb {
     /// Copy a running node or cluster; into an earlier backup, only what is new
     #[command(after_help = "Example: mortarmq backup create /backups/mq")]
     Create {

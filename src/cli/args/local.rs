@@ -1,11 +1,10 @@
 //! The arguments of the commands that work on this host's files.
 
-use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 
-use crate::cli::units;
+use crate::auth::TokenEntry;
 
 #[derive(Args)]
 pub struct ConfigArgs {
@@ -18,7 +17,7 @@ pub struct ConfigArgs {
 }
 
 #[derive(Subcommand)]
-pub enum Inspect {
+pub enum InspectVerb {
     /// Read and check every retained message; exit 1 on damage
     Verify {
         /// The directory of a node that is stopped
@@ -35,14 +34,20 @@ pub enum Inspect {
 }
 
 #[derive(Subcommand)]
-pub enum Tokens {
+pub enum TokensVerb {
     /// Print an entry for tokens_file, and the token itself on standard error
     #[command(
         after_help = "Example: mortarmq tokens new billing --consume orders >> tokens.toml\n\nA \
                       grant names one topic, with its dead-letter topic, or one group. It is a \
                       prefix if it ends in *, ., - or _, and '' covers every name."
     )]
-    New(NewToken),
+    New {
+        #[command(flatten)]
+        entry: TokenEntry,
+        /// Also make a key pair for AWS SDKs. Its secret is kept in tokens_file as it is
+        #[arg(long)]
+        sqs: bool,
+    },
     /// List the tokens of a file, with their grants and quotas
     List(TokensSource),
     /// Remove every token of a name from a file; a node follows when it is reloaded
@@ -52,33 +57,6 @@ pub enum Tokens {
         #[command(flatten)]
         source: TokensSource,
     },
-}
-
-#[derive(Args)]
-pub struct NewToken {
-    /// Its name in tokens_file. Tokens with one name own the same groups
-    pub name: String,
-    /// May publish to this topic; may be repeated
-    #[arg(long, value_name = "TOPIC")]
-    pub publish: Vec<String>,
-    /// May consume it, and read its messages
-    #[arg(long, value_name = "TOPIC")]
-    pub consume: Vec<String>,
-    /// May create, change and delete it and its groups
-    #[arg(long, value_name = "TOPIC")]
-    pub admin: Vec<String>,
-    /// May use this group, though another token owns it
-    #[arg(long, value_name = "GROUP")]
-    pub group: Vec<String>,
-    /// Slow its publishes to this much a second, on each node
-    #[arg(long, value_name = "SIZE", value_parser = units::rate)]
-    pub publish_rate: Option<u64>,
-    /// Refuse its connections beyond this many, on each node
-    #[arg(long, value_name = "N")]
-    pub max_connections: Option<NonZeroU32>,
-    /// Also make a key pair for AWS SDKs. Its secret is kept in tokens_file as it is
-    #[arg(long)]
-    pub sqs: bool,
 }
 
 #[derive(Args)]

@@ -2,10 +2,9 @@
 
 use clap::{Args, Subcommand};
 
-use super::messages::From;
-use super::settings::TopicSettings;
-use crate::cli::times::{self, Point};
-use crate::cli::units::{self, Setting};
+use crate::cli::times;
+use crate::commands::flags::{ConfigureGroup, ConfigureTopic, CreateGroup, GroupRef};
+use crate::commands::grammar::Point;
 
 #[derive(Args)]
 pub struct Confirm {
@@ -15,7 +14,7 @@ pub struct Confirm {
 }
 
 #[derive(Subcommand)]
-pub enum Topics {
+pub enum TopicsVerb {
     /// Create a topic and its dead-letter topic
     Create {
         /// The topic
@@ -42,18 +41,7 @@ pub enum Topics {
         confirm: Confirm,
     },
     /// Set a topic's own limits; `none` removes one
-    Configure {
-        /// The topic
-        name: String,
-        #[command(flatten)]
-        settings: TopicSettings,
-        /// Keep only the last message of each key; `--compact=false` ends that
-        #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
-        compact: Option<bool>,
-        /// What gives a key its partition; by default, the first keys decide. Stored messages stay where they are
-        #[arg(long, value_parser = ["fnv1a32", "murmur2", "crc32", "sarama"], ignore_case = true)]
-        key_hash: Option<String>,
-    },
+    Configure(ConfigureTopic),
     /// Give up the messages that are known to be damaged, so that consumers go on
     Salvage {
         /// The topic
@@ -68,31 +56,10 @@ pub enum Topics {
     List,
 }
 
-#[derive(Args)]
-pub struct GroupRef {
-    /// The consumer group
-    pub group: String,
-    /// The topic
-    #[arg(long)]
-    pub topic: String,
-}
-
 #[derive(Subcommand)]
-pub enum Groups {
+pub enum GroupsVerb {
     /// Create a group, so that it can be configured before its first consumer comes
-    Create {
-        #[command(flatten)]
-        group: GroupRef,
-        /// Where it starts
-        #[arg(long, default_value = "earliest", ignore_case = true)]
-        from: From,
-        /// The name of the token that it belongs to; by default, the first that consumes in it
-        #[arg(long, value_name = "NAME")]
-        owner: Option<String>,
-        /// Make it a group for Kafka's clients
-        #[arg(long, conflicts_with = "from")]
-        kafka: bool,
-    },
+    Create(CreateGroup),
     /// List the groups
     List {
         /// Only this topic
@@ -133,35 +100,11 @@ pub enum Groups {
         dry_run: bool,
     },
     /// Set a group's own rules; `default` goes back to the node's
-    Configure {
-        #[command(flatten)]
-        group: GroupRef,
-        /// How long a delivery may stay unsettled
-        #[arg(long, value_name = "DURATION", value_parser = units::duration_setting)]
-        lease: Option<Setting>,
-        /// The attempt whose failure dead-letters a message
-        #[arg(long, alias = "attempts", value_name = "N", value_parser = units::number_setting)]
-        max_attempts: Option<Setting>,
-        /// The wait before the first retry; it doubles, by default up to 30s
-        #[arg(long, value_name = "DURATION", value_parser = units::duration_setting)]
-        backoff: Option<Setting>,
-        /// Keep each key in order through retries; `--ordered false` ends that
-        #[arg(long, num_args = 0..=1, default_missing_value = "true", value_name = "BOOL")]
-        ordered: Option<bool>,
-        /// Let any member take the next message of any partition; `--shared=false` ends that
-        #[arg(long, num_args = 0..=1, default_missing_value = "true", value_name = "BOOL")]
-        shared: Option<bool>,
-        /// The longest that the wait before a retry grows to
-        #[arg(long, value_name = "DURATION", value_parser = units::duration_setting)]
-        max_backoff: Option<Setting>,
-        /// Hand it to the token of this name; with '', to the next that consumes in it
-        #[arg(long, value_name = "NAME")]
-        owner: Option<String>,
-    },
+    Configure(ConfigureGroup),
 }
 
 #[derive(Subcommand)]
-pub enum Leader {
+pub enum LeaderVerb {
     /// Show the leader and the health tier
     Get,
     /// Hand the leadership to a follower that is in sync
@@ -172,13 +115,13 @@ pub enum Leader {
 }
 
 #[derive(Subcommand)]
-pub enum Broker {
+pub enum BrokerVerb {
     /// Show the node's id, uptime, connections and version
     Status,
 }
 
 #[derive(Subcommand)]
-pub enum Connections {
+pub enum ConnectionsVerb {
     /// List them, with their tokens and traffic
     List,
 }

@@ -5,13 +5,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use clap::{Args, Subcommand, ValueEnum};
+use clap::{Args, Subcommand};
 
-use crate::cli::times::{self, Point};
-use crate::cli::units;
+use crate::cli::{times, units};
+use crate::commands::flags::GroupStart;
+use crate::commands::grammar::Point;
+use crate::config::parse_duration;
 
 #[derive(Args)]
-pub struct Publish {
+pub struct PubArgs {
     /// The topic
     pub topic: String,
     /// The one message's value
@@ -30,7 +32,7 @@ pub struct Publish {
     #[arg(long, value_name = "S", value_parser = units::separator)]
     pub key_separator: Option<String>,
     /// Schedule the messages: they join the topic only after this long
-    #[arg(long, value_name = "DURATION", value_parser = units::duration, conflicts_with = "at")]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, conflicts_with = "at")]
     pub delay: Option<Duration>,
     /// Schedule them for a time, such as 2026-01-31T09:00Z
     #[arg(long, value_name = "TIME", value_parser = times::moment)]
@@ -49,14 +51,8 @@ pub struct Publish {
     pub skip_empty: bool,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub enum From {
-    Earliest,
-    Latest,
-}
-
 #[derive(Args)]
-pub struct Subscribe {
+pub struct SubArgs {
     /// The topic
     pub topic: String,
     /// The consumer group
@@ -67,9 +63,9 @@ pub struct Subscribe {
     pub count: Option<u64>,
     /// Where the group starts, if it is new
     #[arg(long, default_value = "earliest", ignore_case = true)]
-    pub from: From,
+    pub from: GroupStart,
     /// Stop once no message has come for this long
-    #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub idle_exit: Option<Duration>,
     /// Run this under `sh -c` for each message, with the value on standard input and the rest in
     /// MQ_* variables. Exit 0 acknowledges the message, and any other exit fails it
@@ -86,7 +82,7 @@ pub struct Subscribe {
 
 /// Which stored messages to look at.
 #[derive(Args, Default)]
-pub struct Selection {
+pub struct MessageFilter {
     /// Only this partition
     #[arg(long)]
     pub partition: Option<u16>,
@@ -103,11 +99,11 @@ pub struct Selection {
 }
 
 #[derive(Args)]
-pub struct Peek {
+pub struct PeekArgs {
     /// The topic
     pub topic: String,
     #[command(flatten)]
-    pub selection: Selection,
+    pub filter: MessageFilter,
     /// Only the message at this sequence
     #[arg(long, conflicts_with_all = ["from", "follow"])]
     pub sequence: Option<u64>,
@@ -120,7 +116,7 @@ pub struct Peek {
 }
 
 #[derive(Args)]
-pub struct Explain {
+pub struct ExplainArgs {
     /// The topic
     pub topic: String,
     /// The message at this sequence, in each partition or in --partition
@@ -138,7 +134,7 @@ pub struct Explain {
 }
 
 #[derive(Args)]
-pub struct Letters {
+pub struct LetterFilter {
     /// The topic, not its dead-letter topic
     pub topic: String,
     /// Only what this group failed
@@ -148,20 +144,20 @@ pub struct Letters {
     #[arg(long, value_parser = ["nack", "terminal", "poison", "lease", "disconnect"])]
     pub reason: Option<String>,
     #[command(flatten)]
-    pub selection: Selection,
+    pub filter: MessageFilter,
 }
 
 #[derive(Subcommand)]
-pub enum Dlq {
+pub enum DlqVerb {
     /// List dead letters
-    List(Letters),
+    List(LetterFilter),
     /// Send dead letters again, each only to the group that failed it
     #[command(
         after_help = "Example: mortarmq dlq redrive orders --group billing --since 1h --rate 200"
     )]
     Redrive {
         #[command(flatten)]
-        letters: Letters,
+        letters: LetterFilter,
         /// The most messages a second
         #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
         rate: Option<u32>,
@@ -172,7 +168,7 @@ pub enum Dlq {
 }
 
 #[derive(Subcommand)]
-pub enum Scheduled {
+pub enum ScheduledVerb {
     /// List the messages that are not due yet, the next first
     List {
         /// The topic

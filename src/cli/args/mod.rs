@@ -4,20 +4,20 @@ mod cluster;
 mod local;
 mod manage;
 mod messages;
-mod settings;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
-pub use self::cluster::{Backup, Cluster};
-pub use self::local::{ConfigArgs, Inspect, NewToken, Tokens, TokensSource};
-pub use self::manage::{Broker, Confirm, Connections, GroupRef, Groups, Leader, Topics};
+pub use self::cluster::{BackupVerb, ClusterVerb};
+pub use self::local::{ConfigArgs, InspectVerb, TokensSource, TokensVerb};
+pub use self::manage::{BrokerVerb, Confirm, ConnectionsVerb, GroupsVerb, LeaderVerb, TopicsVerb};
 pub use self::messages::{
-    Dlq, Explain, From, Letters, Peek, Publish, Scheduled, Selection, Subscribe,
+    DlqVerb, ExplainArgs, LetterFilter, MessageFilter, PeekArgs, PubArgs, ScheduledVerb, SubArgs,
 };
 use super::units;
+use crate::config::parse_duration;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -36,7 +36,7 @@ pub struct Cli {
     #[command(flatten)]
     pub global: Global,
     #[command(subcommand)]
-    pub command: Command,
+    pub verb: Verb,
 }
 
 #[derive(Args)]
@@ -58,7 +58,7 @@ pub struct Global {
     pub tls_ca: Option<PathBuf>,
     /// How long to retry through a restart, a failover or a full disk
     #[arg(long, global = true)]
-    #[arg(value_name = "DURATION", default_value = "10s", value_parser = units::duration)]
+    #[arg(value_name = "DURATION", default_value = "10s", value_parser = parse_duration)]
     pub retry_for: Duration,
     /// Print JSON
     #[arg(long, global = true)]
@@ -66,7 +66,7 @@ pub struct Global {
 }
 
 #[derive(Subcommand)]
-pub enum Command {
+pub enum Verb {
     /// Run a broker
     #[command(after_help = "Example: mortarmq serve --config /etc/mortarmq/mortarmq.toml --set \
                       log_level=debug")]
@@ -84,13 +84,13 @@ pub enum Command {
     Doctor(ConfigArgs),
     /// Check or list what a stopped node has stored
     #[command(subcommand)]
-    Inspect(Inspect),
+    Inspect(InspectVerb),
     /// Make, check and restore backups
     #[command(subcommand)]
-    Backup(Backup),
+    Backup(BackupVerb),
     /// Make, list and revoke client tokens
     #[command(subcommand)]
-    Tokens(Tokens),
+    Tokens(TokensVerb),
     /// Print a shell's completions
     Completions {
         /// The shell
@@ -110,50 +110,50 @@ pub enum Remote {
         name = "pub",
         after_help = "Example: mortarmq pub orders --key-separator : < orders.txt"
     )]
-    Publish(Publish),
+    Publish(PubArgs),
     /// Print a group's messages, one value a line, and acknowledge them
     #[command(
         name = "sub",
         after_help = "Example: mortarmq sub orders --group billing --count 10 --json"
     )]
-    Subscribe(Subscribe),
+    Subscribe(SubArgs),
     /// Create, change and list topics
     #[command(subcommand)]
-    Topics(Topics),
+    Topics(TopicsVerb),
     /// Inspect and manage consumer groups
     #[command(subcommand)]
-    Groups(Groups),
+    Groups(GroupsVerb),
     /// Print stored messages, with no group and no effect
     #[command(after_help = "Example: mortarmq peek orders --key order-17 --since 10m")]
-    Peek(Peek),
+    Peek(PeekArgs),
     /// Say what became of a message, or what holds a group back
     #[command(
         after_help = "Examples:\n  mortarmq explain orders --key order-17\n  mortarmq explain \
                       orders --group billing"
     )]
-    Explain(Explain),
+    Explain(ExplainArgs),
     /// List and redrive dead letters
     #[command(subcommand)]
-    Dlq(Dlq),
+    Dlq(DlqVerb),
     /// List or cancel messages that are not due yet
     #[command(subcommand)]
-    Scheduled(Scheduled),
+    Scheduled(ScheduledVerb),
     /// Show or move the leadership
     #[command(subcommand)]
-    Leader(Leader),
+    Leader(LeaderVerb),
     /// Show and change the members
     #[command(subcommand)]
-    Cluster(Cluster),
+    Cluster(ClusterVerb),
     /// Ask one node about itself
     #[command(subcommand)]
-    Broker(Broker),
+    Broker(BrokerVerb),
     /// Show one node's clients
     #[command(subcommand)]
-    Connections(Connections),
+    Connections(ConnectionsVerb),
     /// Watch rates, lag and load; `q` quits
     Top {
         /// The time between two screens
-        #[arg(long, default_value = "1s", value_parser = units::duration)]
+        #[arg(long, default_value = "1s", value_parser = parse_duration)]
         interval: Duration,
         /// Stop after this many screens
         #[arg(long)]

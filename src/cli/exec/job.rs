@@ -19,7 +19,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, ChildStderr, Command};
 use tokio::sync::Mutex;
 
-use crate::cli::args::Subscribe;
+use crate::cli::args::SubArgs;
 use crate::cli::failure::{Failure, Outcome};
 use crate::cli::output::tell;
 use crate::cli::pipe::{drained, is_reader_gone};
@@ -34,9 +34,9 @@ pub enum Subject {
     Key(u16, Vec<u8>),
 }
 
-pub struct Job<'a> {
+pub struct CommandRunner<'a> {
     pub command: &'a OsStr,
-    pub args: &'a Subscribe,
+    pub args: &'a SubArgs,
     /// How often to renew the lease.
     pub renewal: Duration,
     /// Whether the group promises one job of a key at a time.
@@ -46,9 +46,9 @@ pub struct Job<'a> {
 }
 
 /// A command that is killed, with all that it started, if it is dropped before it ends.
-struct Running(Child);
+struct KillOnDrop(Child);
 
-impl Drop for Running {
+impl Drop for KillOnDrop {
     fn drop(&mut self) {
         if let Some(id) = self.0.id() {
             _ = killpg(Pid::from_raw(id as i32), Signal::SIGKILL);
@@ -56,7 +56,7 @@ impl Drop for Running {
     }
 }
 
-impl Job<'_> {
+impl CommandRunner<'_> {
     /// The message is given back, and costs no attempt, if the command cannot be started, if it
     /// fails once nobody reads its output, or if the reader ends and leaves output in the pipe.
     pub async fn run(&self, delivery: Delivery) -> Outcome {
@@ -86,10 +86,10 @@ impl Job<'_> {
                 "partition {partition}, sequence {sequence} failed attempt {attempt} ({status})"
             ));
             let complaint = String::from_utf8_lossy(&complaint);
-            let end = &complaint
-                [complaint.ceil_char_boundary(complaint.len().saturating_sub(MAX_DETAIL_BYTES))..];
+            let excess = complaint.len().saturating_sub(MAX_DETAIL_BYTES);
+            let end = complaint[complaint.ceil_char_boundary(excess)..].trim();
             let status = status.to_string();
-            delivery.detail(if end.trim().is_empty() { &status } else { end.trim() }).nack();
+            delivery.detail(if end.is_empty() { &status } else { end }).nack();
         }
         Ok(())
     }
@@ -110,15 +110,11 @@ impl Job<'_> {
     async fn execute(&self, delivery: &Delivery) -> io::Result<(ExitStatus, Vec<u8>)> {
         let _turn = self.turn(delivery).lock_owned().await;
         let mut shell = Command::new("sh");
+        shell.arg("-c").arg(self.command).stdin(Stdio::piped()).stderr(Stdio::piped());
         // In a group of its own, so that Ctrl-C reaches the worker alone.
-        shell
-            .arg("-c")
-            .arg(self.command)
-            .process_group(0)
-            .stdin(Stdio::piped())
-            .stderr(Stdio::piped());
+        shell.process_group(0);
         self.describe(delivery, &mut shell);
-        let mut running = Running(shell.spawn()?);
+        let mut running = KillOnDrop(shell.spawn()?);
         let mut input = running.0.stdin.take().expect("it is piped");
         let feed = async move {
             // A command need not read its input.
@@ -140,9 +136,7 @@ impl Job<'_> {
     fn describe(&self, delivery: &Delivery, shell: &mut Command) {
         // Those of a worker that started this one describe another message.
         for (name, _) in std::env::vars_os() {
-            if [&b"MQ_KEY"[..], b"MQ_HEADER_"]
-                .iter()
-                .any(|prefix| name.as_bytes().starts_with(prefix))
+            if name.as_bytes().starts_with(b"MQ_KEY") || name.as_bytes().starts_with(b"MQ_HEADER_")
             {
                 shell.env_remove(name);
             }

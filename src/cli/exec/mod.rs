@@ -8,10 +8,10 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use mortarmq::client::{Client, Consumer};
-use serde_json::json;
 
-use self::job::Job;
-use super::args::Subscribe;
+use self::job::CommandRunner;
+use super::admin::{ask_once, rules_of};
+use super::args::SubArgs;
 use super::failure::{Failure, Outcome};
 use super::output::tell;
 use super::pipe::reader_gone;
@@ -25,19 +25,13 @@ pub async fn work(
     client: &Client,
     consumer: &mut Consumer,
     command: &OsStr,
-    args: &Subscribe,
+    args: &SubArgs,
 ) -> Outcome {
-    let rules = json!({ "command": "groups rules", "topic": args.topic, "group": args.group });
-    let rules = client.admin(&rules).await.unwrap_or_default();
+    let rules = ask_once(client, rules_of(&args.topic, &args.group)).await.unwrap_or_default();
     let (lease_ms, is_ordered) = (rules["lease_ms"].as_u64(), rules["ordered"] == true);
-    let renewal = lease_ms.map_or(RENEWAL_MAX, |ms| Duration::from_millis(ms.div_ceil(3)));
-    let job = Job {
-        command,
-        args,
-        renewal: renewal.min(RENEWAL_MAX),
-        is_ordered,
-        turns: Default::default(),
-    };
+    let third = lease_ms.map(|lease_ms| Duration::from_millis(lease_ms.div_ceil(3)));
+    let renewal = third.unwrap_or(RENEWAL_MAX).min(RENEWAL_MAX);
+    let runner = CommandRunner { command, args, renewal, is_ordered, turns: Default::default() };
 
     let (mut signals, mut running) = (StopSignals::catch()?, FuturesUnordered::new());
     let (mut left, mut outcome, mut is_signalled) = (args.count.unwrap_or(u64::MAX), Ok(()), false);
@@ -69,7 +63,7 @@ pub async fn work(
                 Ok(Some(given_back)) if is_winding_down => drop(given_back),
                 Ok(Some(delivery)) => {
                     left -= 1;
-                    running.push(job.run(delivery));
+                    running.push(runner.run(delivery));
                 }
                 Ok(None) => left = 0,
                 Err(error) => (left, outcome) = (0, Err(error.into())),

@@ -11,10 +11,10 @@ use std::time::Duration;
 use mortarmq::client::Client;
 use serde_json::Value;
 
-use self::sections::{SECTIONS, SUMMARY};
+use self::sections::{PIPED_SECTIONS, SECTIONS, SUMMARY};
 use self::watch::Watch;
+use super::admin::items;
 use super::failure::Outcome;
-use super::json::items;
 use super::output::{Style, Table};
 
 pub async fn run(client: &Client, interval: Duration, count: Option<u64>, style: Style) -> Outcome {
@@ -29,16 +29,16 @@ pub async fn run(client: &Client, interval: Duration, count: Option<u64>, style:
     Ok(())
 }
 
-fn print(now: &Value, style: Style) -> io::Result<()> {
-    let mut out = io::stdout().lock();
-    if style == Style::Json {
-        return writeln!(out, "{now}");
-    }
-    Table::new(style, SUMMARY).write(&mut out, std::slice::from_ref(now))?;
-    let later = sections::LATER_SECTIONS.iter().filter(|_| style == Style::Aligned);
-    for section in SECTIONS.iter().chain(later) {
-        writeln!(out)?;
-        Table::new(style, section.columns).write(&mut out, items(&now[section.list]))?;
+fn print(now: &Value, style: Style) -> Outcome {
+    style.print_row(now, SUMMARY)?;
+    let sections = match style {
+        Style::Json => &[][..],
+        Style::Tsv => &SECTIONS[..PIPED_SECTIONS],
+        Style::Aligned => &SECTIONS[..],
+    };
+    for section in sections {
+        writeln!(io::stdout())?;
+        Table::new(style, section.columns).print(items(&now[section.list]))?;
     }
     Ok(())
 }

@@ -5,8 +5,8 @@ use std::cmp::Reverse;
 use crossterm::event::KeyCode;
 use serde_json::Value;
 
-use super::sections::{LATER_SECTIONS, SECTIONS, SUMMARY, Section};
-use crate::cli::json::{items, number};
+use super::sections::{SECTIONS, SUMMARY, Section};
+use crate::cli::admin::{items, number};
 use crate::cli::output::{Style, Table, printable};
 
 const KEYS: &str = "q quit   tab next table   up/down scroll   left/right sort   r reverse";
@@ -18,7 +18,7 @@ pub struct Screen {
     answer: Value,
     /// Why the last request failed, if it did. The figures are then those from before.
     failure: Option<String>,
-    panes: [Pane; 5],
+    panes: [Pane; SECTIONS.len()],
     focus: usize,
 }
 
@@ -32,17 +32,13 @@ struct Pane {
     room: usize,
 }
 
-fn section(at: usize) -> &'static Section {
-    SECTIONS.get(at).unwrap_or_else(|| &LATER_SECTIONS[at - SECTIONS.len()])
-}
-
 impl Screen {
     pub fn show(&mut self, answer: Result<Value, String>) {
         self.failure = answer.map(|answer| self.answer = answer).err();
     }
 
     pub fn press(&mut self, key: KeyCode) {
-        let (panes, section) = (self.panes.len(), section(self.focus));
+        let (panes, section) = (self.panes.len(), &SECTIONS[self.focus]);
         let (pane, columns) = (&mut self.panes[self.focus], section.columns.len());
         let column = pane.column(section);
         match key {
@@ -65,14 +61,13 @@ impl Screen {
     pub fn lines(&mut self, height: usize) -> Vec<String> {
         let mut lines = vec![printable(self.failure.as_deref().unwrap_or(KEYS).as_bytes())];
         lines.extend(table(SUMMARY, std::slice::from_ref(&self.answer)));
-        let counts: [usize; 5] =
-            std::array::from_fn(|at| items(&self.answer[section(at).list]).len());
+        let counts = SECTIONS.map(|section| items(&self.answer[section.list]).len());
         let shown = |at: &usize| counts[*at] > 0 || *at == self.focus;
         let shown: Vec<_> = (0..counts.len()).filter(shown).collect();
         let rooms = share(counts, height.saturating_sub(lines.len() + TABLE_LINES * shown.len()));
         for at in shown {
-            let rows = items(&self.answer[section(at).list]);
-            lines.extend(self.panes[at].lines(section(at), rows, rooms[at], at == self.focus));
+            let rows = items(&self.answer[SECTIONS[at].list]);
+            lines.extend(self.panes[at].lines(&SECTIONS[at], rows, rooms[at], at == self.focus));
         }
         lines.truncate(height);
         lines
@@ -112,9 +107,7 @@ impl Pane {
 }
 
 fn table(columns: &[&str], rows: &[Value]) -> Vec<String> {
-    let mut text = Vec::new();
-    Table::new(Style::Aligned, columns).write(&mut text, rows).expect("a vector takes every write");
-    String::from_utf8_lossy(&text).lines().map(str::to_owned).collect()
+    Table::new(Style::Aligned, columns).lines(rows)
 }
 
 /// Shares the screen's lines among the lists, as evenly as their lengths allow.
@@ -135,6 +128,15 @@ mod tests {
     fn a_screen_fits_its_terminal() {
         assert_eq!(share([30, 30, 2, 0], 12), [5, 5, 2, 0]);
         assert_eq!(share([30, 0, 2, 2], usize::MAX), [30, 0, 2, 2]);
+    }
+
+    #[test]
+    fn every_table_that_has_rows_is_shown() {
+        for Section { list, .. } in SECTIONS {
+            let mut screen = Screen::default();
+            screen.show(Ok(json!({ list: [{}] })));
+            assert!(screen.lines(40).iter().any(|line| line.contains(&format!("{list}: 1-1"))));
+        }
     }
 
     #[test]

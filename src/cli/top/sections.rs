@@ -1,11 +1,13 @@
 //! The tables of `top`, and the figures that it works out for them.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
+use mortarmq_shards::model::names::DLQ_SUFFIX;
 use serde_json::{Value, json};
 
-use crate::cli::json::{items, number};
+use crate::cli::admin::{items, number};
 
 pub const SUMMARY: &[&str] = &["node_id", "state", "reason", "leader_epoch", "connections"];
 
@@ -22,7 +24,10 @@ pub struct Section {
     pub columns: &'static [&'static str],
 }
 
-pub const SECTIONS: [Section; 3] = [
+/// A pipe keeps the tables that it was released with, which are the first so many.
+pub const PIPED_SECTIONS: usize = 3;
+
+pub const SECTIONS: [Section; 6] = [
     Section {
         list: "topics",
         names: &["name"],
@@ -52,10 +57,6 @@ pub const SECTIONS: [Section; 3] = [
             "disk_bytes",
         ],
     },
-];
-
-/// A pipe keeps the tables that it was released with, so only a terminal shows these.
-pub const LATER_SECTIONS: [Section; 3] = [
     Section {
         list: "members",
         names: &["member_id"],
@@ -124,13 +125,14 @@ pub fn add_rates(now: &mut Value, before: &Value, elapsed: Duration) {
     for Section { list, names, counters, order, .. } in SECTIONS {
         let name =
             |row: &Value| names.iter().map(|field| row[field].to_string()).collect::<Vec<_>>();
-        let earlier: std::collections::HashMap<_, _> =
+        let earlier: HashMap<_, _> =
             items(&before[list]).iter().map(|row| (name(row), row)).collect();
         let Some(rows) = now[list].as_array_mut() else { continue };
         for row in rows.iter_mut() {
+            let old = earlier.get(&name(row));
             for counter in counters {
                 let rise = number(&row[counter])
-                    .saturating_sub(earlier.get(&name(row)).map_or(0, |old| number(&old[counter])));
+                    .saturating_sub(old.map_or(0, |old| number(&old[counter])));
                 row[format!("{counter}/s")] =
                     json!((rise as f64 / elapsed.as_secs_f64()).round() as u64);
             }
@@ -138,11 +140,9 @@ pub fn add_rates(now: &mut Value, before: &Value, elapsed: Duration) {
                 row["sync_p99_us"] = p99;
             }
         }
-        rows.retain(|row| {
-            list != "topics"
-                || row["produced"] != 0
-                || !row["name"].as_str().is_some_and(|name| name.ends_with(".dlq"))
-        });
-        rows.sort_by_key(|row| std::cmp::Reverse(number(&row[order])));
+        let is_dlq =
+            |row: &Value| row["name"].as_str().is_some_and(|name| name.ends_with(DLQ_SUFFIX));
+        rows.retain(|row| list != "topics" || row["produced"] != 0 || !is_dlq(row));
+        rows.sort_by_key(|row| Reverse(number(&row[order])));
     }
 }

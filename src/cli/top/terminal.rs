@@ -4,7 +4,10 @@ use std::io::{self, Write};
 
 use crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use crossterm::style::Print;
-use crossterm::terminal::{self, Clear, ClearType};
+use crossterm::terminal::{
+    self, Clear, ClearType, DisableLineWrap, EnableLineWrap, EnterAlternateScreen,
+    LeaveAlternateScreen,
+};
 use crossterm::{cursor, execute, queue};
 use futures_lite::{StreamExt, stream};
 use tokio::sync::mpsc;
@@ -21,12 +24,7 @@ impl Terminal {
     fn enter() -> io::Result<Self> {
         terminal::enable_raw_mode()?;
         let entered = Self;
-        execute!(
-            io::stdout(),
-            terminal::EnterAlternateScreen,
-            terminal::DisableLineWrap,
-            cursor::Hide
-        )?;
+        execute!(io::stdout(), EnterAlternateScreen, DisableLineWrap, cursor::Hide)?;
         Ok(entered)
     }
 
@@ -45,12 +43,7 @@ impl Terminal {
 
 impl Drop for Terminal {
     fn drop(&mut self) {
-        _ = execute!(
-            io::stdout(),
-            cursor::Show,
-            terminal::EnableLineWrap,
-            terminal::LeaveAlternateScreen
-        );
+        _ = execute!(io::stdout(), cursor::Show, EnableLineWrap, LeaveAlternateScreen);
         _ = terminal::disable_raw_mode();
     }
 }

@@ -3,9 +3,11 @@
 use std::time::{Duration, Instant};
 
 use mortarmq::client::{Client, Error};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::sections::{add_followers, add_leaders, add_members, add_rates};
+use crate::cli::admin;
+use crate::commands::grammar::Command;
 
 pub struct Watch<'a> {
     client: &'a Client,
@@ -35,5 +37,5 @@ impl<'a> Watch<'a> {
 }
 
 async fn ask(client: &Client) -> Result<(Value, Instant), Error> {
-    Ok((client.admin_retrying(&json!({ "command": "top" })).await?, Instant::now()))
+    Ok((admin::ask(client, Command::Top {}).await?, Instant::now()))
 }
