@@ -96,8 +96,8 @@ impl BatchCache {
 
     /// Asks for a read, unless the cursor already waits for one.
     pub fn request(&mut self, cursor: &mut Cursor, from: u64) {
-        if cursor.read_ahead_mut().start_read() {
-            self.wanted.push_back((cursor.key(), from));
+        if cursor.read_ahead.start_read() {
+            self.wanted.push_back((cursor.key, from));
         }
     }
 
@@ -108,15 +108,15 @@ impl BatchCache {
 
     /// Drops the read-ahead that a cursor is done with.
     pub fn tidy(&mut self, cursor: &mut Cursor) {
-        let is_attended = cursor.ownership().is_attended();
+        let is_attended = cursor.ownership.is_attended();
         self.release(if is_attended { cursor.ack_state().floor } else { cursor.passed() }, cursor);
     }
 
     /// Drops the read-ahead that a cursor has up to a sequence.
     pub fn release(&mut self, through: u64, cursor: &mut Cursor) {
-        self.read_ahead_bytes -= cursor.read_ahead().bytes();
-        cursor.read_ahead_mut().release(through);
-        self.read_ahead_bytes += cursor.read_ahead().bytes();
+        self.read_ahead_bytes -= cursor.read_ahead.bytes();
+        cursor.read_ahead.release(through);
+        self.read_ahead_bytes += cursor.read_ahead.bytes();
     }
 
     /// The next read to start, if there is room for it beside the `taken_bytes` of other uses.
@@ -148,8 +148,8 @@ impl BatchCache {
         if std::mem::replace(&mut self.evicted_ms, now_ms) == now_ms {
             return;
         }
-        for cursor in cursors.filter(|cursor| cursor.read_ahead().bytes() > 0) {
-            let is_unused = cursor.read_ahead().is_unused(now_ms);
+        for cursor in cursors.filter(|cursor| cursor.read_ahead.bytes() > 0) {
+            let is_unused = cursor.read_ahead.is_unused(now_ms);
             self.release(if is_unused { u64::MAX } else { cursor.passed() }, cursor);
             self.tidy(cursor);
         }
@@ -166,7 +166,7 @@ impl BatchCache {
         assert!(self.in_flight > 0, "every result has a read");
         self.in_flight -= 1;
         let Some(cursor) = cursor else { return };
-        let (needs, read_ahead) = (cursor.passed() + 1, cursor.read_ahead_mut());
+        let (needs, read_ahead) = (cursor.passed() + 1, cursor.read_ahead);
         self.read_ahead_bytes -= read_ahead.bytes();
         read_ahead.finish_read(from, result, needs, now_ms);
         self.read_ahead_bytes += read_ahead.bytes();
@@ -217,7 +217,7 @@ mod tests {
         cache.poll_read(cursors.iter_mut(), 0, 10).unwrap();
         cache.loaded(Some(&mut cursors[0]), 1, Err(Some((1, 1))), 10);
         cache.request(&mut cursors[0], 1);
-        assert!(cursors[0].read_ahead().is_damaged() && !cache.is_reading());
+        assert!(cursors[0].read_ahead.is_damaged() && !cache.is_reading());
         assert_eq!(cursors[0].due_ms(), Some(260));
     }
 }

@@ -1,5 +1,5 @@
-//! How deliveries end: by a member's ACK or NACK, an expired lease, a lost connection or an
-//! operator.
+//! How deliveries end: by a member's ACK or NACK, a queue's handle, an expired lease, a lost
+//! connection or an operator.
 
 use bytes::Bytes;
 
@@ -7,6 +7,7 @@ use super::Cursor;
 use super::context::CursorContext;
 use super::leases::Lease;
 use crate::model::{BACKOFF_MAX_MS, MemberId, RequestError};
+use crate::partition::deliver::ack_state::AckState;
 use crate::partition::deliver::rules::{Failure, Tries};
 use crate::partition::publish::{AckKind, Disposition};
 use crate::shard::ControlRecord;
@@ -28,10 +29,8 @@ impl Cursor {
             let sequence = disposition.sequence.saturating_sub(back);
             let delivery_id = disposition.delivery_id.saturating_sub(back);
             let ack_kind = AckKind::Ack { cumulative: false };
-            self.handle_one(
-                &Disposition { sequence, delivery_id, ack_kind, ..*disposition },
-                context,
-            )
+            let single = Disposition { sequence, delivery_id, ack_kind, ..*disposition };
+            self.handle_one(&single, context)
         })
     }
 
@@ -43,8 +42,7 @@ impl Cursor {
     ) -> Result<(), RequestError> {
         let &Disposition { sequence, delivery_id, ack_kind, .. } = disposition;
         let owns = self.ownership.accepts(disposition.member, disposition.ownership_epoch);
-        self.leases.select(disposition.member);
-        let lease = self.leases.selected().find(delivery_id, sequence);
+        let lease = self.leases.select(disposition.member).find(delivery_id, sequence);
         let settled = lease.is_none() && self.is_decided(sequence);
         match (ack_kind, lease) {
             (AckKind::Ack { cumulative: false }, _) if settled => {}
@@ -75,15 +73,50 @@ impl Cursor {
                     AckKind::Retry { delay_ms } => {
                         self.fail(sequence, Failure::Nack, delay_ms, context)
                     }
-                    AckKind::Reject { poison: true } => {
-                        self.fail(sequence, Failure::Poison, None, context)
+                    AckKind::Reject { poison } => {
+                        let failure = if poison { Failure::Poison } else { Failure::Terminal };
+                        self.fail(sequence, failure, None, context)
                     }
-                    AckKind::Reject { .. } => self.fail(sequence, Failure::Terminal, None, context),
                     _ => self.redeliveries.give_back(sequence),
                 }
             }
         }
         Ok(())
+    }
+
+    /// Acts for whoever shows the handle of a queue's delivery. The listener has checked the
+    /// handle, so an ACK holds under any leader, and whatever has become of the lease.
+    pub fn settle_by_handle(
+        &mut self,
+        disposition: &Disposition,
+        context: &mut CursorContext,
+    ) -> Result<(), RequestError> {
+        let &Disposition { sequence, delivery_id, ack_kind, .. } = disposition;
+        let leases = self.leases.select(MemberId::NOBODY);
+        match (ack_kind, leases.find(delivery_id, sequence)) {
+            (AckKind::Ack { .. }, lease) => {
+                // The job is done, so cancel its dead letter if that is not written yet.
+                self.dead_letters.remove(&sequence);
+                self.acknowledge(disposition, lease, false, context)
+            }
+            (AckKind::Hold(0), Some(at)) => {
+                leases.end(at);
+                self.fail(sequence, Failure::Lease, None, context);
+            }
+            (AckKind::Hold(ms), Some(at)) => leases.renew(at, context.now.ms() + u64::from(ms)),
+            (AckKind::Release, Some(_)) => self.release_hidden(delivery_id, sequence),
+            _ => return Err(RequestError::UnknownDelivery),
+        }
+        Ok(())
+    }
+
+    /// Gives a queue's delivery back untried, if it is in flight.
+    pub fn release_hidden(&mut self, id: u64, sequence: u64) {
+        let leases = self.leases.select(MemberId::NOBODY);
+        if let Some(at) = leases.find(id, sequence) {
+            leases.end(at);
+            self.redeliveries.give_back(sequence);
+        }
     }
 
     /// Whether a message is settled. One that is out of attempts counts as settled too, or a late
@@ -102,7 +135,7 @@ impl Cursor {
     }
 
     #[inline]
-    pub(super) fn acknowledge(
+    fn acknowledge(
         &mut self,
         disposition: &Disposition,
         lease: Option<usize>,
@@ -164,15 +197,36 @@ impl Cursor {
         self.release(first, last);
     }
 
+    /// Frees the keys of the messages that the replicated ack state has settled.
+    pub fn free_keys(&mut self, committed: &AckState) {
+        while let Some(done) = self.keys.as_mut().and_then(|keys| keys.poll_committed(committed)) {
+            self.release(done, done);
+        }
+    }
+
+    /// Frees the keys of messages whose settling is committed.
+    fn release(&mut self, first: u64, last: u64) {
+        let Some(keys) = &mut self.keys else { return };
+        keys.release(first, last, |freed| {
+            // It was settled while it was held, and frees the key in its turn when that commits.
+            if self.ack_state.is_settled(freed) {
+                return;
+            }
+            // It may have a retry time from before a failover. That is ignored: it has already
+            // waited for its key.
+            self.redeliveries.free(freed, self.ack_state.tries(freed).attempts == 0);
+        });
+    }
+
     fn unqueue(&mut self, first: u64, last: u64) {
         let reached = self.keys.as_ref().map_or(self.next - 1, |keys| keys.reached());
         let was_ready = self.redeliveries.remove_ready(first, last);
         let was_dead = self.dead_letters.extract_if(first..=last, |_| true).count() > 0;
         let was_queued = was_ready || was_dead;
-        if first == last && !was_queued && self.leases.end_carrying(first) {
-            return;
-        }
-        if first <= reached && (first < last || !was_queued) {
+        let carrier = (first == last && !was_queued).then(|| self.leases.carrying(first));
+        if let Some((holder, at, _)) = carrier.flatten() {
+            self.leases.select(holder).end(at);
+        } else if first <= reached && (first < last || !was_queued) {
             self.leases.end_if(|lease| (first..=last).contains(&lease.sequence));
             self.redeliveries.remove_waiting(first, last);
         }
@@ -193,7 +247,7 @@ impl Cursor {
     }
 
     /// Spends an attempt on a message whose delivery has ended.
-    pub(super) fn fail(
+    fn fail(
         &mut self,
         sequence: u64,
         failure: Failure,
@@ -262,19 +316,15 @@ impl Cursor {
     /// Takes back all that a holder has in flight. If its connection was `lost`, the oldest spends
     /// an attempt.
     pub fn recall(&mut self, holder: MemberId, lost: bool, context: &mut CursorContext) {
-        self.leases.select(holder);
-        for (index, lease) in self.leases.selected().end_if(|_| true).into_iter().enumerate() {
+        for (index, lease) in self.leases.select(holder).end_if(|_| true).into_iter().enumerate() {
             let (sequence, tries) = (lease.sequence, self.ack_state.tries(lease.sequence));
             if !lost {
                 self.redeliveries.give_back(sequence);
             } else if index == 0 {
                 self.fail(sequence, Failure::Disconnect, None, context);
             } else {
-                self.record(
-                    sequence,
-                    Tries { losses: tries.losses.saturating_add(1), ..tries },
-                    context,
-                );
+                let losses = tries.losses.saturating_add(1);
+                self.record(sequence, Tries { losses, ..tries }, context);
                 self.redeliveries.retry(sequence, 0, context.now);
             }
         }

@@ -6,7 +6,8 @@ use super::Cursor;
 use super::context::CursorContext;
 use super::leases::Lease;
 use crate::content::message::{Message, Messages, Position};
-use crate::partition::deliver::messages::{CreditGrant, Run};
+use crate::model::{MemberId, Now};
+use crate::partition::deliver::messages::{CreditGrant, Next, Run};
 
 /// What a delivery adds to a message on the wire, roughly.
 const FRAME_BYTES: u64 = 70;
@@ -21,47 +22,37 @@ pub struct Round {
     pub runs: Vec<Run>,
     /// It ended with a message that must stay alone.
     pub alone: bool,
-}
-
-/// Why a cursor delivered no more.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum StopReason {
-    /// It has nothing more for now.
-    Idle,
-    /// It has had its share, or the credit grant is spent.
-    More,
-    /// It needs this message read from disk.
-    Load(u64),
-    /// Its next message has a value of this size, which the credit grant does not cover.
-    Wants(u32),
-    /// Its next message needs an idle member.
-    Alone,
+    /// The current cursor has had its share once the grant's count is down to this.
+    share_end: u32,
 }
 
 impl Round {
+    pub fn new(credit_grant: CreditGrant) -> Self {
+        Self { credit_grant, runs: Vec::new(), alone: false, share_end: 0 }
+    }
+
     pub fn is_spent(&self) -> bool {
         self.credit_grant.count == 0
             || (self.credit_grant.stored_bytes == 0 && !self.runs.is_empty())
     }
 
-    /// Takes the credit for a message.
+    /// Whether the current cursor may add another message to its run.
     #[inline]
-    fn spend(
-        &mut self,
-        message: &Message<'_>,
-        suspect: bool,
-        first: bool,
-    ) -> Result<(), StopReason> {
+    fn has_room(&self, run: &Run) -> bool {
+        self.credit_grant.count > self.share_end
+            && (run.count == 0 || self.credit_grant.stored_bytes > 0)
+    }
+
+    /// Takes the credit for the next message of a run, or says what that message needs.
+    #[inline]
+    fn spend(&mut self, message: &Message<'_>, suspect: bool, run: &Run) -> Result<(), Next> {
         let (credit_grant, content) = (&mut self.credit_grant, &message.content);
         let bytes = content.value.len() as u64;
         if suspect || bytes > credit_grant.value_bytes {
             let covered = !suspect && bytes <= credit_grant.first_bytes;
-            if !first || !(covered || credit_grant.idle) {
-                return Err(if suspect {
-                    StopReason::Alone
-                } else {
-                    StopReason::Wants(bytes as u32)
-                });
+            let is_first = self.runs.is_empty() && run.count == 0;
+            if !is_first || !(covered || credit_grant.idle) {
+                return Err(if suspect { Next::Alone } else { Next::Wants(bytes as u32) });
             }
             (self.alone, credit_grant.count) = (!covered, 1);
         }
@@ -75,6 +66,7 @@ impl Round {
 
 impl Cursor {
     /// Delivers up to `share` messages. `last` is the partition's, and `cached` its tail cache.
+    /// After [`Next::Loading`], the caller has to read [`Cursor::next_sequence`] from disk.
     pub fn deliver(
         &mut self,
         round: &mut Round,
@@ -82,43 +74,70 @@ impl Cursor {
         last: u64,
         cached: impl Fn(u64) -> Option<Batch>,
         context: &mut CursorContext,
-    ) -> StopReason {
+    ) -> Next {
         self.leases.select(round.credit_grant.member);
-        let until = round.credit_grant.count.saturating_sub(share);
+        round.share_end = round.credit_grant.count.saturating_sub(share);
         let stop = loop {
             self.skip_settled();
             if !self.has_work(last) {
-                break StopReason::Idle;
+                break Next::Idle;
             }
-            if round.is_spent() || round.credit_grant.count <= until {
-                break StopReason::More;
+            if round.is_spent() || round.credit_grant.count <= round.share_end {
+                break Next::More;
             }
-            let sequence = self.redeliveries.next().unwrap_or(self.next);
-            let batch = self.held_copy(sequence).or_else(|| cached(sequence));
+            let (stream, sequence) = (self.key.partition.stream(), self.next_sequence());
+            let copy = self.keys.as_ref().and_then(|keys| keys.copy(sequence));
+            let batch = copy.map(|copy| copy.batch(stream, sequence)).or_else(|| cached(sequence));
             let Some(batch) = batch.or_else(|| self.read_ahead.find(sequence).cloned()) else {
-                break StopReason::Load(sequence);
+                break Next::Loading;
             };
             if batch.body().is_empty() {
                 self.pass_gap(sequence, batch.header.last());
                 continue;
             }
             let step = match self.redeliveries.next() {
-                None => self.deliver_new(round, until, &batch, context),
-                Some(first) => self.deliver_ready(first, round, until, &batch, context),
+                None => self.deliver_new(round, &batch, context),
+                Some(first) => self.deliver_ready(first, round, &batch, context),
             };
             if let Err(stop) = step {
                 break stop;
             }
         };
         self.read_ahead.mark_used(context.now.ms());
-        self.has_turn = !matches!(stop, StopReason::Idle | StopReason::Load(_));
+        self.has_turn = !matches!(stop, Next::Idle | Next::Loading);
         stop
+    }
+
+    /// Sets the visibility timeout of a run that was taken from a queue, and adds to `firsts_ms`
+    /// when each of its messages was first received.
+    pub fn set_visibility_timeout(
+        &mut self,
+        run: &Run,
+        lease_ms: u64,
+        context: &CursorContext,
+        firsts_ms: &mut Vec<u64>,
+    ) {
+        let now = context.now;
+        let wall_ms = now.unix_us.saturating_add_signed(-context.ahead_us) / 1000;
+        let leases = self.leases.select(MemberId::NOBODY);
+        for (id, sequence) in run.deliveries() {
+            let at = leases.find(id, sequence).expect("it has just been leased");
+            leases.renew(at, now.ms() + lease_ms);
+            firsts_ms.push(*self.first_taken_ms.entry(sequence).or_insert(wall_ms));
+        }
+    }
+
+    /// Holds no more than `bytes`, and goes back to the first message that it gave up.
+    pub fn shrink_held(&mut self, bytes: u64) {
+        if let Some(first) = self.keys.as_mut().and_then(|keys| keys.shrink_to(bytes)) {
+            self.next = self.next.min(first);
+        }
     }
 
     /// Where reading from disk should go on, if the cursor is working through what it read.
     pub fn prefetch(&self) -> Option<u64> {
         // Behind a busy key it goes so slowly that the read could be evicted before it is used.
-        if self.held() > 0 || self.wanted_bytes().is_some() {
+        if self.held() > 0 || self.lacks_room() {
             return None;
         }
         self.read_ahead.end_of(self.next).filter(|next| self.read_ahead.find(*next).is_none())
@@ -144,10 +163,9 @@ impl Cursor {
     fn deliver_new(
         &mut self,
         round: &mut Round,
-        until: u32,
         batch: &Batch,
         context: &mut CursorContext,
-    ) -> Result<(), StopReason> {
+    ) -> Result<(), Next> {
         let (first, position) = self.next_position;
         let known = first == batch.header.first && position.sequence(batch) <= self.next;
         let mut messages =
@@ -159,10 +177,7 @@ impl Cursor {
         let mut run = self.start_run(batch, messages.cursor(), 1, context);
         let mut outcome = Ok(());
         self.next_position = (batch.header.first, messages.cursor());
-        while self.next < settled
-            && round.credit_grant.count > until
-            && (run.count == 0 || round.credit_grant.stored_bytes > 0)
-        {
+        while self.next < settled && round.has_room(&run) {
             let Some(message) = messages.next() else { break };
             let special = self.next == tried
                 || self.keys.as_ref().is_some_and(|keys| {
@@ -174,7 +189,7 @@ impl Cursor {
                 }
                 break;
             }
-            outcome = round.spend(&message, false, round.runs.is_empty() && run.count == 0);
+            outcome = round.spend(&message, false, &run);
             if outcome.is_err() {
                 break;
             }
@@ -188,15 +203,30 @@ impl Cursor {
         outcome
     }
 
+    /// Passes a message that cannot go out as a first delivery now. Returns false if there is no
+    /// room to hold it.
+    fn set_aside(&mut self, message: &Message<'_>, batch: &Batch, now: Now) -> bool {
+        match &mut self.keys {
+            Some(keys) if keys.is_admitted(message.sequence) => return true,
+            Some(keys) if keys.is_busy(message.content.key) => {
+                return keys.hold(message, batch.header.appended_us);
+            }
+            Some(keys) => keys.admit(message),
+            None => {}
+        }
+        let delay_ms = self.ack_state.tries(message.sequence).at_ms.saturating_sub(now.unix_ms());
+        self.redeliveries.retry(message.sequence, delay_ms, now);
+        true
+    }
+
     /// Delivers consecutive ready messages that are on the same attempt.
     fn deliver_ready(
         &mut self,
         first: u64,
         round: &mut Round,
-        until: u32,
         batch: &Batch,
         context: &mut CursorContext,
-    ) -> Result<(), StopReason> {
+    ) -> Result<(), Next> {
         let messages = seek(batch, Position::default(), first);
         let attempts = self.ack_state.tries(first).attempts;
         let mut run = self.start_run(batch, messages.cursor(), attempts.saturating_add(1), context);
@@ -205,14 +235,10 @@ impl Cursor {
             let tries = self.ack_state.tries(message.sequence);
             let follows =
                 self.redeliveries.next() == Some(message.sequence) && tries.attempts == attempts;
-            if !follows
-                || round.credit_grant.count <= until
-                || (run.count > 0 && round.credit_grant.stored_bytes == 0)
-            {
+            if !follows || !round.has_room(&run) {
                 break;
             }
-            let first = round.runs.is_empty() && run.count == 0;
-            outcome = round.spend(&message, tries.losses >= SUSPECT_LOSSES, first);
+            outcome = round.spend(&message, tries.losses >= SUSPECT_LOSSES, &run);
             if outcome.is_err() {
                 break;
             }

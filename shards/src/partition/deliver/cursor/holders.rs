@@ -4,68 +4,53 @@
 
 use std::collections::BTreeMap;
 
-use super::leases::{Lease, Leases};
+use super::leases::{Ended, Lease, LeaseList};
 use crate::model::MemberId;
-
-/// Deliveries that have ended, whose credit goes back to their holder.
-#[derive(Clone, Copy, Debug)]
-pub struct Ended {
-    pub holder: MemberId,
-    pub count: u32,
-    pub value_bytes: u64,
-}
 
 #[derive(Debug, Default)]
 pub struct Holders {
     /// The one that acted last, kept out of the map to save a lookup for each message.
-    latest: (MemberId, Leases),
+    latest: (MemberId, LeaseList),
     /// None of these is empty.
-    others: BTreeMap<MemberId, Leases>,
+    others: BTreeMap<MemberId, LeaseList>,
     /// No lease of the others ends before this.
     earliest_ms: u64,
     ended: Vec<Ended>,
 }
 
 impl Holders {
-    /// Selects the holder whose leases [`Holders::selected`] returns.
+    /// The leases of a holder, which [`Holders::selected`] returns from now on.
     #[inline]
-    pub fn select(&mut self, holder: MemberId) {
+    pub fn select(&mut self, holder: MemberId) -> &mut LeaseList {
         if self.latest.0 != holder {
             self.switch(holder);
         }
+        self.selected()
     }
 
     #[inline]
-    pub fn selected(&mut self) -> &mut Leases {
+    pub fn selected(&mut self) -> &mut LeaseList {
         &mut self.latest.1
     }
 
     fn switch(&mut self, holder: MemberId) {
-        self.note_ended();
+        self.ended.extend(self.latest.1.take_ended(self.latest.0));
         let leases = match self.others.remove(&holder) {
             Some(leases) => leases,
             None if self.latest.1.is_empty() => return self.latest.0 = holder,
-            None => Leases::default(),
+            None => LeaseList::default(),
         };
         let (before, leases) = std::mem::replace(&mut self.latest, (holder, leases));
         if let Some(earliest_ms) = leases.earliest_ms() {
-            self.earliest_ms = if self.others.is_empty() {
-                earliest_ms
-            } else {
-                self.earliest_ms.min(earliest_ms)
-            };
+            let others_ms = if self.others.is_empty() { u64::MAX } else { self.earliest_ms };
+            self.earliest_ms = others_ms.min(earliest_ms);
             self.others.insert(before, leases);
         }
     }
 
-    fn note_ended(&mut self) {
-        let (holder, (count, value_bytes)) = (self.latest.0, self.latest.1.take_ended());
-        self.ended.extend((count > 0).then_some(Ended { holder, count, value_bytes }));
-    }
-
     /// The deliveries that have ended since the last call.
     pub fn drain_ended(&mut self) -> impl Iterator<Item = Ended> {
-        self.note_ended();
+        self.ended.extend(self.latest.1.take_ended(self.latest.0));
         self.ended.drain(..)
     }
 
@@ -74,9 +59,14 @@ impl Holders {
     }
 
     /// The holders that have leases.
-    pub fn iter(&self) -> impl Iterator<Item = (MemberId, &Leases)> {
+    fn iter(&self) -> impl Iterator<Item = (MemberId, &LeaseList)> {
         let latest = (!self.latest.1.is_empty()).then_some((self.latest.0, &self.latest.1));
         self.others.iter().map(|(holder, leases)| (*holder, leases)).chain(latest)
+    }
+
+    /// Each holder, with how many leases it has and the bytes of their values.
+    pub fn totals(&self) -> impl Iterator<Item = (MemberId, u64, u64)> {
+        self.iter().map(|(holder, leases)| (holder, leases.totals().0, leases.totals().1))
     }
 
     /// A time before which no lease ends, if there is any.
@@ -85,14 +75,11 @@ impl Holders {
         others.into_iter().chain(self.latest.1.earliest_ms()).min()
     }
 
-    /// Ends whichever lease carries this message, and says whether one did.
-    pub fn end_carrying(&mut self, sequence: u64) -> bool {
-        let found =
-            self.iter().find_map(|(holder, leases)| Some((holder, leases.carrying(sequence)?)));
-        let Some((holder, at)) = found else { return false };
-        self.select(holder);
-        self.selected().end(at);
-        true
+    /// Whichever lease carries this message, with its holder and its index.
+    pub fn carrying(&self, sequence: u64) -> Option<(MemberId, usize, &Lease)> {
+        self.iter().find_map(|(holder, leases)| {
+            leases.carrying(sequence).map(|(at, lease)| (holder, at, lease))
+        })
     }
 
     /// Ends the leases that `ends` picks, and returns them with their holders.
@@ -102,11 +89,11 @@ impl Holders {
             self.selected().end_if(&mut ends).into_iter().map(|lease| (latest, lease)).collect();
         self.others.retain(|&holder, leases| {
             all.extend(leases.end_if(&mut ends).into_iter().map(|lease| (holder, lease)));
-            let (count, value_bytes) = leases.take_ended();
-            self.ended.extend((count > 0).then_some(Ended { holder, count, value_bytes }));
+            self.ended.extend(leases.take_ended(holder));
             !leases.is_empty()
         });
-        self.earliest_ms = self.others.values().filter_map(Leases::earliest_ms).min().unwrap_or(0);
+        self.earliest_ms =
+            self.others.values().filter_map(LeaseList::earliest_ms).min().unwrap_or(0);
         all
     }
 }

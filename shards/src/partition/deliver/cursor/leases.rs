@@ -2,6 +2,16 @@
 
 use std::collections::VecDeque;
 
+use crate::model::MemberId;
+
+/// Deliveries that have ended, whose credit goes back to their holder.
+#[derive(Clone, Copy, Debug)]
+pub struct Ended {
+    pub holder: MemberId,
+    pub count: u32,
+    pub value_bytes: u64,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Lease {
     pub id: u64,
@@ -14,7 +24,7 @@ pub struct Lease {
 
 /// Ended leases stay as tombstones until they reach the front or outnumber the rest.
 #[derive(Debug, Default)]
-pub struct Leases {
+pub struct LeaseList {
     all: VecDeque<Lease>,
     live: usize,
     value_bytes: u64,
@@ -24,17 +34,14 @@ pub struct Leases {
     ended: (u32, u64),
 }
 
-impl Leases {
-    pub fn len(&self) -> usize {
-        self.live
-    }
-
+impl LeaseList {
     pub fn is_empty(&self) -> bool {
         self.live == 0
     }
 
-    pub fn value_bytes(&self) -> u64 {
-        self.value_bytes
+    /// How many there are, and the bytes of their values.
+    pub fn totals(&self) -> (u64, u64) {
+        (self.live as u64, self.value_bytes)
     }
 
     /// A time before which no lease ends, if there is any.
@@ -42,9 +49,10 @@ impl Leases {
         (self.live > 0).then_some(self.earliest_ms)
     }
 
-    /// The count and value bytes of those that ended since the last call.
-    pub fn take_ended(&mut self) -> (u32, u64) {
-        std::mem::take(&mut self.ended)
+    /// Those that ended since the last call, if any did.
+    pub fn take_ended(&mut self, holder: MemberId) -> Option<Ended> {
+        let (count, value_bytes) = std::mem::take(&mut self.ended);
+        (count > 0).then_some(Ended { holder, count, value_bytes })
     }
 
     #[inline]
@@ -58,10 +66,6 @@ impl Leases {
         self.all.push_back(lease);
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Lease> {
-        self.all.iter().filter(|lease| lease.sequence != 0)
-    }
-
     /// The index of the live lease with this id and sequence.
     #[inline]
     pub fn find(&self, id: u64, sequence: u64) -> Option<usize> {
@@ -72,9 +76,9 @@ impl Leases {
         (self.all[at].sequence == sequence && sequence != 0).then_some(at)
     }
 
-    /// The index of whichever lease carries this message.
-    pub fn carrying(&self, sequence: u64) -> Option<usize> {
-        self.all.iter().rposition(|lease| lease.sequence == sequence)
+    /// Whichever lease carries this message, with its index.
+    pub fn carrying(&self, sequence: u64) -> Option<(usize, &Lease)> {
+        self.all.iter().enumerate().rfind(|(_, lease)| lease.sequence == sequence)
     }
 
     #[inline]
@@ -107,7 +111,7 @@ impl Leases {
             lease.sequence != 0
         });
         ended.iter().for_each(|lease| self.count_ended(lease));
-        self.earliest_ms = self.iter().map(|lease| lease.deadline_ms).min().unwrap_or(0);
+        self.earliest_ms = self.all.iter().map(|lease| lease.deadline_ms).min().unwrap_or(0);
         self.all.shrink_to(2 * self.all.len());
         ended
     }

@@ -3,6 +3,8 @@
 //! A cursor runs ahead of the log. It acts on an ACK or a NACK at once, and leaves a control record
 //! to be committed; only the next message of an ordered key waits for that commit. It is rebuilt
 //! from the replicated ack state whenever the shard starts to lead.
+//!
+//! This file has what a cursor knows, `deliver` begins its deliveries, and `acks` ends them.
 
 mod acks;
 mod context;
@@ -11,20 +13,20 @@ mod held_copy;
 mod holders;
 mod keys;
 mod leases;
-mod order;
 mod ownership;
 mod read_ahead;
 mod redeliveries;
-mod visibility;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use self::context::CursorContext;
-pub use self::deliver::{Round, StopReason};
-pub use self::holders::Ended;
+pub use self::deliver::Round;
 use self::holders::Holders;
 use self::keys::BusyKeys;
-use self::ownership::Handover;
+pub use self::leases::Ended;
+use self::ownership::Ownership;
 pub use self::ownership::Target;
 use self::read_ahead::ReadAhead;
 pub use self::read_ahead::ReadResult;
@@ -39,13 +41,13 @@ use crate::shard::{ControlRecord, CursorKey};
 
 /// First deliveries pause while this many tried messages of a cursor are unsettled and not in
 /// flight.
-pub const UNSETTLED_MAX: usize = 100_000;
+const UNSETTLED_MAX: usize = 100_000;
 /// They also pause while this many that were taken from a queue are unsettled.
 const TAKEN_MAX: usize = 120_000;
 
 #[derive(Debug, Default)]
 pub struct Cursor {
-    key: CursorKey,
+    pub key: CursorKey,
     ack_state: AckState,
     /// The group's rules, with the defaults filled in.
     rules: GroupRules,
@@ -61,15 +63,15 @@ pub struct Cursor {
     /// When each unsettled message was first taken from a queue, by the wall clock.
     first_taken_ms: BTreeMap<u64, u64>,
     /// Only a cursor of an ordered group has these.
-    keys: Option<Box<BusyKeys>>,
+    pub keys: Option<Box<BusyKeys>>,
     /// Acknowledged since the last control record: each range's first, and how many more follow.
     acked: Vec<(u64, u64)>,
-    read_ahead: ReadAhead,
-    ownership: Handover,
+    pub read_ahead: ReadAhead,
+    pub ownership: Ownership,
     /// Whether it is in line for a credit grant.
     has_turn: bool,
     /// Redeliveries since the node started.
-    retries: u64,
+    pub retries: u64,
 }
 
 impl Cursor {
@@ -84,10 +86,6 @@ impl Cursor {
             ack_state,
             ..Self::default()
         }
-    }
-
-    pub fn key(&self) -> CursorKey {
-        self.key
     }
 
     pub fn ack_state(&self) -> &AckState {
@@ -106,22 +104,6 @@ impl Cursor {
         fits
     }
 
-    pub fn ownership(&self) -> &Handover {
-        &self.ownership
-    }
-
-    pub fn ownership_mut(&mut self) -> &mut Handover {
-        &mut self.ownership
-    }
-
-    pub fn read_ahead(&self) -> &ReadAhead {
-        &self.read_ahead
-    }
-
-    pub fn read_ahead_mut(&mut self) -> &mut ReadAhead {
-        &mut self.read_ahead
-    }
-
     pub fn has_leases(&self) -> bool {
         !self.leases.is_empty()
     }
@@ -132,11 +114,6 @@ impl Cursor {
             self.leases.end_if(|_| true);
         }
         self.leases.drain_ended()
-    }
-
-    /// Its count of retries, which starts again from `retries`.
-    pub fn replace_retries(&mut self, retries: u64) -> u64 {
-        std::mem::replace(&mut self.retries, retries)
     }
 
     pub fn has_turn(&self) -> bool {
@@ -174,11 +151,11 @@ impl Cursor {
     }
 
     /// Whether first deliveries are paused.
-    pub fn is_capped(&self) -> bool {
+    fn is_capped(&self) -> bool {
         let (ready, waiting) = self.redeliveries.counts();
         ready + waiting + self.dead_letters.len() + self.held() >= UNSETTLED_MAX
             || self.first_taken_ms.len() >= TAKEN_MAX
-            || self.wanted_bytes().is_some()
+            || self.lacks_room()
     }
 
     pub fn next_dead_letter(&self) -> Option<u64> {
@@ -190,10 +167,25 @@ impl Cursor {
         self.keys.as_ref().map_or(0, |keys| keys.held())
     }
 
+    /// Whether it has no room to hold another message behind its key.
+    fn lacks_room(&self) -> bool {
+        self.keys.as_ref().is_some_and(|keys| keys.wanted_bytes().is_some())
+    }
+
+    /// Whether some key waits for a commit.
+    pub fn is_settling(&self) -> bool {
+        self.keys.as_ref().is_some_and(|keys| keys.is_settling())
+    }
+
     /// When a lease may end or a retry fall due.
     pub fn due_ms(&self) -> Option<u64> {
         let (lease, retry) = (self.leases.earliest_ms(), self.redeliveries.due_ms());
         [lease, retry, self.read_ahead.blocked_until_ms()].into_iter().flatten().min()
+    }
+
+    /// The message that it delivers next.
+    pub fn next_sequence(&self) -> u64 {
+        self.redeliveries.next().unwrap_or(self.next)
     }
 
     /// The last message before the batch that it needs next.
@@ -214,17 +206,28 @@ impl Cursor {
         !self.acked.is_empty()
     }
 
+    /// Whether a message is unsettled, and nobody has had it.
+    pub fn is_untried(&self, sequence: u64) -> bool {
+        !self.ack_state.is_settled(sequence)
+            && self.ack_state.tries(sequence).attempts == 0
+            && self.leases.carrying(sequence).is_none()
+    }
+
+    /// How many unsettled messages nobody can be given now.
+    pub fn hidden(&self) -> u64 {
+        let leased: u64 = self.leases.totals().map(|(_, count, _)| count).sum();
+        leased + (self.redeliveries.counts().1 + self.dead_letters.len()) as u64
+    }
+
     /// The delivery status of an unsettled message.
     pub fn standing(&self, sequence: u64, now: Now) -> Standing {
         let tries = self.ack_state.tries(sequence);
-        let lease = self.leases.iter().find_map(|(holder, leases)| {
-            Some((leases.iter().find(|lease| lease.sequence == sequence)?, holder))
-        });
+        let lease = self.leases.carrying(sequence);
         let blocker = self.keys.as_ref().and_then(|keys| keys.blocker(sequence));
         let stage = match (lease, blocker) {
             _ if self.ack_state.is_settled(sequence) => Stage::Settling,
             _ if tries.dead_letter.is_some() => Stage::DeadLettering,
-            (Some((lease, holder)), _) => {
+            (Some((holder, _, lease)), _) => {
                 let until_ms = now.unix_ms() + lease.deadline_ms.saturating_sub(now.ms());
                 Stage::Leased(holder, until_ms)
             }
@@ -234,20 +237,14 @@ impl Cursor {
             }
             _ => Stage::Waiting,
         };
-        Standing {
-            stage,
-            attempts: tries.attempts,
-            detail: self.ack_state.details.get(&sequence).cloned(),
-        }
+        let detail = self.ack_state.details.get(&sequence).cloned();
+        Standing { stage, attempts: tries.attempts, detail }
     }
 
     /// Adds what only the cursor knows to a report from the replicated ack state.
     pub fn complete(&self, report: ProgressReport) -> ProgressReport {
-        let held = self
-            .leases
-            .iter()
-            .map(|(holder, leases)| (holder, leases.len() as u64, leases.value_bytes()));
-        let (holders, (ready, waiting)) = (Vec::from_iter(held), self.redeliveries.counts());
+        let holders: Vec<_> = self.leases.totals().collect();
+        let (ready, waiting) = self.redeliveries.counts();
         ProgressReport {
             owner: self.ownership.owner().map(|owner| owner.subscriber.member),
             ownership_epoch: self.ownership.epoch(),

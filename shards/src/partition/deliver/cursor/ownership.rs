@@ -7,11 +7,11 @@ use crate::partition::deliver::messages::{Notice, NoticeKind};
 use crate::shard::Outgoing;
 
 #[derive(Debug, Default)]
-pub struct Handover {
+pub struct Ownership {
     owner: Option<Owner>,
     /// In a shared group that has members, the epoch that they all deliver under.
     shared_epoch: Option<u64>,
-    target: Target,
+    pub target: Target,
 }
 
 /// The member that a cursor delivers to.
@@ -31,7 +31,7 @@ pub struct Target {
     pub epochs: (u32, u32),
 }
 
-impl Handover {
+impl Ownership {
     pub fn owner(&self) -> Option<Owner> {
         self.owner
     }
@@ -59,25 +59,13 @@ impl Handover {
             && self.owner.is_none_or(|owner| owner.subscriber.member == member)
     }
 
-    pub fn target(&self) -> Target {
-        self.target
-    }
-
-    pub fn set_target(&mut self, target: Target) {
-        self.target = target;
-    }
-
-    pub fn clear_target(&mut self) {
-        self.target.subscriber = None;
-    }
-
     /// Says whether a shared group has members.
     pub fn set_shared(&mut self, is_shared: bool, context: &mut CursorContext) {
         self.shared_epoch =
             is_shared.then(|| self.shared_epoch.unwrap_or_else(|| context.next_id()));
     }
 
-    /// A member is gone, so it is told nothing.
+    /// Takes the cursor from a member that is gone, and so gets no notice.
     pub fn forget(&mut self, member: MemberId) {
         self.target.subscriber.take_if(|subscriber| subscriber.member == member);
         if let Some(owner) = &mut self.owner {
@@ -90,7 +78,7 @@ impl Handover {
         let is_due =
             |owner: &Owner| !owner.revoked && Some(owner.subscriber) != self.target.subscriber;
         if let Some(owner) = self.owner.filter(is_due) {
-            self.notify(Owner { revoked: true, ..owner }, NoticeKind::Revoke, partition, out);
+            self.set_owner(Owner { revoked: true, ..owner }, partition, out);
         }
     }
 
@@ -107,18 +95,14 @@ impl Handover {
     ) -> Option<Subscriber> {
         let subscriber = self.target.subscriber.filter(|_| self.owner.is_none())?;
         let owner = Owner { subscriber, epoch: context.next_id(), revoked: false };
-        self.notify(owner, NoticeKind::Assign, partition, out);
+        self.set_owner(owner, partition, out);
         Some(subscriber)
     }
 
-    fn notify(
-        &mut self,
-        owner: Owner,
-        kind: NoticeKind,
-        partition: PartitionId,
-        out: &mut Outgoing,
-    ) {
+    /// Sets the owner, and tells it that it has the partition or has to give it up.
+    fn set_owner(&mut self, owner: Owner, partition: PartitionId, out: &mut Outgoing) {
         self.owner = Some(owner);
+        let kind = if owner.revoked { NoticeKind::Revoke } else { NoticeKind::Assign };
         let (Subscriber { member, connection }, ownership_epoch) = (owner.subscriber, owner.epoch);
         let (membership_epoch, assignment_epoch) = self.target.epochs;
         let notice =
@@ -135,10 +119,10 @@ mod tests {
 
     #[test]
     fn a_partition_moves_only_after_its_owner_is_told_and_then_refuses_that_owners_acks() {
-        let (mut ownership, mut out) = (Handover::default(), Outgoing::new(ShardId(0)));
+        let (mut ownership, mut out) = (Ownership::default(), Outgoing::new(ShardId(0)));
         let mut context = CursorContext::new(0, false);
         for member in [1, 2, 2] {
-            ownership.set_target(Target { subscriber: Some(subscriber(member)), epochs: (1, 1) });
+            ownership.target = Target { subscriber: Some(subscriber(member)), epochs: (1, 1) };
             ownership.revoke(PARTITION, &mut out);
             ownership.assign(PARTITION, &mut context, &mut out);
             assert!(ownership.accepts(MemberId(1), 1) && !ownership.accepts(MemberId(2), 1));

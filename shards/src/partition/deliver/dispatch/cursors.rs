@@ -58,7 +58,7 @@ impl Cursors {
 
     /// Whether any of these waits for a read.
     pub fn any_loads(&self, mut keys: impl Iterator<Item = CursorKey>) -> bool {
-        keys.any(|key| self.get(key).is_some_and(|cursor| cursor.read_ahead().is_loading()))
+        keys.any(|key| self.get(key).is_some_and(|cursor| cursor.read_ahead.is_loading()))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Cursor> {
@@ -75,7 +75,7 @@ impl Cursors {
 
     pub fn insert(&mut self, cursor: Cursor) {
         assert!(
-            self.cursors.insert(cursor.key(), (cursor, ListedOn::default())).is_none(),
+            self.cursors.insert(cursor.key, (cursor, ListedOn::default())).is_none(),
             "a cursor is opened once"
         );
     }

@@ -20,15 +20,14 @@ pub fn move_dead_letters(
     state: &ShardState,
     proposal: &mut Proposal,
 ) {
-    let key = cursor.key();
+    let key = cursor.key;
     let has_dlq_subscriptions =
         state.partitions.get(&key.partition.dlq()).is_some_and(Partition::has_dlq_subscriptions);
     while let Some(first) = cursor.next_dead_letter() {
         if proposal.bytes() >= PROPOSAL_MAX_BYTES {
-            return cursor.read_ahead_mut().block(context.now.ms() + 1);
+            return cursor.read_ahead.block(context.now.ms() + 1);
         }
-        let cached =
-            cache.in_tail(key.partition, first).or_else(|| cursor.read_ahead().find(first));
+        let cached = cache.in_tail(key.partition, first).or_else(|| cursor.read_ahead.find(first));
         let Some(batch) = cached.cloned() else { return cache.request(cursor, first) };
         let group = state.groups.get(&key.group).map_or("", |group| &group.name);
         for message in Messages::of(&batch) {

@@ -4,7 +4,7 @@ use super::cursors::Cursors;
 use super::held_budget::HeldBudget;
 use super::members::Turns;
 use crate::partition::cache::BatchCache;
-use crate::partition::deliver::cursor::{CursorContext, Round, StopReason};
+use crate::partition::deliver::cursor::{CursorContext, Round};
 use crate::partition::deliver::messages::Next;
 use crate::shard::ShardState;
 
@@ -25,8 +25,8 @@ pub fn spend(
     context: &mut CursorContext,
     state: &ShardState,
 ) -> Next {
-    let (mut reads, mut blocked) = (0, None);
-    while !round.is_spent() && reads < READS_PER_GRANT && blocked.is_none() {
+    let mut reads = 0;
+    while !round.is_spent() && reads < READS_PER_GRANT {
         let share = round.credit_grant.count.div_ceil(turns.len().max(1) as u32).max(SHARE_MIN);
         let Some(key) = turns.pop() else { break };
         let Some(partition) = state.partitions.get(&key.partition) else { continue };
@@ -37,30 +37,28 @@ pub fn spend(
         let stop = cursor.deliver(round, share, partition.last, cached, context);
         held.account(cursor);
         match stop {
-            StopReason::Idle | StopReason::More => {}
-            StopReason::Load(sequence) => {
-                cache.request(cursor, sequence);
+            Next::Idle => {}
+            Next::More => turns.give(key, false),
+            Next::Loading => {
+                cache.request(cursor, cursor.next_sequence());
                 reads += 1;
             }
-            StopReason::Wants(bytes) => blocked = Some(Next::Wants(bytes)),
-            StopReason::Alone => blocked = Some(Next::Alone),
-        }
-        if cursor.has_turn() {
-            // A blocked cursor keeps its turn, or a large message would never get one.
-            turns.give(key, blocked.is_some());
+            // It keeps its turn, or a large message would never get one. And it reads no further,
+            // which could evict the very message that it waits to deliver, again and again.
+            Next::Wants(_) | Next::Alone => {
+                turns.give(key, true);
+                return stop;
+            }
         }
         let is_on_disk =
             |next: &u64| *next <= partition.last && cache.in_tail(key.partition, *next).is_none();
-        // Reading on could evict the very message that it waits to deliver, again and again.
-        let is_blocked = matches!(stop, StopReason::Wants(_) | StopReason::Alone);
-        if let Some(next) = cursor.prefetch().filter(|next| !is_blocked && is_on_disk(next)) {
+        if let Some(next) = cursor.prefetch().filter(is_on_disk) {
             cache.request(cursor, next);
         }
     }
-    match blocked {
-        Some(blocked) => blocked,
-        None if turns.len() > 0 && reads < READS_PER_GRANT => Next::More,
-        None if reads > 0 => Next::Loading,
-        None => Next::Idle,
+    match reads {
+        ..READS_PER_GRANT if turns.len() > 0 => Next::More,
+        0 => Next::Idle,
+        _ => Next::Loading,
     }
 }

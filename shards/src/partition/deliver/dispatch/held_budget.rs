@@ -64,18 +64,19 @@ impl HeldBudget {
     /// Counts what a cursor holds, and tells it how much more it may.
     #[inline]
     pub fn account(&mut self, cursor: &mut Cursor) {
-        let owned = cursor.ownership().is_attended();
+        let owned = cursor.ownership.is_attended();
         if !owned {
             cursor.shrink_held(0);
         }
-        let Some(bytes) = cursor.held_bytes() else { return };
-        let grew = bytes > self.forget(cursor.key());
+        let Some(keys) = &mut cursor.keys else { return };
+        let bytes = keys.bytes();
+        let grew = bytes > self.forget(cursor.key);
         (self.bytes, self.cursors) = (self.bytes + bytes, self.cursors + u64::from(owned));
         self.overdrawn |= grew && self.bytes > self.max_bytes;
-        cursor.allow(self.common_room_bytes().max(self.assured_bytes().saturating_sub(bytes)));
-        let wanted_bytes = cursor.wanted_bytes();
-        self.paused.extend(wanted_bytes.map(|wanted| (wanted, cursor.key())));
-        self.claims.insert(cursor.key(), HeldShare { bytes, owned, wanted_bytes });
+        keys.allow(self.common_room_bytes().max(self.assured_bytes().saturating_sub(bytes)));
+        let wanted_bytes = keys.wanted_bytes();
+        self.paused.extend(wanted_bytes.map(|wanted| (wanted, cursor.key)));
+        self.claims.insert(cursor.key, HeldShare { bytes, owned, wanted_bytes });
     }
 
     /// Stops counting a cursor, and returns what it held.
@@ -103,7 +104,7 @@ impl HeldBudget {
     pub fn shrink(&self, cursor: &mut Cursor) -> bool {
         let excess = self.bytes.saturating_sub(self.common_bytes());
         if excess > 0 {
-            let left = self.claims[&cursor.key()].bytes.saturating_sub(excess);
+            let left = self.claims[&cursor.key].bytes.saturating_sub(excess);
             cursor.shrink_held(left.max(self.assured_bytes()));
         }
         excess > 0

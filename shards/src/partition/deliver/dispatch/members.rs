@@ -72,14 +72,14 @@ impl Turns {
         let arrived = cursor.start_turn(last_sequence);
         if arrived {
             // What was just read is used first, before it can be evicted.
-            self.give(cursor.key(), cursor.read_ahead_mut().take_fresh());
+            self.give(cursor.key, cursor.read_ahead.take_fresh());
         }
         arrived
     }
 
     pub fn withdraw(&mut self, cursor: &mut Cursor) {
         if cursor.end_turn() {
-            self.queue.retain(|partition| *partition != cursor.key().partition);
+            self.queue.retain(|partition| *partition != cursor.key.partition);
         }
     }
 }
@@ -98,9 +98,9 @@ impl Assignees {
         out: &mut Outgoing,
     ) {
         self.remove_unwanted_owner(cursor, out);
-        let CursorKey { partition, group } = cursor.key();
+        let CursorKey { partition, group } = cursor.key;
         if !cursor.rules().is_shared()
-            && let Some(subscriber) = cursor.ownership_mut().assign(partition, context, out)
+            && let Some(subscriber) = cursor.ownership.assign(partition, context, out)
         {
             let new = || Assignee::new(subscriber, group);
             let member = self.members.entry(subscriber.member).or_insert_with(new);
@@ -112,21 +112,21 @@ impl Assignees {
     /// Takes a cursor that is being closed from its owner, and returns its target. Its leases have
     /// ended, so that happens at once.
     pub fn close(&mut self, cursor: &mut Cursor, out: &mut Outgoing) -> Target {
-        let target = cursor.ownership().target();
-        cursor.ownership_mut().clear_target();
+        let target = cursor.ownership.target;
+        cursor.ownership.target.subscriber = None;
         self.remove_unwanted_owner(cursor, out);
         target
     }
 
     fn remove_unwanted_owner(&mut self, cursor: &mut Cursor, out: &mut Outgoing) {
-        let (partition, has_leases) = (cursor.key().partition, cursor.has_leases());
-        cursor.ownership_mut().revoke(partition, out);
+        let (partition, has_leases) = (cursor.key.partition, cursor.has_leases());
+        cursor.ownership.revoke(partition, out);
         if has_leases {
             return;
         }
-        let Some(subscriber) = cursor.ownership_mut().take_revoked() else { return };
+        let Some(subscriber) = cursor.ownership.take_revoked() else { return };
         let member = self.members.get_mut(&subscriber.member).expect("an owner is listed");
-        member.partitions.remove(&cursor.key().partition);
+        member.partitions.remove(&cursor.key.partition);
         member.turns.withdraw(cursor);
         // Its connection waits for a `Ready` after a read. If that read is for this cursor, none
         // would come now, so send one.
@@ -140,11 +140,11 @@ impl Assignees {
 
     /// Gives a cursor a turn if it has new work, and tells its owner's connection to grant credit.
     pub fn offer(&mut self, cursor: &mut Cursor, last_sequence: u64, out: &mut Outgoing) {
-        let Some(owner) = cursor.ownership().owner() else { return };
+        let Some(owner) = cursor.ownership.owner() else { return };
         let member = self.members.get_mut(&owner.subscriber.member).expect("an owner is listed");
         let arrived = member.turns.offer(cursor, last_sequence);
         let read_in_vain =
-            member.awaits_ready && !cursor.read_ahead().is_loading() && !cursor.has_turn();
+            member.awaits_ready && !cursor.read_ahead.is_loading() && !cursor.has_turn();
         if !member.announced && (arrived || read_in_vain) {
             member.announce(out);
         }

@@ -144,15 +144,13 @@ impl Dispatcher {
         let Some(cursor) = self.cursors.reviewed(key) else { return };
         let pool = self.pools.get_mut(&key.group).filter(|_| cursor.rules().is_shared());
         if pool.is_some() {
-            cursor.ownership_mut().set_shared(true, &mut self.context);
+            cursor.ownership.set_shared(true, &mut self.context);
         }
         self.held.account(cursor);
         self.cache.tidy(cursor);
         let last = state.partitions.get(&key.partition).map_or(0, |partition| partition.last);
         let Some(pool) = pool else { return self.members.offer(cursor, last, out) };
-        if !cursor.read_ahead().is_loading()
-            && (!cursor.has_turn() || cursor.read_ahead().is_fresh())
-        {
+        if !cursor.read_ahead.is_loading() && (!cursor.has_turn() || cursor.read_ahead.is_fresh()) {
             pool.wake_loaders(&self.roster, out);
         }
         pool.turns.offer(cursor, last);
@@ -175,7 +173,7 @@ impl Dispatcher {
     }
 
     pub fn forget_retries(&mut self) {
-        self.cursors.iter_mut().for_each(|cursor| _ = cursor.replace_retries(0));
+        self.cursors.iter_mut().for_each(|cursor| cursor.retries = 0);
     }
 
     /// No reader may be given what a partition had up to here.
@@ -219,11 +217,10 @@ impl Dispatcher {
         for &group in partition.groups.keys() {
             // In a shared group, more messages may be work for more members.
             let sleeps = |cursor: &Cursor| {
-                cursor.ownership().is_attended()
-                    && (!cursor.has_turn() || cursor.rules().is_shared())
+                cursor.ownership.is_attended() && (!cursor.has_turn() || cursor.rules().is_shared())
             };
             let cursor = self.cursors.touch_if(CursorKey { partition: id, group }, sleeps);
-            consumed |= cursor.is_some_and(|cursor| cursor.ownership().is_attended());
+            consumed |= cursor.is_some_and(|cursor| cursor.ownership.is_attended());
         }
         if consumed && readable {
             self.cache.insert(id, batch);
@@ -286,7 +283,7 @@ impl Dispatcher {
     /// Another node delivers the shard's messages.
     pub fn stop_delivering(&mut self, out: &mut Outgoing) {
         self.roster.ids().into_iter().for_each(|member| self.detach(member, false));
-        let keys: Vec<_> = self.cursors.iter().map(|cursor| cursor.key()).collect();
+        let keys: Vec<_> = self.cursors.iter().map(|cursor| cursor.key).collect();
         keys.into_iter().for_each(|key| _ = self.close(key, out));
         self.cache.clear_tail();
     }
@@ -328,8 +325,7 @@ impl Dispatcher {
         if let Some((target, retries)) = old
             && let Some(cursor) = self.open(key, state)
         {
-            cursor.ownership_mut().set_target(target);
-            cursor.replace_retries(retries);
+            (cursor.ownership.target, cursor.retries) = (target, retries);
         }
         if is_new || state.groups.get(&key.group).is_none_or(|group| !group.rules.is_shared()) {
             self.close_queue(key.group, out);
@@ -342,8 +338,7 @@ impl Dispatcher {
         state: &ShardState,
         out: &mut Outgoing,
     ) {
-        let mut keys: Vec<_> =
-            self.cursors.iter().map(|cursor| cursor.key()).filter(which).collect();
+        let mut keys: Vec<_> = self.cursors.iter().map(|cursor| cursor.key).filter(which).collect();
         keys.sort_unstable();
         keys.into_iter().for_each(|key| self.rebuild(key, state, out));
     }
@@ -370,7 +365,7 @@ impl Dispatcher {
         }
         self.cache.release(u64::MAX, &mut cursor);
         self.held.forget(key);
-        Some((target, cursor.replace_retries(0)))
+        Some((target, cursor.retries))
     }
 
     /// The next read for a cursor that is behind, if there is room for it.

@@ -19,7 +19,7 @@ impl Dispatcher {
         joined.into_iter().chain(owners).for_each(|subscriber| self.join(subscriber, group, state));
         for (partition, subscriber) in subscribers {
             if let Some(cursor) = self.open(CursorKey { partition, group }, state) {
-                cursor.ownership_mut().set_target(Target { subscriber, epochs });
+                cursor.ownership.target = Target { subscriber, epochs };
             }
         }
         left.into_iter().for_each(|member| self.dismiss(member));
@@ -108,13 +108,12 @@ impl Dispatcher {
             && let Some(pool) = self.pools.remove(&group)
         {
             for key in pool.cursors() {
-                let is_shared = |cursor: &Cursor| {
-                    cursor.ownership().is_attended() && cursor.rules().is_shared()
-                };
+                let is_shared =
+                    |cursor: &Cursor| cursor.ownership.is_attended() && cursor.rules().is_shared();
                 if let Some(cursor) =
                     self.cursors.touch_if(key, is_shared).filter(|cursor| is_shared(cursor))
                 {
-                    cursor.ownership_mut().set_shared(false, &mut self.context);
+                    cursor.ownership.set_shared(false, &mut self.context);
                     cursor.end_turn();
                 }
             }
@@ -128,8 +127,7 @@ impl Dispatcher {
         state: &ShardState,
         out: &mut Outgoing,
     ) -> ToConnection {
-        let (member, mut round) =
-            (credit_grant.member, Round { credit_grant, runs: Vec::new(), alone: false });
+        let (member, mut round) = (credit_grant.member, Round::new(credit_grant));
         let group = self.roster.get_mut(member).map(|listed| {
             // Its credit goes back over the session that it came by.
             (listed.has_granted, listed.connection) = (true, credit_grant.connection);
@@ -214,9 +212,8 @@ impl Dispatcher {
     pub fn give_back(&mut self, member: MemberId, partition: PartitionId, epoch: u64) {
         let Some(group) = self.group_of(member) else { return };
         let key = CursorKey { partition, group };
-        let is_revoked = |cursor: &Cursor| {
-            cursor.ownership().is_revoked() && cursor.ownership().epoch() == epoch
-        };
+        let is_revoked =
+            |cursor: &Cursor| cursor.ownership.is_revoked() && cursor.ownership.epoch() == epoch;
         if let Some(cursor) =
             self.cursors.touch_if(key, is_revoked).filter(|cursor| is_revoked(cursor))
         {
@@ -230,12 +227,12 @@ impl Dispatcher {
         let pool = self.pools.get_mut(&group).expect("a member's group has a pool");
         pool.leave(member);
         for key in pool.cursors() {
-            let owner = |cursor: &Cursor| Some(cursor.ownership().owner()?.subscriber.member);
+            let owner = |cursor: &Cursor| Some(cursor.ownership.owner()?.subscriber.member);
             let concerns =
                 |cursor: &Cursor| cursor.rules().is_shared() || owner(cursor) == Some(member);
             let Some(cursor) = self.cursors.touch_if(key, concerns) else { continue };
             cursor.recall(member, lost, &mut self.context);
-            cursor.ownership_mut().forget(member);
+            cursor.ownership.forget(member);
         }
         self.leave_if_unattended(group);
     }

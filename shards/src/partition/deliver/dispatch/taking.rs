@@ -52,7 +52,7 @@ impl Dispatcher {
             idle: take.takes_any,
             stored_bytes: bytes,
         };
-        let mut round = Round { credit_grant, runs: Vec::new(), alone: false };
+        let mut round = Round::new(credit_grant);
         let (next, runs, mut firsts_ms) =
             (self.spend_shared(group, &mut round, state), round.runs, Vec::new());
         for run in &runs {
