@@ -14,7 +14,7 @@ use crate::model::clock::Readings;
 use crate::model::{BucketId, GroupId, Origin, PartitionId, StreamKind, TopicId};
 use crate::partition::compact::{Layers, Step};
 use crate::partition::dedup::{DedupIds, Footprint};
-use crate::partition::deliver::GroupRules;
+use crate::partition::deliver::{AckState, GroupRules};
 use crate::partition::schedule::{Bucket, Schedule};
 use crate::partition::{Fate, Partition, Timelines};
 use crate::queues::Queues;
@@ -166,6 +166,10 @@ impl ShardState {
         Some(topic)
     }
 
+    pub fn ack_state(&self, cursor: CursorKey) -> Option<&AckState> {
+        self.partitions.get(&cursor.partition)?.groups.get(&cursor.group)
+    }
+
     pub fn last_of(&self, id: PartitionId) -> Option<u64> {
         Some(self.partitions.get(&id)?.last)
     }
@@ -208,6 +212,10 @@ impl ShardState {
 
     pub fn is_kafka_group(&self, group: GroupId) -> bool {
         self.groups.get(&group).is_some_and(|known| known.rules.is_kafka())
+    }
+
+    pub fn is_shared_group(&self, group: GroupId) -> bool {
+        self.groups.get(&group).is_some_and(|known| known.rules.is_shared())
     }
 
     pub fn is_compacted(&self, topic: TopicId) -> bool {

@@ -7,11 +7,10 @@ mod tail;
 
 use std::collections::VecDeque;
 
-use mortarmq_storage::record::{Batch, StreamId};
+use mortarmq_storage::record::StreamId;
 
-use self::tail::Tail;
+pub use self::tail::Tail;
 use super::deliver::{Cursor, ReadResult};
-use crate::content::kafka::record_batch;
 use crate::messages::ReplyTo;
 use crate::model::{BucketId, ConnectionId, PartitionId, TopicId};
 use crate::shard::CursorKey;
@@ -44,8 +43,8 @@ pub enum Purpose {
 
 #[derive(Debug, Default)]
 pub struct BatchCache {
-    budget_bytes: u64,
-    tail: Tail,
+    pub budget_bytes: u64,
+    pub tail: Tail,
     /// The cursors that wait for a read, each with the sequence that it needs.
     wanted: VecDeque<(CursorKey, u64)>,
     in_flight: usize,
@@ -58,40 +57,9 @@ impl BatchCache {
         Self { budget_bytes, ..Self::default() }
     }
 
-    pub fn set_budget(&mut self, bytes: u64) {
-        self.budget_bytes = bytes;
-    }
-
-    /// Adds a batch of the entry that is being applied.
-    pub fn insert(&mut self, partition: PartitionId, batch: Batch) {
-        self.tail.insert(partition, batch);
-    }
-
     /// Marks the end of the entry that is being applied.
     pub fn seal(&mut self, payload_bytes: usize) {
         self.tail.seal(payload_bytes, self.budget_bytes);
-    }
-
-    pub fn forget_through(&mut self, partition: PartitionId, through: u64) {
-        if self.tail.first(partition).is_some_and(|first| first <= through) {
-            self.clear_tail();
-        }
-    }
-
-    pub fn clear_tail(&mut self) {
-        self.tail = Tail::default();
-    }
-
-    /// The cached batch, if it is native. A Kafka batch has to go through a read, which converts it
-    /// in the background.
-    #[inline]
-    pub fn in_tail(&self, partition: PartitionId, sequence: u64) -> Option<&Batch> {
-        self.stored_in_tail(partition, sequence).filter(|batch| record_batch(batch).is_none())
-    }
-
-    #[inline]
-    pub fn stored_in_tail(&self, partition: PartitionId, sequence: u64) -> Option<&Batch> {
-        self.tail.find(partition, sequence)
     }
 
     /// Asks for a read, unless the cursor already waits for one.
@@ -135,12 +103,8 @@ impl BatchCache {
         let (key, from) = self.wanted.pop_front_if(|_| self.read_ahead_bytes < budget_bytes)?;
         self.in_flight += 1;
         let max_bytes = share.clamp(*READ_BYTES.start(), *READ_BYTES.end()) as usize;
-        Some(Read {
-            stream: key.partition.stream(),
-            from,
-            max_bytes,
-            purpose: Purpose::Cursor(key),
-        })
+        let (stream, purpose) = (key.partition.stream(), Purpose::Cursor(key));
+        Some(Read { stream, from, max_bytes, purpose })
     }
 
     /// It walks every cursor, so it runs once in a millisecond at most.
@@ -166,10 +130,10 @@ impl BatchCache {
         assert!(self.in_flight > 0, "every result has a read");
         self.in_flight -= 1;
         let Some(cursor) = cursor else { return };
-        let (needs, read_ahead) = (cursor.passed() + 1, cursor.read_ahead);
-        self.read_ahead_bytes -= read_ahead.bytes();
-        read_ahead.finish_read(from, result, needs, now_ms);
-        self.read_ahead_bytes += read_ahead.bytes();
+        let needs = cursor.passed() + 1;
+        self.read_ahead_bytes -= cursor.read_ahead.bytes();
+        cursor.read_ahead.finish_read(from, result, needs, now_ms);
+        self.read_ahead_bytes += cursor.read_ahead.bytes();
     }
 }
 
@@ -191,10 +155,11 @@ mod tests {
     fn the_tail_keeps_the_newest_entries_that_fit() {
         let mut cache = BatchCache::new(3000);
         for sequence in 1..=5 {
-            cache.insert(PARTITION, batch(sequence, &[b"v"]));
+            cache.tail.insert(PARTITION, batch(sequence, &[b"v"]));
             cache.seal(1000);
         }
-        let kept = (1..=6).filter(|sequence| cache.in_tail(PARTITION, *sequence).is_some());
+        let kept =
+            (1..=6).filter(|sequence| cache.tail.find_native(PARTITION, *sequence).is_some());
         assert_eq!(kept.collect::<Vec<_>>(), [4, 5]);
     }
 

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use fnv::FnvHashMap;
 use mortarmq_storage::record::Batch;
 
+use crate::content::kafka::record_batch;
 use crate::model::PartitionId;
 
 /// A batch keeps its whole entry in memory, so whole entries are counted, and evicted.
@@ -19,6 +20,7 @@ pub struct Tail {
 }
 
 impl Tail {
+    /// Adds a batch of the entry that is being applied.
     pub fn insert(&mut self, partition: PartitionId, batch: Batch) {
         self.batches.entry(partition).or_default().push_back(batch);
         self.order.push_back(partition);
@@ -47,13 +49,23 @@ impl Tail {
         self.entries.push_back((weight, count));
     }
 
-    pub fn first(&self, partition: PartitionId) -> Option<u64> {
-        Some(self.batches.get(&partition)?.front()?.header.first)
+    /// No reader may be given what a partition had up to here.
+    pub fn forget_through(&mut self, partition: PartitionId, through: u64) {
+        let oldest = self.batches.get(&partition).and_then(VecDeque::front);
+        if oldest.is_some_and(|batch| batch.header.first <= through) {
+            *self = Self::default();
+        }
     }
 
     pub fn find(&self, partition: PartitionId, sequence: u64) -> Option<&Batch> {
         let batches = self.batches.get(&partition)?;
         let at = batches.partition_point(|batch| batch.header.last() < sequence);
         batches.get(at).filter(|batch| batch.header.first <= sequence)
+    }
+
+    /// A Kafka batch is left out. It has to go through a read, which converts it in the background.
+    #[inline]
+    pub fn find_native(&self, partition: PartitionId, sequence: u64) -> Option<&Batch> {
+        self.find(partition, sequence).filter(|batch| record_batch(batch).is_none())
     }
 }

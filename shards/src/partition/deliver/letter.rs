@@ -1,6 +1,6 @@
 //! A dead letter's content: the failed message, with headers that say how it failed.
 
-use super::rules::Tries;
+use super::ack_state::AckState;
 use crate::content::message::{Content, Message, each_header, put_header};
 
 /// The headers that a dead letter gains, in order.
@@ -18,9 +18,11 @@ const CONTENT_MAX_BYTES: usize = (16 << 20) - 1024;
 pub(crate) fn letter(
     message: &Message<'_>,
     group: &str,
-    (tries, detail): (Tries, &[u8]),
+    ack_state: &AckState,
     ahead_us: i64,
 ) -> Vec<u8> {
+    let tries = ack_state.tries(message.sequence);
+    let detail = ack_state.details.get(&message.sequence).map_or(&[][..], |detail| detail);
     let values = [
         group.to_owned(),
         message.sequence.to_string(),
@@ -88,7 +90,8 @@ mod tests {
         let content = Content::new(b"k", b"\x08mq-group\0\x04mine", b"v");
         let message = Message { sequence: 1, origin: Default::default(), content };
         for detail in [&b""[..], b"why"] {
-            let stored = letter(&message, "billing", (Tries::default(), detail), 0);
+            let ack_state = AckState { details: [(1, detail.into())].into(), ..Default::default() };
+            let stored = letter(&message, "billing", &ack_state, 0);
             let read = Content::take(&mut &stored[..]).unwrap();
             assert_eq!(original(&read), (content, &b"billing"[..]));
         }

@@ -9,7 +9,7 @@ use super::readers::Readers;
 use crate::content::kafka::Converter;
 use crate::messages::{ReplyTo, ToConnection};
 use crate::model::{ConnectionId, PartitionId, RequestError};
-use crate::partition::cache::{BatchCache, Purpose, Read};
+use crate::partition::cache::{Purpose, Read, Tail};
 use crate::partition::deliver::ReadResult;
 use crate::shard::{Outgoing, ShardState};
 
@@ -34,7 +34,7 @@ pub struct Fetches {
 /// What a fetch may use of its shard.
 pub struct FetchContext<'a> {
     pub state: &'a ShardState,
-    pub cache: &'a BatchCache,
+    pub tail: &'a Tail,
     /// Why fetches are refused, if they are. A shard that is not serving may be behind what its
     /// clients have already seen.
     pub error: Option<RequestError>,
@@ -86,7 +86,7 @@ impl Fetches {
                 let (max_bytes, mut bytes) = (max_bytes.min(share).min(room), 0);
                 let mut wanted = next(id, from);
                 while let Some(from) = wanted.filter(|_| bytes < max_bytes) {
-                    if let Some(batch) = on.cache.stored_in_tail(id, from) {
+                    if let Some(batch) = on.tail.find(id, from) {
                         (bytes, wanted) =
                             (bytes + batch.record().len(), next(id, batch.header.last() + 1));
                         batches.push(batch.clone());

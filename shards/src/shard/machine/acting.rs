@@ -82,9 +82,9 @@ impl Shard {
             ToShard::Detach { member, lost } => self.dispatcher.detach(member, lost),
             ToShard::Unread { member, stopped } => self.dispatcher.set_unread(member, stopped),
             ToShard::Fetch(fetch) => {
-                let (cache, error) = (self.dispatcher.cache(), self.leadership.commit_error());
+                let (tail, error) = (&self.dispatcher.cache.tail, self.leadership.commit_error());
                 let context =
-                    FetchContext { state: &self.state, cache, error, ahead_us: self.ahead_us };
+                    FetchContext { state: &self.state, tail, error, ahead_us: self.ahead_us };
                 self.fetches.begin(correlation_id, fetch, context, &mut self.out);
             }
             ToShard::Watch(connection, seen) => {

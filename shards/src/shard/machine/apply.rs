@@ -134,7 +134,8 @@ impl Shard {
             Change::Compacted(partition) => {
                 Pieces::of(partition, &self.state, log)
                     .trim(self.state.partitions[&partition].trimmed);
-                self.dispatcher.compacted(partition, self.state.layers.of(partition).last());
+                let through = self.state.layers.of(partition).last();
+                self.dispatcher.cache.tail.forget_through(partition, through);
                 self.quotas.compacted(partition, &self.state, log);
             }
             Change::Scheduled(topic) => self.quotas.schedule_changed(topic, &self.state),
@@ -216,7 +217,7 @@ impl Machine for Shard {
         }
         scheduled.flush(&mut self.state);
         self.advance_floors(&mut acked, log);
-        self.dispatcher.entry_committed(entry.payload.len());
+        self.dispatcher.cache.seal(entry.payload.len());
         self.quotas.entry_committed(entry.index);
         // The other shards should hear of the room before a client hears of the ACK that made it.
         self.quotas.report(&mut self.out);

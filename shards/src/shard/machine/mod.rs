@@ -171,7 +171,6 @@ impl Shard {
         let error = RequestError::ReadOnly;
         self.intake.step_down(error, &mut self.out);
         self.intake.forget_repeats();
-        self.dispatcher.forget_retries();
         self.queries.step_down();
         self.exclusive.step_down();
         for reply_to in self.coordinator.step_down() {

@@ -46,6 +46,12 @@ impl Ownership {
         self.owner.is_some_and(|owner| owner.revoked)
     }
 
+    /// Whether a member is the owner or the target.
+    pub fn names(&self, member: MemberId) -> bool {
+        let named = [self.owner.map(|owner| owner.subscriber), self.target.subscriber];
+        named.iter().flatten().any(|subscriber| subscriber.member == member)
+    }
+
     /// The ownership epoch of its deliveries.
     pub fn epoch(&self) -> u64 {
         self.owner.map(|owner| owner.epoch).or(self.shared_epoch).unwrap_or(0)

@@ -1,6 +1,6 @@
 //! A shard's cursors, with the lists that spare it from walking them all.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 
 use fnv::FnvHashMap;
 
@@ -11,7 +11,7 @@ use crate::shard::{ControlRecord, CursorKey};
 pub struct Cursors {
     cursors: FnvHashMap<CursorKey, (Cursor, ListedOn)>,
     /// Those that have changed since they were last reviewed.
-    touched: Vec<CursorKey>,
+    touched: VecDeque<CursorKey>,
     /// Those with ACKs that are in no control record yet.
     with_acks: Vec<CursorKey>,
     /// At most one for each cursor, by the time at which it is due.
@@ -42,27 +42,31 @@ impl Cursors {
         self.touch_if(key, |_| true)
     }
 
-    /// Returns the cursor whether or not it `changes`.
+    /// The same, for a cursor that the change `concerns`.
     #[inline]
     pub fn touch_if(
         &mut self,
         key: CursorKey,
-        changes: impl FnOnce(&Cursor) -> bool,
+        concerns: impl FnOnce(&Cursor) -> bool,
     ) -> Option<&mut Cursor> {
-        let (cursor, listing) = self.cursors.get_mut(&key)?;
-        if changes(cursor) && !std::mem::replace(&mut listing.is_touched, true) {
-            self.touched.push(key);
+        let (cursor, listing) =
+            self.cursors.get_mut(&key).filter(|(cursor, _)| concerns(cursor))?;
+        if !std::mem::replace(&mut listing.is_touched, true) {
+            self.touched.push_back(key);
         }
         Some(cursor)
     }
 
     /// Whether any of these waits for a read.
-    pub fn any_loads(&self, mut keys: impl Iterator<Item = CursorKey>) -> bool {
-        keys.any(|key| self.get(key).is_some_and(|cursor| cursor.read_ahead.is_loading()))
+    pub fn any_loads<'a>(&self, keys: impl IntoIterator<Item = &'a CursorKey>) -> bool {
+        keys.into_iter()
+            .filter_map(|key| self.get(*key))
+            .any(|cursor| cursor.read_ahead.is_loading())
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Cursor> {
-        self.cursors.values().map(|(cursor, _)| cursor)
+    /// In order, so that what is done to each does not depend on the hash.
+    pub fn keys(&self) -> BTreeSet<CursorKey> {
+        self.cursors.keys().copied().collect()
     }
 
     pub fn iter_mut(&mut self) -> impl ExactSizeIterator<Item = &mut Cursor> {
@@ -74,10 +78,8 @@ impl Cursors {
     }
 
     pub fn insert(&mut self, cursor: Cursor) {
-        assert!(
-            self.cursors.insert(cursor.key, (cursor, ListedOn::default())).is_none(),
-            "a cursor is opened once"
-        );
+        let replaced = self.cursors.insert(cursor.key, (cursor, ListedOn::default()));
+        assert!(replaced.is_none(), "a cursor is opened once");
     }
 
     pub fn remove(&mut self, key: CursorKey) -> Option<Cursor> {
@@ -86,15 +88,18 @@ impl Cursors {
         Some(cursor)
     }
 
-    /// Hands over the cursors to review, in exchange for an empty list whose memory is used again.
-    pub fn take_touched(&mut self, empty: Vec<CursorKey>) -> Vec<CursorKey> {
-        debug_assert!(empty.is_empty());
-        std::mem::replace(&mut self.touched, empty)
+    pub fn touched_count(&self) -> usize {
+        self.touched.len()
     }
 
-    /// Leaves a cursor that was handed over for the next review.
-    pub fn put_off(&mut self, key: CursorKey) {
-        self.touched.push(key);
+    /// Takes the next cursor to review, unless that `waits`. It then goes to the end of the line.
+    pub fn next_touched(&mut self, waits: impl FnOnce(CursorKey) -> bool) -> Option<&mut Cursor> {
+        let key = self.touched.pop_front()?;
+        if waits(key) {
+            self.touched.push_back(key);
+            return None;
+        }
+        self.get_mut(key)
     }
 
     /// Ends a cursor's review: lists its ACKs, and sets its timer.

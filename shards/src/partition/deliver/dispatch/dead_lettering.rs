@@ -20,39 +20,30 @@ pub fn move_dead_letters(
     state: &ShardState,
     proposal: &mut Proposal,
 ) {
-    let key = cursor.key;
+    let (key, dlq, rules) = (cursor.key, cursor.key.partition.dlq(), cursor.rules());
     let has_dlq_subscriptions =
-        state.partitions.get(&key.partition.dlq()).is_some_and(Partition::has_dlq_subscriptions);
+        state.partitions.get(&dlq).is_some_and(Partition::has_dlq_subscriptions);
     while let Some(first) = cursor.next_dead_letter() {
         if proposal.bytes() >= PROPOSAL_MAX_BYTES {
             return cursor.read_ahead.block(context.now.ms() + 1);
         }
-        let cached = cache.in_tail(key.partition, first).or_else(|| cursor.read_ahead.find(first));
+        let cached =
+            cache.tail.find_native(key.partition, first).or_else(|| cursor.read_ahead.find(first));
         let Some(batch) = cached.cloned() else { return cache.request(cursor, first) };
         let group = state.groups.get(&key.group).map_or("", |group| &group.name);
         for message in Messages::of(&batch) {
-            if cursor.next_dead_letter() == Some(message.sequence) {
-                let tries = cursor.ack_state().tries(message.sequence);
-                let detail = cursor
-                    .ack_state()
-                    .details
-                    .get(&message.sequence)
-                    .map_or(&[][..], |detail| detail);
-                let content = letter(&message, group, (tries, detail), context.ahead_us);
-                cursor.dead_lettered(message.sequence, context);
-                if let Some(mut appender) = proposal.appender(key.partition.dlq(), state) {
-                    let letter = appender.push(message.origin, &content);
-                    let offer = ControlRecord::Offered(
-                        key.partition.dlq(),
-                        letter,
-                        cursor.rules().letters_to,
-                    );
-                    proposal.record(has_dlq_subscriptions.then_some(offer));
-                    // Any shared group can be a queue, whose worker may yet delete the message.
-                    let lettered = ControlRecord::Lettered(key, message.sequence, letter);
-                    proposal.record(cursor.rules().is_shared().then_some(lettered));
-                }
+            if cursor.next_dead_letter() != Some(message.sequence) {
+                continue;
             }
+            let content = letter(&message, group, cursor.ack_state(), context.ahead_us);
+            cursor.dead_lettered(message.sequence, context);
+            let Some(mut appender) = proposal.appender(dlq, state) else { continue };
+            let letter = appender.push(message.origin, &content);
+            let offer = ControlRecord::Offered(dlq, letter, rules.letters_to);
+            proposal.record(has_dlq_subscriptions.then_some(offer));
+            // Any shared group can be a queue, whose worker may yet delete the message.
+            let lettered = ControlRecord::Lettered(key, message.sequence, letter);
+            proposal.record(rules.is_shared().then_some(lettered));
         }
         assert_ne!(cursor.next_dead_letter(), Some(first), "a batch has what its header names");
     }

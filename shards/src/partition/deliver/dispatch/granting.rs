@@ -31,7 +31,7 @@ pub fn spend(
         let Some(key) = turns.pop() else { break };
         let Some(partition) = state.partitions.get(&key.partition) else { continue };
         let Some(cursor) = cursors.touch(key) else { continue };
-        let cached = |sequence| cache.in_tail(key.partition, sequence).cloned();
+        let cached = |sequence| cache.tail.find_native(key.partition, sequence).cloned();
         // Other cursors may have taken the room that this one was last told of.
         held.account(cursor);
         let stop = cursor.deliver(round, share, partition.last, cached, context);
@@ -50,9 +50,9 @@ pub fn spend(
                 return stop;
             }
         }
-        let is_on_disk =
-            |next: &u64| *next <= partition.last && cache.in_tail(key.partition, *next).is_none();
-        if let Some(next) = cursor.prefetch().filter(is_on_disk) {
+        if let Some(next) = cursor.prefetch().filter(|next| *next <= partition.last)
+            && cache.tail.find_native(key.partition, next).is_none()
+        {
             cache.request(cursor, next);
         }
     }

@@ -6,64 +6,45 @@ use std::collections::{BTreeSet, VecDeque};
 use fnv::FnvHashMap;
 
 use crate::messages::{Subscriber, ToConnection};
-use crate::model::{GroupId, MemberId, PartitionId};
+use crate::model::MemberId;
 use crate::partition::deliver::cursor::{Cursor, CursorContext, Target};
 use crate::partition::deliver::messages::Next;
 use crate::shard::{CursorKey, Outgoing};
 
 /// A member is listed for as long as it owns a cursor.
 #[derive(Debug, Default)]
-pub struct Assignees {
-    members: FnvHashMap<MemberId, Assignee>,
-}
+pub struct Assignees(FnvHashMap<MemberId, Assignee>);
 
 #[derive(Debug)]
 pub struct Assignee {
     subscriber: Subscriber,
-    partitions: BTreeSet<PartitionId>,
+    pub cursors: BTreeSet<CursorKey>,
     pub turns: Turns,
-    /// Whether its connection knows that there is work.
-    announced: bool,
-    /// Whether its connection was promised a `Ready`.
-    awaits_ready: bool,
+    /// What its connection last heard: at the end of a credit grant, or `More` by a `Ready`.
+    pub told: Next,
 }
 
-/// The cursors of one group that have work, in the order of their turns.
+/// The cursors that have work, in the order of their turns.
 #[derive(Debug, Default)]
-pub struct Turns {
-    group: GroupId,
-    queue: VecDeque<PartitionId>,
-}
+pub struct Turns(VecDeque<CursorKey>);
 
 impl Turns {
-    pub fn new(group: GroupId) -> Self {
-        Self { group, queue: VecDeque::new() }
-    }
-
-    pub fn group(&self) -> GroupId {
-        self.group
-    }
-
-    pub fn cursor(&self, partition: PartitionId) -> CursorKey {
-        CursorKey { partition, group: self.group }
-    }
-
     pub fn len(&self) -> usize {
-        self.queue.len()
+        self.0.len()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = CursorKey> {
-        self.queue.iter().map(|partition| self.cursor(*partition))
+        self.0.iter().copied()
     }
 
     pub fn pop(&mut self) -> Option<CursorKey> {
-        self.queue.pop_front().map(|partition| self.cursor(partition))
+        self.0.pop_front()
     }
 
     pub fn give(&mut self, cursor: CursorKey, first: bool) {
         match first {
-            true => self.queue.push_front(cursor.partition),
-            false => self.queue.push_back(cursor.partition),
+            true => self.0.push_front(cursor),
+            false => self.0.push_back(cursor),
         }
     }
 
@@ -79,14 +60,14 @@ impl Turns {
 
     pub fn withdraw(&mut self, cursor: &mut Cursor) {
         if cursor.end_turn() {
-            self.queue.retain(|partition| *partition != cursor.key.partition);
+            self.0.retain(|key| *key != cursor.key);
         }
     }
 }
 
 impl Assignees {
     pub fn get_mut(&mut self, member: MemberId) -> Option<&mut Assignee> {
-        self.members.get_mut(&member)
+        self.0.get_mut(&member)
     }
 
     /// Moves a cursor towards the owner that the controller wants. The old owner is told first, and
@@ -98,14 +79,16 @@ impl Assignees {
         out: &mut Outgoing,
     ) {
         self.remove_unwanted_owner(cursor, out);
-        let CursorKey { partition, group } = cursor.key;
+        let key = cursor.key;
         if !cursor.rules().is_shared()
-            && let Some(subscriber) = cursor.ownership.assign(partition, context, out)
+            && let Some(subscriber) = cursor.ownership.assign(key.partition, context, out)
         {
-            let new = || Assignee::new(subscriber, group);
-            let member = self.members.entry(subscriber.member).or_insert_with(new);
-            assert_eq!(member.turns.group, group, "a member belongs to one group");
-            member.partitions.insert(partition);
+            let (cursors, turns) = Default::default();
+            let new = Assignee { subscriber, cursors, turns, told: Next::Idle };
+            let owned = &mut self.0.entry(subscriber.member).or_insert(new).cursors;
+            let is_same_group = owned.first().is_none_or(|other| other.group == key.group);
+            assert!(is_same_group, "a member belongs to one group");
+            owned.insert(key);
         }
     }
 
@@ -119,56 +102,41 @@ impl Assignees {
     }
 
     fn remove_unwanted_owner(&mut self, cursor: &mut Cursor, out: &mut Outgoing) {
-        let (partition, has_leases) = (cursor.key.partition, cursor.has_leases());
-        cursor.ownership.revoke(partition, out);
-        if has_leases {
+        cursor.ownership.revoke(cursor.key.partition, out);
+        if cursor.has_leases() {
             return;
         }
         let Some(subscriber) = cursor.ownership.take_revoked() else { return };
-        let member = self.members.get_mut(&subscriber.member).expect("an owner is listed");
-        member.partitions.remove(&cursor.key.partition);
+        let member = self.0.get_mut(&subscriber.member).expect("an owner is listed");
+        member.cursors.remove(&cursor.key);
         member.turns.withdraw(cursor);
         // Its connection waits for a `Ready` after a read. If that read is for this cursor, none
         // would come now, so send one.
-        if member.awaits_ready {
+        if member.told == Next::Loading {
             member.announce(out);
         }
-        if member.partitions.is_empty() {
-            self.members.remove(&subscriber.member);
+        if member.cursors.is_empty() {
+            self.0.remove(&subscriber.member);
         }
     }
 
     /// Gives a cursor a turn if it has new work, and tells its owner's connection to grant credit.
     pub fn offer(&mut self, cursor: &mut Cursor, last_sequence: u64, out: &mut Outgoing) {
         let Some(owner) = cursor.ownership.owner() else { return };
-        let member = self.members.get_mut(&owner.subscriber.member).expect("an owner is listed");
+        let member = self.0.get_mut(&owner.subscriber.member).expect("an owner is listed");
         let arrived = member.turns.offer(cursor, last_sequence);
-        let read_in_vain =
-            member.awaits_ready && !cursor.read_ahead.is_loading() && !cursor.has_turn();
-        if !member.announced && (arrived || read_in_vain) {
-            member.announce(out);
+        let read_in_vain = !cursor.read_ahead.is_loading() && !cursor.has_turn();
+        match member.told {
+            Next::Idle if arrived => member.announce(out),
+            Next::Loading if arrived || read_in_vain => member.announce(out),
+            _ => {}
         }
     }
 }
 
 impl Assignee {
-    fn new(subscriber: Subscriber, group: GroupId) -> Self {
-        let (partitions, announced, awaits_ready) = Default::default();
-        Self { subscriber, partitions, turns: Turns::new(group), announced, awaits_ready }
-    }
-
-    pub fn cursors(&self) -> impl Iterator<Item = CursorKey> {
-        self.partitions.iter().map(|partition| self.turns.cursor(*partition))
-    }
-
-    /// Remembers what its connection was told at the end of a credit grant.
-    pub fn told(&mut self, next: Next) {
-        self.announced = !matches!(next, Next::Idle | Next::Loading);
-        self.awaits_ready = next == Next::Loading;
-    }
-
     fn announce(&mut self, out: &mut Outgoing) {
-        (self.announced, self.awaits_ready) = (true, false);
+        self.told = Next::More;
         let Subscriber { member, connection } = self.subscriber;
         out.send(connection, ToConnection::Ready { member, shard: out.shard() });
     }

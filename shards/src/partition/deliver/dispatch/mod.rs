@@ -30,7 +30,7 @@ use self::pool::Pool;
 use self::roster::Roster;
 use super::cursor::{Cursor, CursorContext, Ended, ReadResult, Target};
 use crate::model::{ConnectionId, GroupId, LEADER_EPOCH_SHIFT, Now, PartitionId, Policy, TopicId};
-use crate::partition::cache::{BatchCache, Read};
+use crate::partition::cache::{BatchCache, Read, Tail};
 use crate::partition::publish::Proposal;
 use crate::shard::{CursorKey, Leadership, Outgoing, ShardState};
 
@@ -44,11 +44,9 @@ pub struct Dispatcher {
     pools: FnvHashMap<GroupId, Pool>,
     /// The pools in which each connection may be waiting to take.
     waiting: BTreeSet<(ConnectionId, GroupId)>,
-    cache: BatchCache,
+    pub cache: BatchCache,
     held: HeldBudget,
     context: CursorContext,
-    /// Empty between reviews. It is kept for its memory.
-    reviewing: Vec<CursorKey>,
 }
 
 impl Dispatcher {
@@ -63,7 +61,6 @@ impl Dispatcher {
             cache: BatchCache::new(budget_bytes),
             held: HeldBudget::new(budget_bytes),
             context: CursorContext::new(seed, policy.e2e_latency_enabled),
-            reviewing: Vec::new(),
         }
     }
 
@@ -76,16 +73,12 @@ impl Dispatcher {
         self.cursors.get(key)
     }
 
-    pub fn cache(&self) -> &BatchCache {
-        &self.cache
-    }
-
     pub fn e2e_samples(&mut self) -> Vec<(u64, u64)> {
         self.context.e2e.as_mut().map(|e2e| e2e.samples(self.context.now.ms())).unwrap_or_default()
     }
 
     pub fn set_budget(&mut self, bytes: u64) {
-        self.cache.set_budget(bytes);
+        self.cache.budget_bytes = bytes;
         self.held.set_budget(bytes);
     }
 }
@@ -105,13 +98,10 @@ impl Dispatcher {
         assert_eq!(self.context.durable, leadership.is_serving(), "cursors follow the leadership");
         // One member's credit goes back in one message, however many of its cursors have some.
         let mut ended: Option<Ended> = None;
-        let mut touched = self.cursors.take_touched(std::mem::take(&mut self.reviewing));
-        for key in touched.drain(..) {
-            if is_unsettled(key.partition.topic()) {
-                self.cursors.put_off(key);
-                continue;
-            }
-            let Some(cursor) = self.cursors.get_mut(key) else { continue };
+        for _ in 0..self.cursors.touched_count() {
+            let waits = |key: CursorKey| is_unsettled(key.partition.topic());
+            let Some(cursor) = self.cursors.next_touched(waits) else { continue };
+            let key = cursor.key;
             for credit in cursor.drain_ended(false) {
                 match &mut ended {
                     Some(sum) if sum.holder == credit.holder => {
@@ -127,7 +117,6 @@ impl Dispatcher {
             self.members.hand_over(cursor, &mut self.context, out);
             self.requeue(key, state, out);
         }
-        self.reviewing = touched;
         self.balance_held(state, out);
         self.roster.return_credit(ended, out);
         if leadership.is_serving() {
@@ -148,7 +137,7 @@ impl Dispatcher {
         }
         self.held.account(cursor);
         self.cache.tidy(cursor);
-        let last = state.partitions.get(&key.partition).map_or(0, |partition| partition.last);
+        let last = state.last_of(key.partition).unwrap_or(0);
         let Some(pool) = pool else { return self.members.offer(cursor, last, out) };
         if !cursor.read_ahead.is_loading() && (!cursor.has_turn() || cursor.read_ahead.is_fresh()) {
             pool.wake_loaders(&self.roster, out);
@@ -170,15 +159,6 @@ impl Dispatcher {
         while let Some(key) = self.held.poll_resumable(&mut room_bytes) {
             self.requeue(key, state, out);
         }
-    }
-
-    pub fn forget_retries(&mut self) {
-        self.cursors.iter_mut().for_each(|cursor| cursor.retries = 0);
-    }
-
-    /// No reader may be given what a partition had up to here.
-    pub fn compacted(&mut self, partition: PartitionId, through: u64) {
-        self.cache.forget_through(partition, through);
     }
 
     /// Whether [`Dispatcher::collect`] has anything to add.
@@ -215,26 +195,21 @@ impl Dispatcher {
             return;
         };
         for &group in partition.groups.keys() {
-            // In a shared group, more messages may be work for more members.
-            let sleeps = |cursor: &Cursor| {
-                cursor.ownership.is_attended() && (!cursor.has_turn() || cursor.rules().is_shared())
-            };
-            let cursor = self.cursors.touch_if(CursorKey { partition: id, group }, sleeps);
-            consumed |= cursor.is_some_and(|cursor| cursor.ownership.is_attended());
+            self.cursors.touch_if(CursorKey { partition: id, group }, |cursor| {
+                let is_attended = cursor.ownership.is_attended();
+                consumed |= is_attended;
+                // In a shared group, more messages may be work for more members.
+                is_attended && (!cursor.has_turn() || cursor.rules().is_shared())
+            });
         }
         if consumed && readable {
-            self.cache.insert(id, batch);
+            self.cache.tail.insert(id, batch);
         }
-    }
-
-    pub fn entry_committed(&mut self, payload_bytes: usize) {
-        self.cache.seal(payload_bytes);
     }
 
     /// A cursor's replicated ack state has settled more, which may free some of its keys.
     pub fn settling_committed(&mut self, key: CursorKey, state: &ShardState) {
-        let ack_state = state.partitions.get(&key.partition).and_then(|p| p.groups.get(&key.group));
-        if let Some(committed) = ack_state
+        if let Some(committed) = state.ack_state(key)
             && let Some(cursor) = self.cursors.touch_if(key, Cursor::is_settling)
         {
             cursor.free_keys(committed);
@@ -262,7 +237,7 @@ impl Dispatcher {
     /// The shard can commit from now on, so what cursors did meanwhile is thrown away.
     pub fn start_serving(&mut self, state: &ShardState, out: &mut Outgoing) {
         self.context.durable = true;
-        self.rebuild_where(|_| true, state, out);
+        self.cursors.keys().into_iter().for_each(|key| self.rebuild(key, state, out));
         // Dead letters must move even if their group has no member.
         for (&partition, known) in &state.partitions {
             for (&group, ack_state) in &known.groups {
@@ -276,22 +251,22 @@ impl Dispatcher {
     pub fn step_down(&mut self, out: &mut Outgoing) {
         let groups: BTreeSet<_> = self.pools.keys().copied().collect();
         groups.into_iter().for_each(|group| self.close_queue(group, out));
+        self.cursors.iter_mut().for_each(|cursor| cursor.retries = 0);
         self.context.durable = false;
         self.context.records.clear();
     }
 
     /// Another node delivers the shard's messages.
     pub fn stop_delivering(&mut self, out: &mut Outgoing) {
-        self.roster.ids().into_iter().for_each(|member| self.detach(member, false));
-        let keys: Vec<_> = self.cursors.iter().map(|cursor| cursor.key).collect();
-        keys.into_iter().for_each(|key| _ = self.close(key, out));
-        self.cache.clear_tail();
+        self.roster.ids(|_| true).into_iter().for_each(|member| self.detach(member, false));
+        self.cursors.keys().into_iter().for_each(|key| _ = self.close(key, out));
+        self.cache.tail = Tail::default();
     }
 
     /// The state is a checkpoint's or a snapshot's now.
     pub fn state_replaced(&mut self, state: &ShardState, out: &mut Outgoing) {
-        self.cache.clear_tail();
-        self.rebuild_where(|_| true, state, out);
+        self.cache.tail = Tail::default();
+        self.cursors.keys().into_iter().for_each(|key| self.rebuild(key, state, out));
     }
 
     pub fn rules_changed(&mut self, group: GroupId, state: &ShardState, out: &mut Outgoing) {
@@ -308,7 +283,7 @@ impl Dispatcher {
         if changes_mode && let Some(pool) = self.pools.get_mut(&group) {
             pool.reset();
         }
-        if let Some(pollers) = self.pools.get_mut(&group).and_then(|pool| pool.pollers.as_mut()) {
+        if let Some(pollers) = self.pollers(group) {
             pollers.call(u64::MAX, group, out);
         }
     }
@@ -317,36 +292,22 @@ impl Dispatcher {
     pub fn rebuild(&mut self, key: CursorKey, state: &ShardState, out: &mut Outgoing) {
         let old = self.close(key, out);
         // A pool has a cursor for each partition that there was, so a new one takes a new pool.
-        let is_new = old.is_none()
-            && self
-                .pools
-                .get(&key.group)
-                .is_some_and(|pool| pool.cursors().all(|cursor| cursor != key));
+        let lacks_it = |pool: &Pool| !pool.cursors.contains(&key);
+        let is_new = old.is_none() && self.pools.get(&key.group).is_some_and(lacks_it);
         if let Some((target, retries)) = old
             && let Some(cursor) = self.open(key, state)
         {
             (cursor.ownership.target, cursor.retries) = (target, retries);
         }
-        if is_new || state.groups.get(&key.group).is_none_or(|group| !group.rules.is_shared()) {
+        if is_new || !state.is_shared_group(key.group) {
             self.close_queue(key.group, out);
         }
-    }
-
-    fn rebuild_where(
-        &mut self,
-        which: impl Fn(&CursorKey) -> bool,
-        state: &ShardState,
-        out: &mut Outgoing,
-    ) {
-        let mut keys: Vec<_> = self.cursors.iter().map(|cursor| cursor.key).filter(which).collect();
-        keys.sort_unstable();
-        keys.into_iter().for_each(|key| self.rebuild(key, state, out));
     }
 
     /// Touches a cursor, and first makes it if the state has its ack state.
     fn open(&mut self, key: CursorKey, state: &ShardState) -> Option<&mut Cursor> {
         if self.cursors.get(key).is_none() {
-            let ack_state = state.partitions.get(&key.partition)?.groups.get(&key.group)?;
+            let ack_state = state.ack_state(key)?;
             let rules = self.policy.rules(state.groups.get(&key.group)?.rules);
             self.cursors.insert(Cursor::new(key, ack_state.clone(), rules));
             self.leader_epoch_committed(state.leader_epoch);
@@ -370,11 +331,8 @@ impl Dispatcher {
 
     /// The next read for a cursor that is behind, if there is room for it.
     pub fn poll_read(&mut self) -> Option<Read> {
-        self.cache.poll_read(
-            self.cursors.iter_mut(),
-            self.held.taken_bytes(),
-            self.context.now.ms(),
-        )
+        let (taken_bytes, now_ms) = (self.held.taken_bytes(), self.context.now.ms());
+        self.cache.poll_read(self.cursors.iter_mut(), taken_bytes, now_ms)
     }
 
     pub fn loaded(&mut self, key: CursorKey, from: u64, result: ReadResult) {

@@ -75,10 +75,8 @@ impl Pollers {
     }
 
     /// Forgets what the take with this id got, and returns that.
-    pub fn recall(&mut self, id: DedupId) -> Vec<TakenMessage> {
-        let at = self.recent.iter().position(|(known, _)| *known == id);
-        at.and_then(|at| self.recent.remove(at))
-            .map(|(_, deliveries)| deliveries)
-            .unwrap_or_default()
+    pub fn recall(&mut self, id: DedupId) -> Option<Vec<TakenMessage>> {
+        let at = self.recent.iter().position(|(known, _)| *known == id)?;
+        self.recent.remove(at).map(|(_, deliveries)| deliveries)
     }
 }

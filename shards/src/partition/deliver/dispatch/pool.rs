@@ -12,7 +12,7 @@ use super::members::Turns;
 use super::pollers::Pollers;
 use super::roster::Roster;
 use crate::messages::ToConnection;
-use crate::model::{GroupId, MemberId, PartitionId};
+use crate::model::{GroupId, MemberId};
 use crate::partition::deliver::messages::Next;
 use crate::shard::{CursorKey, Outgoing, ShardState};
 
@@ -21,9 +21,10 @@ const CURSORS_ASKED: usize = 16;
 
 #[derive(Debug, Default)]
 pub struct Pool {
+    group: GroupId,
+    /// One for each of the group's partitions on this shard.
+    pub cursors: Vec<CursorKey>,
     pub turns: Turns,
-    /// The group's partitions on this shard.
-    partitions: Vec<PartitionId>,
     members: BTreeSet<MemberId>,
     /// Those that wait to be called, in the order of their turns.
     queue: VecDeque<MemberId>,
@@ -38,16 +39,14 @@ pub struct Pool {
 }
 
 impl Pool {
-    pub fn new(group: GroupId, partitions: Vec<PartitionId>) -> Self {
-        Self { turns: Turns::new(group), partitions, ..Self::default() }
+    pub fn new(group: GroupId, state: &ShardState) -> Self {
+        let partitions = state.partitions_of(state.groups[&group].topic).into_iter();
+        let cursors = partitions.map(|partition| CursorKey { partition, group }).collect();
+        Self { group, cursors, ..Self::default() }
     }
 
     pub fn is_empty(&self) -> bool {
         self.members.is_empty() && self.pollers.is_none()
-    }
-
-    pub fn cursors(&self) -> impl Iterator<Item = CursorKey> {
-        self.partitions.iter().map(|partition| self.turns.cursor(*partition))
     }
 
     pub fn join(&mut self, member: MemberId) {
@@ -97,7 +96,7 @@ impl Pool {
     /// A cursor reads nothing now, so those that waited for a read may grant credit again.
     pub fn wake_loaders(&mut self, roster: &Roster, out: &mut Outgoing) {
         if let Some(pollers) = &mut self.pollers {
-            pollers.wake_loaders(self.turns.group(), out);
+            pollers.wake_loaders(self.group, out);
         }
         for member in self.loaders.drain(..) {
             roster.send(member, ToConnection::Ready { member, shard: out.shard() }, out);
@@ -115,12 +114,11 @@ impl Pool {
     /// The most that one credit grant may take, so that the other members that were called get some
     /// too.
     pub fn share(&self, cursors: &Cursors, state: &ShardState) -> u32 {
-        match self.called.len() as u64 {
-            0 => u32::MAX,
-            others => {
-                self.offered(cursors, state).div_ceil(others + 1).clamp(1, u32::MAX.into()) as u32
-            }
+        if self.called.is_empty() {
+            return u32::MAX;
         }
+        let takers = self.called.len() as u64 + 1;
+        self.offered(cursors, state).div_ceil(takers).clamp(1, u32::MAX.into()) as u32
     }
 
     /// Calls as many idle members, and then pollers, as there may be messages for.
@@ -140,7 +138,7 @@ impl Pool {
             roster.send(member, ToConnection::Called { member, shard: out.shard() }, out);
         }
         if let Some(pollers) = &mut self.pollers {
-            pollers.call(wanted.saturating_sub(self.called.len() as u64), self.turns.group(), out);
+            pollers.call(wanted.saturating_sub(self.called.len() as u64), self.group, out);
         }
     }
 }

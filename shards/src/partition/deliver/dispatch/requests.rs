@@ -28,15 +28,12 @@ impl Dispatcher {
 
     /// The controller no longer has a member.
     fn dismiss(&mut self, member: MemberId) {
-        match self.roster.get(member).map(|listed| (listed.group, listed.has_granted)) {
+        let Some(listed) = self.roster.get(member) else { return };
+        if !listed.has_granted {
+            self.detach(member, false);
+        } else if let Some(pool) = self.pools.get_mut(&listed.group) {
             // Its last ACKs and NACKs may still be on their way, followed by its `Detach`.
-            Some((group, true)) => {
-                if let Some(pool) = self.pools.get_mut(&group) {
-                    pool.stop_calling(member);
-                }
-            }
-            Some((_, false)) => self.detach(member, false),
-            None => {}
+            pool.stop_calling(member);
         }
     }
 
@@ -47,7 +44,7 @@ impl Dispatcher {
         state: &ShardState,
         out: &mut Outgoing,
     ) {
-        for member in self.roster.ids() {
+        for member in self.roster.ids(|_| true) {
             if !members.contains(&member) {
                 self.dismiss(member);
             }
@@ -62,21 +59,13 @@ impl Dispatcher {
         state: &ShardState,
         out: &mut Outgoing,
     ) {
-        for member in self.roster.ids() {
-            if self
-                .roster
-                .get(member)
-                .is_some_and(|listed| listed.has_granted && disconnect.covers(listed.connection))
-            {
-                self.detach(member, false);
-            }
+        for member in
+            self.roster.ids(|listed| listed.has_granted && disconnect.covers(listed.connection))
+        {
+            self.detach(member, false);
         }
-        let pollers = self
-            .waiting
-            .iter()
-            .map(|(connection, _)| *connection)
-            .filter(|connection| disconnect.covers(*connection));
-        for connection in pollers.collect::<Vec<_>>() {
+        let pollers = self.waiting.iter().filter(|(connection, _)| disconnect.covers(*connection));
+        for (connection, _) in pollers.copied().collect::<Vec<_>>() {
             self.stop_waiting(connection, state, out);
         }
         self.call_all(state, out);
@@ -95,8 +84,8 @@ impl Dispatcher {
     /// The pool of a group that exists. A new one has its cursors opened.
     pub(super) fn attend(&mut self, group: GroupId, state: &ShardState) -> &mut Pool {
         if !self.pools.contains_key(&group) {
-            let pool = Pool::new(group, state.partitions_of(state.groups[&group].topic));
-            pool.cursors().for_each(|key| _ = self.open(key, state));
+            let pool = Pool::new(group, state);
+            pool.cursors.iter().for_each(|key| _ = self.open(*key, state));
             self.pools.insert(group, pool);
         }
         self.pools.get_mut(&group).expect("it is there now")
@@ -107,12 +96,10 @@ impl Dispatcher {
         if self.pools[&group].is_empty()
             && let Some(pool) = self.pools.remove(&group)
         {
-            for key in pool.cursors() {
-                let is_shared =
-                    |cursor: &Cursor| cursor.ownership.is_attended() && cursor.rules().is_shared();
-                if let Some(cursor) =
-                    self.cursors.touch_if(key, is_shared).filter(|cursor| is_shared(cursor))
-                {
+            let is_shared =
+                |cursor: &Cursor| cursor.ownership.is_attended() && cursor.rules().is_shared();
+            for key in pool.cursors {
+                if let Some(cursor) = self.cursors.touch_if(key, is_shared) {
                     cursor.ownership.set_shared(false, &mut self.context);
                     cursor.end_turn();
                 }
@@ -133,11 +120,9 @@ impl Dispatcher {
             (listed.has_granted, listed.connection) = (true, credit_grant.connection);
             listed.group
         });
-        let is_shared =
-            |group: &_| state.groups.get(group).is_some_and(|known| known.rules.is_shared());
         let Self { cursors, members, pools, cache, held, context, .. } = self;
         let mut next = Next::Idle;
-        if let Some(group) = group.filter(is_shared)
+        if let Some(group) = group.filter(|group| state.is_shared_group(*group))
             && let Some(pool) = pools.get_mut(&group)
         {
             pool.answered(member);
@@ -148,10 +133,10 @@ impl Dispatcher {
         } else if let Some(owner) = members.get_mut(member) {
             next =
                 granting::spend(&mut round, &mut owner.turns, cursors, cache, held, context, state);
-            if next == Next::Idle && cache.is_reading() && cursors.any_loads(owner.cursors()) {
+            if next == Next::Idle && cache.is_reading() && cursors.any_loads(&owner.cursors) {
                 next = Next::Loading;
             }
-            owner.told(next);
+            owner.told = next;
         }
         let (shard, Round { runs, alone, .. }) = (out.shard(), round);
         ToConnection::Delivered { member, shard, runs, alone, next }
@@ -166,7 +151,7 @@ impl Dispatcher {
         let Self { cursors, pools, cache, held, context, .. } = self;
         let pool = pools.get_mut(&group).expect("the group is attended");
         match granting::spend(round, &mut pool.turns, cursors, cache, held, context, state) {
-            Next::Idle if cache.is_reading() && cursors.any_loads(pool.cursors()) => Next::Loading,
+            Next::Idle if cache.is_reading() && cursors.any_loads(&pool.cursors) => Next::Loading,
             next => next,
         }
     }
@@ -214,9 +199,7 @@ impl Dispatcher {
         let key = CursorKey { partition, group };
         let is_revoked =
             |cursor: &Cursor| cursor.ownership.is_revoked() && cursor.ownership.epoch() == epoch;
-        if let Some(cursor) =
-            self.cursors.touch_if(key, is_revoked).filter(|cursor| is_revoked(cursor))
-        {
+        if let Some(cursor) = self.cursors.touch_if(key, is_revoked) {
             cursor.recall(member, false, &mut self.context);
         }
     }
@@ -226,10 +209,9 @@ impl Dispatcher {
         let Some(group) = self.roster.remove(member).map(|listed| listed.group) else { return };
         let pool = self.pools.get_mut(&group).expect("a member's group has a pool");
         pool.leave(member);
-        for key in pool.cursors() {
-            let owner = |cursor: &Cursor| Some(cursor.ownership.owner()?.subscriber.member);
-            let concerns =
-                |cursor: &Cursor| cursor.rules().is_shared() || owner(cursor) == Some(member);
+        let concerns =
+            |cursor: &Cursor| cursor.rules().is_shared() || cursor.ownership.names(member);
+        for &key in &pool.cursors {
             let Some(cursor) = self.cursors.touch_if(key, concerns) else { continue };
             cursor.recall(member, lost, &mut self.context);
             cursor.ownership.forget(member);

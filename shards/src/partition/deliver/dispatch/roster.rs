@@ -16,7 +16,6 @@ pub struct RosterEntry {
     pub group: GroupId,
     /// If so, it may hold leases, and its connection will say when it is gone.
     pub has_granted: bool,
-
     /// Its ACKs may be waiting unread until this time.
     unread_until_ms: u64,
 }
@@ -44,19 +43,15 @@ impl Roster {
         self.0.get_mut(&member)
     }
 
-    pub fn ids(&self) -> Vec<MemberId> {
-        self.0.keys().copied().collect()
+    pub fn ids(&self, which: impl Fn(&RosterEntry) -> bool) -> Vec<MemberId> {
+        self.0.iter().filter(|(_, listed)| which(listed)).map(|(member, _)| *member).collect()
     }
 
     /// Returns whether the member is new.
     pub fn add(&mut self, Subscriber { member, connection }: Subscriber, group: GroupId) -> bool {
         let is_new = !self.0.contains_key(&member);
-        self.0.entry(member).or_insert(RosterEntry {
-            connection,
-            group,
-            has_granted: false,
-            unread_until_ms: 0,
-        });
+        let listed = RosterEntry { connection, group, has_granted: false, unread_until_ms: 0 };
+        self.0.entry(member).or_insert(listed);
         is_new
     }
 
@@ -73,11 +68,8 @@ impl Roster {
 
     pub fn return_credit(&self, ended: impl IntoIterator<Item = Ended>, out: &mut Outgoing) {
         for Ended { holder: member, count, value_bytes } in ended {
-            self.send(
-                member,
-                ToConnection::Ended { member, shard: out.shard(), count, value_bytes },
-                out,
-            );
+            let credit = ToConnection::Ended { member, shard: out.shard(), count, value_bytes };
+            self.send(member, credit, out);
         }
     }
 }

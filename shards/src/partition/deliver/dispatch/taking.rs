@@ -1,13 +1,14 @@
 //! What the dispatcher does for queues, whose messages are taken by connections that are not
 //! members.
 
-use super::Dispatcher;
+use super::pollers::Pollers;
+use super::{Dispatcher, late_deletes};
 use crate::model::{ConnectionId, GroupId, MemberId, RequestError};
 use crate::partition::deliver::cursor::Round;
 use crate::partition::deliver::messages::{CreditGrant, Next};
 use crate::partition::publish::{AckKind, Disposition};
 use crate::queues::{Take, Taken};
-use crate::shard::{CursorKey, Outgoing, ShardState};
+use crate::shard::{ControlRecord, CursorKey, Outgoing, ShardState};
 
 /// A queue counts as consumed for this long after a take.
 const POLLED_MS: u64 = 60_000;
@@ -15,13 +16,15 @@ const POLLED_MS: u64 = 60_000;
 impl Dispatcher {
     /// Keeps a shared group's cursors attended, for as long as the shard leads.
     fn open_queue(&mut self, group: GroupId, state: &ShardState) -> Result<(), RequestError> {
-        state
-            .groups
-            .get(&group)
-            .filter(|known| known.rules.is_shared())
-            .ok_or(RequestError::UnknownGroup)?;
+        if !state.is_shared_group(group) {
+            return Err(RequestError::UnknownGroup);
+        }
         self.attend(group, state).pollers.get_or_insert_default();
         Ok(())
+    }
+
+    pub(super) fn pollers(&mut self, group: GroupId) -> Option<&mut Pollers> {
+        self.pools.get_mut(&group)?.pollers.as_mut()
     }
 
     pub fn is_polled(&self, group: GroupId) -> bool {
@@ -32,11 +35,11 @@ impl Dispatcher {
     /// Readies the cursors for a take, which has to follow the next review.
     pub fn prepare_take(&mut self, take: &Take, state: &ShardState) -> Result<(), RequestError> {
         self.open_queue(take.group, state)?;
-        let pollers = self.pools.get_mut(&take.group).and_then(|pool| pool.pollers.as_mut());
-        let lost = pollers.zip(take.retry_id).map(|(pollers, id)| pollers.recall(id));
+        let lost = take.retry_id.and_then(|id| self.pollers(take.group)?.recall(id));
         for (partition, id, sequence) in lost.into_iter().flatten() {
-            let cursor = self.cursors.touch(CursorKey { partition, group: take.group });
-            cursor.map(|cursor| cursor.release_hidden(id, sequence));
+            if let Some(cursor) = self.cursors.touch(CursorKey { partition, group: take.group }) {
+                cursor.release_hidden(id, sequence);
+            }
         }
         Ok(())
     }
@@ -57,31 +60,25 @@ impl Dispatcher {
             (self.spend_shared(group, &mut round, state), round.runs, Vec::new());
         for run in &runs {
             let cursor = self.cursors.get_mut(CursorKey { partition: run.partition, group });
-            cursor.expect("it has just delivered").set_visibility_timeout(
-                run,
-                take.lease_ms,
-                &self.context,
-                &mut firsts_ms,
-            );
+            let cursor = cursor.expect("it has just delivered");
+            cursor.set_visibility_timeout(run, take.lease_ms, &self.context, &mut firsts_ms);
         }
 
-        let pollers = self.pools.get_mut(&group).and_then(|pool| pool.pollers.as_mut());
-        let pollers = pollers.expect("the take was prepared");
-        pollers.leave(connection);
-        pollers.seen_ms = pollers.seen_ms.max((count > 0).then_some(self.context.now.ms()));
         let waits = take.waits && next == Next::Idle && runs.is_empty();
+        match waits || next == Next::Loading {
+            true => self.waiting.insert((connection, group)),
+            false => self.waiting.remove(&(connection, group)),
+        };
+        let seen_ms = (count > 0).then_some(self.context.now.ms());
+        let pollers = self.pollers(group).expect("the take was prepared");
+        pollers.leave(connection);
+        pollers.seen_ms = pollers.seen_ms.max(seen_ms);
         if waits {
             pollers.wait(connection);
         } else if next == Next::Loading {
             pollers.wait_for_read(connection);
         }
-        match waits || next == Next::Loading {
-            true => self.waiting.insert((connection, group)),
-            false => self.waiting.remove(&(connection, group)),
-        };
-        if let Some(id) = take.retry_id
-            && !runs.is_empty()
-        {
+        if let Some(id) = take.retry_id.filter(|_| !runs.is_empty()) {
             pollers.remember(id, &runs);
         }
         self.call(group, state, out);
@@ -96,8 +93,7 @@ impl Dispatcher {
     ) {
         let range = (connection, GroupId(0))..=(connection, GroupId(u64::MAX));
         for (_, group) in self.waiting.extract_if(range, |_| true).collect::<Vec<_>>() {
-            if let Some(pollers) = self.pools.get_mut(&group).and_then(|pool| pool.pollers.as_mut())
-            {
+            if let Some(pollers) = self.pollers(group) {
                 pollers.leave(connection);
                 self.call(group, state, out);
             }
@@ -116,12 +112,14 @@ impl Dispatcher {
         let key = CursorKey { partition, group };
         let cursor =
             self.cursors.touch(key).filter(|_| exists).ok_or(RequestError::UnknownDelivery)?;
-        match disposition.ack_kind {
-            AckKind::Ack { .. } if cursor.ack_state().is_settled(sequence) => {
-                self.delete_late(key, sequence, state)
-            }
-            _ => cursor.settle_by_handle(disposition, &mut self.context),
+        let is_ack = matches!(disposition.ack_kind, AckKind::Ack { .. });
+        if !is_ack || !cursor.ack_state().is_settled(sequence) {
+            return cursor.settle_by_handle(disposition, &mut self.context);
         }
+        if late_deletes::withdraws_letter(key, sequence, &self.cursors, state)? {
+            self.context.records.push(ControlRecord::LetterWithdrawn(key, sequence));
+        }
+        Ok(())
     }
 
     /// Wakes all of a queue's pollers, so that they retry and get the error that says why it is

@@ -37,7 +37,7 @@ impl Rig {
         let batch = batch(1, &[b"a", b"b"]);
         rig.state.append(&batch, std::iter::empty());
         rig.dispatcher.batch_committed(batch, true, false, &rig.state);
-        rig.dispatcher.entry_committed(100);
+        rig.dispatcher.cache.seal(100);
         assert!(matches!(rig.review()[..], [ToConnection::Ready { .. }]));
         rig
     }
