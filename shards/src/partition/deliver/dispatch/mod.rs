@@ -290,16 +290,18 @@ impl Dispatcher {
 
     /// Starts a cursor afresh from its replicated ack state. Its member stays, under a new epoch.
     pub fn rebuild(&mut self, key: CursorKey, state: &ShardState, out: &mut Outgoing) {
-        let old = self.close(key, out);
-        // A pool has a cursor for each partition that there was, so a new one takes a new pool.
-        let lacks_it = |pool: &Pool| !pool.cursors.contains(&key);
-        let is_new = old.is_none() && self.pools.get(&key.group).is_some_and(lacks_it);
-        if let Some((target, retries)) = old
-            && let Some(cursor) = self.open(key, state)
+        if let Some((target, retries)) = self.close(key, out) {
+            if let Some(cursor) = self.open(key, state) {
+                (cursor.ownership.target, cursor.retries) = (target, retries);
+            }
+        } else if let Some(pool) = self.pools.get_mut(&key.group)
+            && !pool.cursors.contains(&key)
         {
-            (cursor.ownership.target, cursor.retries) = (target, retries);
+            // A dead-letter topic has grown. A member that leaves is taken only out of these.
+            pool.cursors.push(key);
+            self.open(key, state);
         }
-        if is_new || !state.is_shared_group(key.group) {
+        if !state.is_shared_group(key.group) {
             self.close_queue(key.group, out);
         }
     }

@@ -5,9 +5,10 @@ use crate::partition::deliver::messages::NoticeKind;
 use crate::partition::publish::{AckKind, Disposition};
 use crate::replication::fixtures::at;
 use crate::shard::fixtures::{
-    CONNECTION, CURSOR, PARTITION, batch, commit, credit_grant, serving, state, subscriber,
+    CONNECTION, CURSOR, PARTITION, TOPIC, batch, commit, credit_grant, serving, state, subscriber,
     to_connections,
 };
+use crate::shard::{Command, ControlRecord};
 
 const LEASE_MS: u64 = 1000;
 const ACK: AckKind = AckKind::Ack { cumulative: false };
@@ -55,7 +56,11 @@ impl Rig {
 
     /// Assigns the partition to a member, and returns the resulting notices with their recipients.
     fn assign(&mut self, member: u64) -> Vec<(u64, NoticeKind)> {
-        let subscribers = vec![(PARTITION, Some(subscriber(member)))];
+        self.assign_in(PARTITION, member)
+    }
+
+    fn assign_in(&mut self, partition: PartitionId, member: u64) -> Vec<(u64, NoticeKind)> {
+        let subscribers = vec![(partition, Some(subscriber(member)))];
         let assignment = Assignment {
             correlation_id: 0,
             group: CURSOR.group,
@@ -182,6 +187,19 @@ fn a_lost_connection_costs_its_oldest_delivery_an_attempt() {
     rig.assign(2);
     let attempts: Vec<_> = rig.grant_credit(2, 2).iter().map(|(_, attempt)| *attempt).collect();
     assert_eq!(attempts, [2, 1]);
+}
+
+#[test]
+fn a_member_that_leaves_gives_up_a_partition_that_was_added_after_it_joined() {
+    let mut rig = Rig::new();
+    let extend = Command::ExtendDlq { topic: TOPIC, numbers: vec![0, 1], total: 2 };
+    rig.state.apply(ControlRecord::Command(3, extend), &mut Vec::new());
+    let added = CursorKey { partition: TOPIC.partition(1), ..CURSOR };
+    rig.dispatcher.rebuild(added, &rig.state, &mut rig.out);
+    assert_eq!(rig.assign_in(added.partition, 1), [(1, NoticeKind::Assign)]);
+    rig.dispatcher.detach(MemberId(1), true);
+    rig.review();
+    assert!(!rig.dispatcher.cursor(added).unwrap().ownership.is_attended());
 }
 
 #[test]
