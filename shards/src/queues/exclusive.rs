@@ -35,6 +35,9 @@ impl Exclusive {
         proposal: &mut Proposal,
         now_ms: u64,
     ) -> bool {
+        if state.queues.exclusive.is_empty() {
+            return true;
+        }
         let (mut previous, mut is_open) = (TopicId(0), true);
         let is_from_queue = |op: &Op| matches!(op, Op::Job(_, extras) if extras.queue.is_some());
         for publish in ops.iter().filter(|op| !is_from_queue(op)).filter_map(Op::publish) {
@@ -48,50 +51,44 @@ impl Exclusive {
         is_open
     }
 
-    /// Returns the message unless it is a read that has to wait for the record of its use.
-    pub fn admit_read(
+    /// Records the use of topics by a read. Says whether it has to wait, for that record's commit.
+    #[inline]
+    pub fn delays_read(
         &mut self,
-        message: ShardMessage,
+        message: &ShardMessage,
         state: &ShardState,
         proposal: &mut Proposal,
         now_ms: u64,
-    ) -> Option<ShardMessage> {
+    ) -> bool {
+        let ShardMessage::Client(_, request) = message else { return false };
         let mut waits = false;
-        let mut uses = |topic: TopicId| {
-            if state.queues.exclusive.contains(&topic.declared()) {
-                self.record(topic.declared(), proposal, now_ms);
+        let mut uses = |id: PartitionId| {
+            if state.queues.exclusive.contains(&id.topic().declared()) {
+                self.record(id.topic().declared(), proposal, now_ms);
                 waits = true;
             }
         };
-        match &message {
+        match request {
+            _ if state.queues.exclusive.is_empty() => {}
             // A fetch of no bytes only asks where the partition ends, as lag monitors do of every
             // topic.
-            ShardMessage::Client(_, ToShard::Fetch(fetch)) => {
+            ToShard::Fetch(fetch) => {
                 for (id, ..) in fetch.partitions.iter().filter(|(.., bytes)| *bytes > 0) {
-                    uses(id.topic());
+                    uses(*id);
                 }
             }
-            ShardMessage::Client(
-                _,
-                ToShard::Ask(
-                    _,
-                    ShardRequest::Query(
-                        id,
-                        Query::Read(_)
-                        | Query::Explain(_)
-                        | Query::Scheduled { .. }
-                        | Query::Cancel(_)
-                        | Query::Truncate(_),
-                    ),
-                ),
-            ) => uses(id.topic()),
+            ToShard::Ask(_, ShardRequest::Query(id, query)) => match query {
+                Query::Read(_) | Query::Explain(_) | Query::Scheduled { .. } => uses(*id),
+                Query::Cancel(_) | Query::Truncate(_) => uses(*id),
+                _ => {}
+            },
             _ => {}
         }
-        if !waits {
-            return Some(message);
-        }
+        waits
+    }
+
+    pub fn hold(&mut self, message: ShardMessage) {
         self.held.push(message);
-        None
     }
 
     /// Says whether the topic is open. If not, nothing is recorded.
@@ -165,12 +162,13 @@ mod tests {
         );
         let (mut state, peek) = (abandoned(), ShardMessage::Client(1, peek));
         assert!(exclusive.is_abandoned(TOPIC, &state));
-        assert!(exclusive.admit_read(peek, &state, &mut proposal, 0).is_none());
+        assert!(exclusive.delays_read(&peek, &state, &mut proposal, 0));
+        exclusive.hold(peek);
         assert!(!exclusive.is_abandoned(TOPIC, &state));
         commit(&mut state, &proposal.seal(0));
         exclusive.prune(&state);
         let peek = exclusive.take_held().remove(0);
-        assert!(exclusive.admit_read(peek, &state, &mut proposal, 0).is_some());
+        assert!(!exclusive.delays_read(&peek, &state, &mut proposal, 0));
         assert!(proposal.is_empty() && !exclusive.is_abandoned(TOPIC, &state));
     }
 

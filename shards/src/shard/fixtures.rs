@@ -45,7 +45,7 @@ pub fn state() -> ShardState {
 
 pub fn serving() -> Leadership {
     let mut leadership = Leadership::default();
-    leadership.set_tier(Tier::Healthy);
+    leadership.tier = Tier::Healthy;
     leadership.lead();
     leadership.leader_epoch_committed();
     leadership

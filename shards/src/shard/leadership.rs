@@ -15,9 +15,10 @@ enum LeaderPhase {
 #[derive(Debug)]
 pub struct Leadership {
     phase: LeaderPhase,
-    tier: Tier,
-    stands_in: bool,
-    at_watermark: bool,
+    pub tier: Tier,
+    pub stands_in: bool,
+    /// Whether the shard has used up its share of the disk.
+    pub at_watermark: bool,
 }
 
 impl Default for Leadership {
@@ -28,19 +29,6 @@ impl Default for Leadership {
 }
 
 impl Leadership {
-    pub fn set_tier(&mut self, tier: Tier) {
-        self.tier = tier;
-    }
-
-    pub fn set_stands_in(&mut self, stands_in: bool) {
-        self.stands_in = stands_in;
-    }
-
-    /// Says whether the shard has used up its share of the disk.
-    pub fn set_at_watermark(&mut self, at_watermark: bool) {
-        self.at_watermark = at_watermark;
-    }
-
     pub fn lead(&mut self) {
         assert_eq!(self.phase, LeaderPhase::NotLeading, "a shard steps down before it leads again");
         self.phase = LeaderPhase::Opening;
@@ -73,10 +61,6 @@ impl Leadership {
         !self.leads() && !self.stands_in
     }
 
-    pub fn is_at_watermark(&self) -> bool {
-        self.at_watermark
-    }
-
     /// Why nothing can be committed now, if so.
     pub fn commit_error(&self) -> Option<RequestError> {
         (!self.is_serving()).then_some(RequestError::ReadOnly)
@@ -104,8 +88,7 @@ mod tests {
 
     #[test]
     fn a_leader_serves_only_from_the_commit_of_its_own_leader_epoch() {
-        let mut leadership = Leadership::default();
-        leadership.set_tier(Tier::Healthy);
+        let mut leadership = Leadership { tier: Tier::Healthy, ..Leadership::default() };
         assert!(!leadership.leader_epoch_committed(), "another leader's epoch");
         leadership.lead();
         assert_eq!(leadership.commit_error(), Some(RequestError::ReadOnly));
@@ -121,8 +104,8 @@ mod tests {
             (Tier::ReadOnly(Reason::StorageFull), None, Some(RequestError::StorageFull), false),
         ] {
             let mut leadership = serving();
-            leadership.set_tier(tier);
-            leadership.set_at_watermark(true);
+            leadership.tier = tier;
+            leadership.at_watermark = true;
             let got = (
                 leadership.commit_error(),
                 leadership.write_error(),

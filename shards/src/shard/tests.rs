@@ -29,7 +29,7 @@ impl Rig {
     fn serving_on(log: Log) -> Self {
         let shard = Shard::new(ShardId(0), Policy::default(), 1 << 20, 0);
         let mut rig = Self { shard, log, index: 0 };
-        rig.shard.set_tier(crate::cluster::Tier::Healthy);
+        rig.shard.leadership.tier = crate::cluster::Tier::Healthy;
         rig.shard.lead(1);
         rig.commit();
         rig.shard.handle(ShardMessage::Commands(1, commands()));
@@ -39,7 +39,7 @@ impl Rig {
 
     fn publish(&mut self, seq: u64) -> Vec<Outcome> {
         self.shard.handle(ShardMessage::Client(0, ToShard::Requests(publishes(7, &[seq]))));
-        outcomes(self.shard.outgoing().drain())
+        outcomes(self.shard.out.drain())
     }
 
     fn commit(&mut self) -> Vec<Outcome> {
@@ -48,7 +48,7 @@ impl Rig {
         self.shard.propose(|payload| entry.insert(append(&self.log, self.index, payload)).index);
         self.shard.apply(&entry.unwrap(), &self.log, false).unwrap();
         self.shard.resume(&self.log);
-        outcomes(self.shard.outgoing().drain())
+        outcomes(self.shard.out.drain())
     }
 }
 
@@ -66,11 +66,11 @@ fn a_publish_behind_a_command_sees_its_effect() {
 #[test]
 fn a_publish_waits_at_the_watermark_and_goes_on_when_there_is_room() {
     let mut rig = Rig::serving();
-    rig.shard.set_at_watermark(true);
+    rig.shard.leadership.at_watermark = true;
     assert_eq!(rig.publish(1), []);
     rig.shard.resume(&rig.log);
     assert!(!rig.shard.has_staged());
-    rig.shard.set_at_watermark(false);
+    rig.shard.leadership.at_watermark = false;
     rig.shard.resume(&rig.log);
     assert_eq!(rig.commit(), [FIRST]);
 }
@@ -80,7 +80,7 @@ fn a_deposed_leader_refuses_what_it_staged_and_forgets_the_sequences_that_it_gav
     let mut rig = Rig::serving();
     rig.publish(1);
     rig.shard.step_down();
-    assert_eq!(outcomes(rig.shard.outgoing().drain()), [Outcome::Refused(RequestError::ReadOnly)]);
+    assert_eq!(outcomes(rig.shard.out.drain()), [Outcome::Refused(RequestError::ReadOnly)]);
     rig.shard.lead(3);
     rig.commit();
     rig.publish(1);
@@ -111,7 +111,7 @@ fn a_full_topic_answers_repeats_and_takes_more_once_there_is_room() {
     let commands = [Command::ConfigureTopic(TOPIC, limits)];
     rig.shard.handle(ShardMessage::Commands(1, (3..).zip(commands).collect()));
     rig.commit();
-    rig.shard.quotas().on_usage_elsewhere(vec![(TOPIC, 999)]);
+    rig.shard.quotas.on_usage_elsewhere(vec![(TOPIC, 999)]);
     rig.publish(1);
     rig.publish(2);
     assert_eq!(rig.commit(), [FIRST, Outcome::Refused(RequestError::TopicFull)]);

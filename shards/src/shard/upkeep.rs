@@ -120,7 +120,7 @@ impl Upkeep {
         }
         if is_round
             && !self.refining
-            && let Some(refinements) = shard.quotas().refinements(&log)
+            && let Some(refinements) = shard.quotas.refinements(&log)
         {
             self.refining = true;
             self.tasks
@@ -166,7 +166,7 @@ impl Upkeep {
             }
         }
         if !topics.is_empty() {
-            shard.outgoing().tell_node(FromReplica::TrimmedEarly(topics));
+            shard.out.tell_node(FromReplica::TrimmedEarly(topics));
         }
     }
 
@@ -203,7 +203,7 @@ impl Upkeep {
                 }
                 UpkeepResult::Refined(refined) => {
                     self.refining = false;
-                    shard.quotas().refine(replica.tolerate(refined)?.unwrap_or_default());
+                    shard.quotas.refine(replica.tolerate(refined)?.unwrap_or_default());
                 }
                 UpkeepResult::Repacked(repacked) => {
                     self.repacking = false;

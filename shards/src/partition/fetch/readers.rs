@@ -107,7 +107,8 @@ impl Readers {
     pub fn reading(
         &mut self,
         CursorKey { partition: id, group }: CursorKey,
-        (committer, committed_offset): (Committer, &CommittedOffset),
+        committer: Committer,
+        committed_offset: &CommittedOffset,
         state: &ShardState,
     ) -> GroupReading {
         let partition = &state.partitions[&id];

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use mortarmq_storage::record::Batch;
 
-use super::messages::QueryAnswer;
 use crate::content::message::Messages;
 use crate::model::{Origin, PartitionId};
 use crate::partition::deliver::letter::original;
@@ -13,46 +12,34 @@ use crate::shard::{ControlRecord, CursorKey, ShardState};
 
 /// One request to redrive.
 #[derive(Debug)]
-pub struct Redrive {
+pub struct PendingRedrive {
     dlq: PartitionId,
     /// The sequences that are still to be copied.
     letters: BTreeSet<u64>,
-    copied: u64,
-    repeated: u64,
+    pub copied: u64,
+    pub repeated: u64,
 }
 
-impl Redrive {
+impl PendingRedrive {
     pub fn new(dlq: PartitionId, letters: Vec<u64>) -> Self {
         Self { dlq, letters: letters.into_iter().collect(), copied: 0, repeated: 0 }
     }
 
-    pub fn answer(&self) -> QueryAnswer {
-        QueryAnswer::Redriven(self.copied, self.repeated)
-    }
-}
-
-#[derive(Debug, Default)]
-pub struct Redriver {
-    /// Letters whose copies are not committed yet, which a second request must not copy again.
-    uncommitted: BTreeSet<(PartitionId, u64)>,
-}
-
-impl Redriver {
     /// Copies the letters that `batches` hold. Returns the next one that has to be read, if any.
     pub fn copy(
         &mut self,
-        redrive: &mut Redrive,
         batches: &[Batch],
+        uncommitted: &mut BTreeSet<(PartitionId, u64)>,
         state: &ShardState,
         proposal: &mut Proposal,
     ) -> Option<(PartitionId, u64)> {
-        let dlq = redrive.dlq;
+        let dlq = self.dlq;
         let source = state.source_of(dlq);
         let (letters, target) = (state.partitions.get(&dlq)?, state.partitions.get(&source)?);
         let mut messages = batches.iter().flat_map(Messages::of);
-        while let Some(&letter) = redrive.letters.first() {
-            if letters.redriven.contains(letter) || self.uncommitted.contains(&(dlq, letter)) {
-                redrive.repeated += 1;
+        while let Some(&letter) = self.letters.first() {
+            if letters.redriven.contains(letter) || uncommitted.contains(&(dlq, letter)) {
+                self.repeated += 1;
             } else if letters.readable_from(letter) == Some(letter) {
                 let Some(message) = messages.find(|message| message.sequence == letter) else {
                     return Some((dlq, letter));
@@ -70,16 +57,12 @@ impl Redriver {
                     let sequence = appender.push(Origin::default(), &content);
                     let cursor = CursorKey { partition: source, group };
                     proposal.record([ControlRecord::Redriven { letter, cursor, sequence }]);
-                    self.uncommitted.insert((dlq, letter));
-                    redrive.copied += 1;
+                    uncommitted.insert((dlq, letter));
+                    self.copied += 1;
                 }
             }
-            redrive.letters.pop_first();
+            self.letters.pop_first();
         }
         None
-    }
-
-    pub fn committed(&mut self, dlq: PartitionId, letter: u64) {
-        self.uncommitted.remove(&(dlq, letter));
     }
 }

@@ -1,5 +1,7 @@
 //! Passes each incoming message to the part that deals with it.
 
+use std::collections::BTreeSet;
+
 use super::Shard;
 use crate::messages::{Disconnect, FromShard, ReplyTo, ShardMessage, ToConnection, ToShard};
 use crate::model::RequestError;
@@ -8,11 +10,15 @@ use crate::partition::publish::{Destination, Requests};
 use crate::partition::retain::salvage;
 use crate::queues::{Take, Taken};
 use crate::shard::record::{Command, ControlRecord};
-use std::collections::BTreeSet;
 
 impl Shard {
     pub(super) fn act_on(&mut self, message: ShardMessage) {
-        let Some(message) = self.admit_read(message) else { return };
+        // Reads go on when nothing can be committed.
+        if self.leadership.is_serving()
+            && self.exclusive.delays_read(&message, &self.state, &mut self.proposal, self.now.ms())
+        {
+            return self.exclusive.hold(message);
+        }
         match message {
             ShardMessage::Client(correlation_id, message) => {
                 self.act_for_client(correlation_id, message)
@@ -129,11 +135,14 @@ impl Shard {
     }
 
     pub(super) fn execute(&mut self, correlation_id: u64, requests: Requests) {
-        let write =
-            self.leadership.write_error().or_else(|| self.admit_publishes(&requests.ops).err());
-        let commit = self.leadership.commit_error();
-        let Self { state, proposal, quotas, scheduler, dispatcher, now, .. } = self;
-        let state = &*state;
+        let Self {
+            state, leadership, exclusive, proposal, quotas, scheduler, dispatcher, now, ..
+        } = self;
+        let (state, commit) = (&*state, leadership.commit_error());
+        let write = leadership.write_error().or_else(|| {
+            let is_open = exclusive.admit_publishes(&requests.ops, state, proposal, now.ms());
+            (!is_open).then_some(RequestError::Busy)
+        });
         let to = &mut Destination { state, proposal, quotas, scheduler, now: *now };
         let waiter =
             self.intake.execute(correlation_id, requests, write, to, |disposition, detail| {

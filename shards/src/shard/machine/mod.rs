@@ -4,9 +4,6 @@
 mod acting;
 mod apply;
 mod ask;
-mod coordinating;
-mod offsets;
-mod retiring;
 
 use bytes::Bytes;
 use mortarmq_storage::{Log, Range};
@@ -16,16 +13,15 @@ use super::outgoing::Outgoing;
 use super::record::ControlRecord;
 use super::state::ShardState;
 use super::waitlist::Waitlist;
-use crate::cluster::Tier;
 use crate::groups::coordinator::Coordinator;
 use crate::groups::fences::CommitFences;
-use crate::messages::{ReplyTo, ShardAnswer, ShardMessage};
-use crate::model::{Now, PartitionId, Policy, RequestError, ShardId, TopicId};
+use crate::messages::{FromShard, ShardAnswer, ShardMessage};
+use crate::model::{ConnectionId, Now, Policy, RequestError, ShardId, TopicId};
 use crate::partition::compact::Step;
 use crate::partition::deliver::{Dispatcher, ReadResult};
 use crate::partition::fetch::Fetches;
 use crate::partition::publish::{Intake, Proposal, Quotas, Recall, Waiter};
-use crate::partition::query::{Queries, QueryContext, QueryReply};
+use crate::partition::query::{Queries, QueryReply};
 use crate::partition::retain::salvage;
 use crate::partition::schedule::Scheduler;
 use crate::partition::{Purpose, Read};
@@ -39,11 +35,11 @@ const SCHEDULED_BYTES: usize = 1 << 20;
 
 pub struct Shard {
     state: ShardState,
-    leadership: Leadership,
+    pub(super) leadership: Leadership,
     waitlist: Waitlist,
     intake: Intake,
     proposal: Proposal,
-    quotas: Quotas,
+    pub(super) quotas: Quotas,
     scheduler: Scheduler,
     dispatcher: Dispatcher,
     queries: Queries,
@@ -53,13 +49,13 @@ pub struct Shard {
     commit_fences: CommitFences,
     /// Whose turn it is to read from the disk.
     fetches_first: bool,
-    out: Outgoing,
+    pub(super) out: Outgoing,
     /// By the shard's own clock.
     now: Now,
     /// How far that is past the wall clock.
     ahead_us: i64,
     /// The messages that no node can give this one, as of the last commands.
-    beyond_repair: Vec<Range>,
+    pub(super) beyond_repair: Vec<Range>,
 }
 
 impl Shard {
@@ -101,14 +97,6 @@ impl Shard {
         FigureSource { shard: self.out.shard(), state, intake, quotas, dispatcher }
     }
 
-    pub(crate) fn quotas(&mut self) -> &mut Quotas {
-        &mut self.quotas
-    }
-
-    pub fn outgoing(&mut self) -> &mut Outgoing {
-        &mut self.out
-    }
-
     /// Takes the time by the shard's own clock, which is `ahead_us` past the wall clock.
     pub fn set_time(&mut self, now: Now, ahead_us: i64) {
         (self.now, self.ahead_us) = (now, ahead_us);
@@ -125,23 +113,10 @@ impl Shard {
         self.dispatcher.e2e_samples()
     }
 
-    pub fn set_tier(&mut self, tier: Tier) {
-        self.leadership.set_tier(tier);
-    }
-
     /// Says whether it delivers what it knows to be committed, while its Raft group has no leader.
     pub fn set_stands_in(&mut self, stands_in: bool) {
-        self.leadership.set_stands_in(stands_in);
+        self.leadership.stands_in = stands_in;
         self.stop_delivering_on_follower();
-    }
-
-    pub fn set_at_watermark(&mut self, at_watermark: bool) {
-        self.leadership.set_at_watermark(at_watermark);
-    }
-
-    /// Says which messages a salvage would give up.
-    pub fn set_beyond_repair(&mut self, damaged: Vec<Range>) {
-        self.beyond_repair = damaged;
     }
 
     /// Its leader epoch, while it takes writes.
@@ -189,6 +164,15 @@ impl Shard {
         }
     }
 
+    /// Reports to another controller from now on, which knows nothing of the shard.
+    pub fn report_to(&mut self, catalog_leader: Option<ConnectionId>) {
+        self.out.catalog_leader = catalog_leader;
+        self.quotas.start_over();
+        if self.leadership.is_serving() {
+            self.coordinator.repeat_news();
+        }
+    }
+
     /// Handles a message, other than the kinds that [`super::replicated::ReplicatedShard`] deals with.
     pub fn handle(&mut self, message: ShardMessage) {
         let topic_of =
@@ -201,7 +185,8 @@ impl Shard {
     /// Goes on with whatever had to wait, and does what is due.
     pub fn resume(&mut self, log: &Log) {
         self.quotas.follow(&self.state, log);
-        self.resume_reads();
+        self.exclusive.prune(&self.state);
+        self.exclusive.take_held().into_iter().for_each(|message| self.handle(message));
         self.resume_messages();
         self.resume_coordinator();
         self.quotas.report(&mut self.out);
@@ -223,6 +208,21 @@ impl Shard {
         self.waitlist.take_behind_paused().into_iter().for_each(|message| self.act_on(message));
         self.dispatcher.expire(|connection| self.waitlist.is_paused(connection));
         self.review();
+    }
+
+    fn resume_coordinator(&mut self) {
+        let Self { coordinator, proposal, state, out, .. } = self;
+        coordinator.tick(self.now.ms());
+        let changes = coordinator.take_changes();
+        proposal.record(changes.map(|(name, change)| ControlRecord::Coordinated(name, change)));
+        // The news goes first, so that a member's next request to the controller is likely to find
+        // it there.
+        if let Some(news) = coordinator.poll_news(&state.coordinated) {
+            out.tell_controller(FromShard::Groups(news));
+        }
+        while let Some((reply_to, answer)) = coordinator.poll_answer() {
+            out.answer(reply_to, Ok(ShardAnswer::Group(answer)));
+        }
     }
 
     /// When [`Shard::resume`] next has something to do by the clock.
@@ -250,41 +250,13 @@ impl Shard {
         self.intake.await_commit(waiter, has_staged, &self.state, &mut self.out);
     }
 
-    fn query(
-        &mut self,
-        reply_to: ReplyTo,
-        partition: PartitionId,
-        step: impl FnOnce(&mut Queries, QueryContext<'_>) -> Result<QueryReply, RequestError>,
-    ) {
-        // A redrive cannot be staged behind a command. That could delete the partition, or create a
-        // group that would see the copy before it is addressed to another.
-        let is_busy = self.awaits_command() || self.leadership.is_at_watermark();
-        let error = self.leadership.write_error().or(is_busy.then_some(RequestError::Busy));
-        let error = error.or(self.quotas.check(self.state.source_of(partition).topic()).err());
-        let (state, dispatcher) = (&self.state, &self.dispatcher);
-        let proposal = error.map_or(Ok(&mut self.proposal), Err);
-        let context = QueryContext { state, dispatcher, proposal, now: self.now };
-        let result = match step(&mut self.queries, context) {
-            Ok(QueryReply::Reading) => return,
-            Ok(QueryReply::OnCommit(answer)) => {
-                return self.await_commit(Waiter::Ask(reply_to, ShardAnswer::Query(answer)));
-            }
-            Ok(QueryReply::Now(answer)) => Ok(answer),
-            Err(error) => Err(error),
-        };
-        self.out.answer(reply_to, result.map(ShardAnswer::Query));
-    }
-
     /// The next read from the log that it needs. Its result goes to [`Shard::loaded`].
     pub fn poll_read(&mut self) -> Option<Read> {
         // What it reads goes into the next entry, so it waits while that is large.
         let has_room = self.proposal.bytes() < SCHEDULED_BYTES;
         let scheduled = has_room.then(|| self.scheduler.poll_read(&self.state, self.now)).flatten();
         while let Some((reply_to, result)) = self.scheduler.poll_ended() {
-            match result {
-                Ok(answer) => self.await_commit(Waiter::Ask(reply_to, ShardAnswer::Query(answer))),
-                refused => self.out.answer(reply_to, refused.map(ShardAnswer::Query)),
-            }
+            self.answer_query(reply_to, result.map(QueryReply::OnCommit));
         }
         let urgent = scheduled.or_else(|| self.queries.poll_read());
         // Neither kind of consumer may starve the other.
@@ -331,9 +303,10 @@ impl Shard {
                 );
             }
             Purpose::Query(reply_to, partition) => {
-                self.query(reply_to, partition, |queries, shard| {
-                    queries.loaded(reply_to, (partition, read.from), result, shard)
-                });
+                let proposal = self.may_redrive(partition).map(|()| &mut self.proposal);
+                let start = (partition, read.from);
+                let reply = self.queries.loaded(reply_to, start, result, &self.state, proposal);
+                self.answer_query(reply_to, reply);
             }
         }
     }

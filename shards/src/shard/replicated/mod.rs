@@ -146,7 +146,7 @@ impl ReplicatedShard {
         self.timekeeper.record_step(shard, replica);
         self.upkeep.tick(shard, replica, self.node.early_trim_bytes, now);
         replica.review_damage(shard);
-        shard.quotas().tick();
+        shard.quotas.tick();
         self.snapshots
             .make_room(replica, self.node.disk_limit_bytes.saturating_sub(self.disk.bytes()));
         self.disk.measure(replica, now.ms())
@@ -168,7 +168,7 @@ impl ReplicatedShard {
     }
 
     fn follow_watermark(&mut self) {
-        self.shard.set_at_watermark(self.disk.bytes() >= self.node.disk_limit_bytes);
+        self.shard.leadership.at_watermark = self.disk.bytes() >= self.node.disk_limit_bytes;
     }
 
     /// Proposes what is staged, if that is better than to let more gather. Unless an interval
@@ -195,7 +195,7 @@ impl ReplicatedShard {
 
     fn on_node_status(&mut self, node: NodeStatus) {
         let before = std::mem::replace(&mut self.node, node);
-        self.shard.set_tier(node.tier);
+        self.shard.leadership.tier = node.tier;
         self.shard.set_stands_in(node.stands_in);
         if node.shards != before.shards {
             let bytes = self.policy.shard_bytes(node.shards);
@@ -212,9 +212,7 @@ impl ReplicatedShard {
     /// Reports to another controller from now on. That one knows nothing of the shard or of its
     /// pinned snapshots, so all is reported again and the snapshots are released.
     fn answer_to(&mut self, catalog_leader: Option<ConnectionId>) {
-        self.shard.outgoing().catalog_leader = catalog_leader;
-        self.shard.quotas().start_over();
-        self.shard.repeat_group_news();
+        self.shard.report_to(catalog_leader);
         self.status_reporter.start_over();
         self.snapshots.release_all();
     }
@@ -231,20 +229,20 @@ impl Driver for ReplicatedShard {
             ShardMessage::FromCatalogLeader(from, term, message) => {
                 // The last leader of the catalog may have stepped down, and kept its session open.
                 let stands_in = term == Lead::STAND_IN_EPOCH && !self.node.has_catalog_leader;
-                if stands_in || self.status_reporter.obeys((from, term), self.shard.outgoing()) {
-                    if self.shard.outgoing().catalog_leader != Some(from) {
+                if stands_in || self.status_reporter.obeys(from, term, &self.shard.out) {
+                    if self.shard.out.catalog_leader != Some(from) {
                         self.answer_to(Some(from));
                     }
                     self.handle(*message, node_now);
                 }
             }
             ShardMessage::ResendStatus => {
-                let catalog_leader = self.shard.outgoing().catalog_leader;
+                let catalog_leader = self.shard.out.catalog_leader;
                 self.answer_to(catalog_leader);
             }
             ShardMessage::Describe(correlation_id) => {
                 let report = Box::new(self.report(now));
-                self.shard.outgoing().tell_node(FromReplica::Described(correlation_id, report));
+                self.shard.out.tell_node(FromReplica::Described(correlation_id, report));
             }
             ShardMessage::Members(members) => self.replica.set_members(members),
             ShardMessage::PinnedSnapshot(id, message) if self.life == Life::Running => {
@@ -257,7 +255,7 @@ impl Driver for ReplicatedShard {
                 );
             }
             ShardMessage::PinnedSnapshot(..) => {}
-            ShardMessage::UsageElsewhere(usage) => self.shard.quotas().on_usage_elsewhere(usage),
+            ShardMessage::UsageElsewhere(usage) => self.shard.quotas.on_usage_elsewhere(usage),
             ShardMessage::Collect(correlation_id, scope) => {
                 self.collect(correlation_id, scope, now)
             }
@@ -275,14 +273,10 @@ impl Driver for ReplicatedShard {
             }
             message => {
                 if matches!(message, ShardMessage::Commands(..)) {
-                    self.shard.set_beyond_repair(self.replica.damage_beyond_repair());
+                    self.shard.beyond_repair = self.replica.damage_beyond_repair();
                 }
                 if let ShardMessage::Disconnected(disconnect) = message
-                    && self
-                        .shard
-                        .outgoing()
-                        .catalog_leader
-                        .is_some_and(|leader| disconnect.covers(leader))
+                    && self.shard.out.catalog_leader.is_some_and(|leader| disconnect.covers(leader))
                 {
                     self.answer_to(None);
                 }
@@ -338,16 +332,16 @@ impl Driver for ReplicatedShard {
         self.send_status(now);
         if self.life == Life::Stopping && self.replica.is_stopped() {
             self.life = Life::Stopped;
-            self.shard.outgoing().tell_node(FromReplica::Stopped);
+            self.shard.out.tell_node(FromReplica::Stopped);
         }
         let (sent, ahead_us) = (outbox.envelopes.len(), self.replica.clock.ahead_us());
         let about_snapshots =
             self.snapshots.poll(task, &mut self.replica, node_now.ms())?.into_iter();
-        outbox.envelopes.extend(
-            about_snapshots.filter_map(|message| self.shard.outgoing().for_controller(message)),
-        );
+        outbox
+            .envelopes
+            .extend(about_snapshots.filter_map(|message| self.shard.out.for_controller(message)));
         if !self.snapshots.is_frozen() || self.life != Life::Running {
-            outbox.envelopes.extend(self.shard.outgoing().drain());
+            outbox.envelopes.extend(self.shard.out.drain());
         }
         if ahead_us != 0 {
             outbox.envelopes[sent..].iter_mut().for_each(|message| to_wall_time(message, ahead_us));

@@ -77,7 +77,7 @@ impl ReplicatedShard {
             }
             DiskResult::Recalled(recall, _) if is_stale => self.shard.recalled(recall.discarded()),
             DiskResult::Located(reply_to, _) if is_stale => {
-                self.shard.outgoing().answer(reply_to, Err(RequestError::Busy))
+                self.shard.out.answer(reply_to, Err(RequestError::Busy))
             }
             DiskResult::Read(read, batches) => {
                 self.reads_in_flight -= 1;
@@ -102,7 +102,7 @@ impl ReplicatedShard {
                     Some(Boundary { last, .. }) => Ok(QueryAnswer::Next(last + 1)),
                     None => Err(RequestError::Busy),
                 };
-                self.shard.outgoing().answer(reply_to, next.map(ShardAnswer::Query));
+                self.shard.out.answer(reply_to, next.map(ShardAnswer::Query));
             }
             DiskResult::Collected(correlation_id, figures) => {
                 self.tell(FromShard::Figures(correlation_id, figures))

@@ -36,7 +36,7 @@ fn should_report(
 
 impl StatusReporter {
     /// Whether to accept messages from `from`, which claims to lead the catalog in `term`.
-    pub fn obeys(&mut self, (from, term): (ConnectionId, u64), out: &Outgoing) -> bool {
+    pub fn obeys(&mut self, from: ConnectionId, term: u64, out: &Outgoing) -> bool {
         // A salvage can lower the catalog's term. So a lower term is refused only while another
         // catalog leader's session is still open.
         let obeys = term >= self.term || out.catalog_leader.is_none_or(|leader| leader == from);

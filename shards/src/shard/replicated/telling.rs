@@ -10,7 +10,7 @@ use crate::shard::state::ShardState;
 
 impl ReplicatedShard {
     pub(super) fn tell(&mut self, message: FromShard) {
-        self.shard.outgoing().tell_controller(message);
+        self.shard.out.tell_controller(message);
     }
 
     /// Answers with one slice. The controller asks for the next, so other work goes on in between.
@@ -103,7 +103,7 @@ impl ReplicatedShard {
             status,
             || self.replica.group_status(),
             now.ms(),
-            self.shard.outgoing(),
+            &mut self.shard.out,
         );
     }
 }
