@@ -15,11 +15,11 @@ const NOBODY: GroupId = GroupId(0);
 
 /// For each cursor, the sequences of some messages, each with the sequence of its dead letter.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Letters(pub(crate) BTreeMap<CursorKey, BTreeMap<u64, u64>>);
+pub struct LetterIndex(pub(crate) BTreeMap<CursorKey, BTreeMap<u64, u64>>);
 
-layout! { struct Letters(BTreeMap<CursorKey, BTreeMap<u64, u64>>) }
+layout! { struct LetterIndex(BTreeMap<CursorKey, BTreeMap<u64, u64>>) }
 
-impl Letters {
+impl LetterIndex {
     pub fn get(&self, cursor: CursorKey, sequence: u64) -> Option<u64> {
         self.0.get(&cursor)?.get(&sequence).copied()
     }
@@ -91,7 +91,7 @@ mod tests {
     #[test]
     fn a_cursor_remembers_a_bounded_number_of_letters_and_knows_which_it_may_have_lost() {
         let cursor = CursorKey { partition: TopicId(1).partition(0), group: GroupId(1) };
-        let mut letters = Letters::default();
+        let mut letters = LetterIndex::default();
         for sequence in 1..=LETTERS_MAX as u64 + 1 {
             letters.insert(cursor, sequence, sequence + 100);
         }

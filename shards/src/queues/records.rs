@@ -87,7 +87,9 @@ impl ShardState {
 
     /// Keeps a delayed message that is now due from a group that must not get it.
     pub(crate) fn withhold(&mut self, cursor: CursorKey, sequence: u64, changes: &mut Vec<Change>) {
-        self.queues.discard_late(cursor, sequence);
+        if let Some(tombstone) = self.queues.tombstones.get_mut(&cursor.group) {
+            tombstone.discarded.entry(cursor.partition).or_default().insert(sequence, sequence);
+        }
         self.schedule.pass_unwanted(cursor.partition.topic(), cursor.group);
         let Some(partition) = self.partitions.get_mut(&cursor.partition) else { return };
         match self.queues.heirs.contains(&cursor.group) {
@@ -96,6 +98,7 @@ impl ShardState {
         }
         partition.advance_floor();
         changes.push(Change::Withdrawn(cursor, sequence, sequence));
+        changes.push(Change::FloorMoved(cursor.partition));
     }
 
     /// Cleans up after the deletion of a topic and of its groups.
@@ -115,17 +118,15 @@ impl ShardState {
         sequence: u64,
         changes: &mut Vec<Change>,
     ) {
-        let (Some(letter), id) =
-            (self.queues.letters.get(cursor, sequence), cursor.partition.dlq())
-        else {
-            return;
-        };
+        let Some(letter) = self.queues.letters.get(cursor, sequence) else { return };
+        let id = cursor.partition.dlq();
         let Some(dlq) = self.partitions.get_mut(&id) else { return };
         if dlq.redriven.contains(letter) || letter <= dlq.trimmed {
             return;
         }
         dlq.withdraw(letter);
         changes.push(Change::Settled { partition: id, first: letter, last: letter, except: None });
+        changes.push(Change::FloorMoved(id));
         let source = self.partitions.get_mut(&cursor.partition);
         if let Some(ack_state) = source.and_then(|source| source.groups.get_mut(&cursor.group)) {
             ack_state.dead_lettered.remove(sequence);

@@ -7,16 +7,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use mortarmq_storage::layout;
 
-use super::letters::Letters;
+use super::letters::LetterIndex;
 use crate::model::{DedupId, GroupId, PartitionId, TopicId};
 use crate::partition::Ranges;
-use crate::shard::CursorKey;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Queues {
     /// The topics that were made for a queue, and that nothing else has used on this shard.
     pub exclusive: BTreeSet<TopicId>,
-    pub letters: Letters,
+    pub letters: LetterIndex,
     /// The deleted queues, by their former group ids.
     pub(crate) tombstones: BTreeMap<GroupId, Tombstone>,
     /// The serial of the last command that emptied each queue.
@@ -29,7 +28,7 @@ pub struct Queues {
 layout! {
     struct Queues {
         exclusive: BTreeSet<TopicId>,
-        letters: Letters,
+        letters: LetterIndex,
         tombstones: BTreeMap<GroupId, Tombstone>,
         emptied: BTreeMap<GroupId, u64>,
         heirs: BTreeSet<GroupId>,
@@ -54,14 +53,6 @@ impl Queues {
         match self.emptied.get(&queue) {
             Some(serial) => DedupId::of(&[&id.0[..], &serial.to_le_bytes()].concat()),
             None => id,
-        }
-    }
-
-    /// Adds to a deleted queue's tombstone a message that was delayed at the deletion and is now
-    /// due.
-    pub(super) fn discard_late(&mut self, cursor: CursorKey, sequence: u64) {
-        if let Some(tombstone) = self.tombstones.get_mut(&cursor.group) {
-            tombstone.discarded.entry(cursor.partition).or_default().insert(sequence, sequence);
         }
     }
 

@@ -1,7 +1,7 @@
 //! A shard: a fixed set of partitions, their consumer groups, and one log.
 //!
 //! Applying an entry to its `state` reads no configuration, clock or disk. Every decision is already
-//! in the entry, as a `record`, so replicas cannot differ.
+//! in the entry, as a `record` whose `effects` are fixed, so replicas cannot differ.
 //!
 //! The `machine` joins the parts in [`crate::partition`], [`crate::groups`] and [`crate::queues`].
 //! Each part owns its fields and is handed only the others that it needs. `replicated` joins the
@@ -13,6 +13,7 @@
 //! | `waitlist` | Messages that have to wait for a command or for disk space |
 //! | `upkeep` | Paces retention, compaction, repacking and scrubbing |
 
+mod effects;
 #[cfg(test)]
 pub(crate) mod fixtures;
 mod leadership;

@@ -8,7 +8,7 @@ use crate::catalog::settings::TopicLimits;
 use crate::groups::messages::GenerationId;
 use crate::groups::state::GroupChange;
 use crate::model::clock::Reading;
-use crate::model::{BucketId, GroupId, PartitionId, StreamKind, TopicId};
+use crate::model::{BucketId, GroupId, PartitionId, TopicId};
 use crate::partition::compact::Step;
 use crate::partition::dedup::Receipt;
 use crate::partition::deliver::{CommittedOffset, GroupRules, Seek, Start, Tries};
@@ -121,50 +121,6 @@ pub enum ControlRecord {
     Misplaced(PartitionId, u32),
     /// The Raft group's configuration from now on. It is alone in its entry.
     Configuration(Configuration),
-}
-
-impl ControlRecord {
-    /// The one partition whose floor it can move, if it is not a command.
-    pub fn settles_in(&self) -> Option<PartitionId> {
-        match *self {
-            Self::Acked(cursor, _)
-            | Self::Committed(cursor, _)
-            | Self::CommittedReading(cursor, ..)
-            | Self::Began(cursor, _)
-            | Self::DeadLettered(cursor, _)
-            | Self::Discarded(cursor, _)
-            | Self::Outlived(cursor, _)
-            | Self::Unwanted(cursor, _)
-            | Self::Redriven { cursor, .. } => Some(cursor.partition),
-            Self::Expire(partition, _) | Self::Offered(partition, ..) => Some(partition),
-            Self::Abandon(stream, ..) => StreamKind::of(stream).partition(),
-            Self::LetterWithdrawn(cursor, _) => Some(cursor.partition.dlq()),
-            Self::LeaderEpoch(_)
-            | Self::Command(..)
-            | Self::Used(_)
-            | Self::Lettered(..)
-            | Self::Misplaced(..)
-            | Self::Tried(..)
-            | Self::Trim(..)
-            | Self::ForgetProducers(_)
-            | Self::ForgetProducerStates(_)
-            | Self::ForgetWindows(_)
-            | Self::NewTimeline(_)
-            | Self::ShortenWindows(..)
-            | Self::OpenBucket(..)
-            | Self::Drained(..)
-            | Self::Cancelled(..)
-            | Self::Remembered(..)
-            | Self::ForgetIds(..)
-            | Self::Detail(..)
-            | Self::Compacted(_)
-            | Self::CommitGeneration(..)
-            | Self::Coordinated(..)
-            | Self::KeepUnread
-            | Self::Configuration(_)
-            | Self::Clock(..) => None,
-        }
-    }
 }
 
 /// What the catalog tells a shard.

@@ -1,4 +1,4 @@
-//! A shard's replicated state, and how committed entries change it.
+//! A shard's replicated state: what it holds, how to look things up, and how batches add to it.
 
 use std::collections::BTreeMap;
 
@@ -6,17 +6,17 @@ use fnv::FnvHashMap;
 use mortarmq_storage::layout;
 use mortarmq_storage::record::{Batch, StreamId};
 
-use super::record::{Command, ControlRecord, CursorKey};
+use super::record::CursorKey;
 use crate::catalog::settings::{TopicLimits, WhenFull};
 use crate::content::kafka::{RecordBatch, record_batch};
 use crate::groups::state::GroupStates;
 use crate::model::clock::Readings;
 use crate::model::{BucketId, GroupId, Origin, PartitionId, StreamKind, TopicId};
-use crate::partition::compact::{Layers, Step};
+use crate::partition::compact::Layers;
 use crate::partition::dedup::{DedupIds, Footprint};
 use crate::partition::deliver::{AckState, GroupRules};
-use crate::partition::schedule::{Bucket, Schedule};
-use crate::partition::{Fate, Partition, Timelines};
+use crate::partition::schedule::Schedule;
+use crate::partition::{Partition, Timelines};
 use crate::queues::Queues;
 use crate::replication::Configuration;
 
@@ -69,6 +69,8 @@ pub enum Change {
     },
     /// The same, for one group.
     Withdrawn(CursorKey, u64, u64),
+    /// Some group's floor in the partition may have moved.
+    FloorMoved(PartitionId),
     /// The ack state is new, or gone.
     AckState(CursorKey),
     /// The topic has fewer scheduled messages.
@@ -77,7 +79,7 @@ pub enum Change {
     Unscheduled(TopicId),
 }
 
-/// The counts that a command yields.
+/// The counts that a command yields, such as how many messages a purge dropped.
 pub type Tally = [u64; 2];
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -222,151 +224,6 @@ impl ShardState {
         self.topics.get(&topic).is_some_and(|known| known.limits.cleanup.compacts())
     }
 
-    fn compact(&mut self, step: &Step, changes: &mut Vec<Change>) {
-        let Some(partition) = self.partitions.get_mut(&step.partition) else {
-            return changes.push(Change::Removed(step.layer.id.stream()));
-        };
-        partition.compact(step);
-        changes.extend(self.layers.advance(step).iter().map(|id| Change::Removed(id.stream())));
-        changes.push(Change::Compacted(step.partition));
-    }
-
-    fn change_bucket(
-        &mut self,
-        id: BucketId,
-        changes: &mut Vec<Change>,
-        change: impl FnOnce(&mut Bucket),
-    ) {
-        changes.extend(self.topic_of(id.stream()).map(Change::Scheduled));
-        changes.push(match self.schedule.change(id, change) {
-            true => Change::Removed(id.stream()),
-            false => Change::Drained(id, self.schedule.get(id).map_or(0, |bucket| bucket.drained)),
-        });
-    }
-
-    fn clear_schedule(&mut self, topic: TopicId, changes: &mut Vec<Change>) {
-        changes.extend(self.schedule.clear(topic).iter().map(|id| Change::Removed(id.stream())));
-        changes.push(Change::Unscheduled(topic));
-    }
-
-    pub fn apply(&mut self, record: ControlRecord, changes: &mut Vec<Change>) -> Tally {
-        match record {
-            ControlRecord::LeaderEpoch(leader_epoch) => {
-                self.leader_epoch = self.leader_epoch.max(leader_epoch)
-            }
-            ControlRecord::Command(serial, command) if serial > self.serial => {
-                self.serial = serial;
-                return self.apply_command(command, changes);
-            }
-            ControlRecord::Command(..) => {}
-            ControlRecord::Configuration(configuration) => self.configuration = Some(configuration),
-            ControlRecord::ForgetProducers(before_ms) => self.forget_producers(before_ms),
-            ControlRecord::ForgetWindows(before_ms) => self.forget_windows(before_ms),
-            ControlRecord::ForgetProducerStates(before_ms) => {
-                self.forget_producer_states(before_ms)
-            }
-            ControlRecord::Coordinated(name, change) => self.coordinated.apply(name, change),
-            ControlRecord::NewTimeline(number) => {
-                // Members may have been told of later generations, which must not come again.
-                self.coordinated = GroupStates::default();
-                self.timelines.begin(number, &mut self.partitions)
-            }
-            ControlRecord::Clock(node_id, reading) => self.clock.record(node_id, reading),
-            ControlRecord::ShortenWindows(id, kept_runs) => {
-                if let Some(Partition { producers, .. }) = self.partitions.get_mut(&id) {
-                    let before = producers.footprint();
-                    producers.shorten(kept_runs);
-                    self.producers.replace(before, producers.footprint());
-                }
-            }
-            ControlRecord::OpenBucket(id, topic, slot) => {
-                self.schedule.insert(id, Bucket::new(topic, slot))
-            }
-            ControlRecord::Drained(id, through) => {
-                self.change_bucket(id, changes, |bucket| bucket.drain(through))
-            }
-            ControlRecord::Cancelled(id, which) => {
-                self.change_bucket(id, changes, |bucket| bucket.cancel(which))
-            }
-            ControlRecord::Abandon(stream, first, last) => match StreamKind::of(stream) {
-                StreamKind::Partition(id) => self.apply_in(id, record, changes),
-                StreamKind::Layer(id) => {
-                    changes.push(Change::Abandoned(stream, first, last));
-                    if let Some(owner) = self.layers.owner(id) {
-                        self.apply_in(owner, record, changes);
-                    }
-                }
-                StreamKind::Bucket(id) => {
-                    changes.push(Change::Abandoned(stream, first, last));
-                    self.change_bucket(id, changes, |bucket| bucket.cancel(first..=last));
-                }
-            },
-            ControlRecord::KeepUnread => {
-                self.keeps_unread = true;
-                for partition in self.partitions.values_mut() {
-                    partition.drops_unread = false;
-                }
-            }
-            ControlRecord::Compacted(step) => self.compact(&step, changes),
-            ControlRecord::Remembered(id, at_ms, receipts) => {
-                for receipt in receipts {
-                    self.ids.insert(id, at_ms, receipt);
-                }
-            }
-            ControlRecord::ForgetIds(topic, before_ms) => self.ids.forget(topic, before_ms),
-            ControlRecord::Redriven { letter, cursor, .. } => {
-                if let Some(dlq) = self.partitions.get_mut(&cursor.partition.dlq()) {
-                    dlq.redriven.insert(letter);
-                    dlq.offer(cursor.partition.dlq(), letter, None, changes);
-                    if dlq.has_dlq_subscriptions() {
-                        dlq.advance_floor();
-                    }
-                }
-                self.apply_in(cursor.partition, record, changes);
-            }
-            ControlRecord::Misplaced(id, count) => {
-                if let Some(partition) = self.partitions.get_mut(&id) {
-                    partition.counters.misplaced_keys += u64::from(count);
-                }
-            }
-            ControlRecord::Used(topic) => self.set_exclusive(topic, false),
-            ControlRecord::Lettered(cursor, sequence, letter) => {
-                self.queues.letters.insert(cursor, sequence, letter)
-            }
-            ControlRecord::LetterWithdrawn(cursor, sequence) => {
-                self.withdraw_letter(cursor, sequence, changes)
-            }
-            ControlRecord::Unwanted(cursor, sequence) => self.withhold(cursor, sequence, changes),
-            ControlRecord::Outlived(cursor, _)
-            | ControlRecord::Acked(cursor, _)
-            | ControlRecord::Tried(cursor, ..)
-            | ControlRecord::Detail(cursor, ..)
-            | ControlRecord::Committed(cursor, _)
-            | ControlRecord::CommittedReading(cursor, ..)
-            | ControlRecord::Began(cursor, _)
-            | ControlRecord::CommitGeneration(cursor, _)
-            | ControlRecord::DeadLettered(cursor, _)
-            | ControlRecord::Discarded(cursor, _) => {
-                self.apply_in(cursor.partition, record, changes)
-            }
-            ControlRecord::Trim(id, _)
-            | ControlRecord::Offered(id, ..)
-            | ControlRecord::Expire(id, _) => self.apply_in(id, record, changes),
-        }
-        [0; 2]
-    }
-
-    fn apply_in(&mut self, id: PartitionId, record: ControlRecord, changes: &mut Vec<Change>) {
-        if let Some(partition) = self.partitions.get_mut(&id) {
-            let trimmed = partition.trimmed;
-            apply_to_partition(id, partition, record, changes);
-            if id.topic().is_dlq() && partition.trimmed > trimmed {
-                let through = partition.trimmed;
-                self.queues.letters.trim(self.source_of(id), through);
-            }
-        }
-    }
-
     /// Applies an `Acked` record, but leaves the partition's floor for
     /// [`ShardState::advance_floor`]. That looks at every group, so the records of many groups
     /// share one call.
@@ -379,250 +236,4 @@ impl ShardState {
     pub fn advance_floor(&mut self, id: PartitionId) {
         self.partitions.get_mut(&id).map(Partition::advance_floor);
     }
-
-    fn forget_producers(&mut self, before_ms: u64) {
-        for partition in self.partitions.values_mut() {
-            let before = partition.footprint();
-            partition.producers.forget(before_ms, &partition.scheduling);
-            partition.scheduling.forget(before_ms, &partition.producers);
-            self.producers.replace(before, partition.footprint());
-        }
-    }
-
-    fn forget_windows(&mut self, before_ms: u64) {
-        for partition in self.partitions.values_mut() {
-            let before = partition.footprint();
-            partition.producers.forget(before_ms, &Default::default());
-            partition.scheduling.forget(before_ms, &Default::default());
-            self.producers.replace(before, partition.footprint());
-        }
-        self.forget_producer_states(before_ms);
-    }
-
-    fn forget_producer_states(&mut self, before_ms: u64) {
-        for partition in self.partitions.values_mut() {
-            let before = partition.footprint();
-            partition.producer_states.retain(|_, state| state.written_ms >= before_ms);
-            self.producers.replace(before, partition.footprint());
-        }
-    }
-
-    fn apply_command(&mut self, command: Command, changes: &mut Vec<Change>) -> Tally {
-        let mut tally = [0; 2];
-        match command {
-            Command::CreateTopic { topic, numbers, total } => {
-                let new_dlq = Some(topic.dlq()).filter(|dlq| !self.topics.contains_key(dlq));
-                for topic in [topic].into_iter().chain(new_dlq) {
-                    for number in &numbers {
-                        let partition =
-                            self.partitions.entry(topic.partition(*number)).or_default();
-                        partition.drops_unread = !self.keeps_unread;
-                    }
-                    let (numbers, limits) = (numbers.clone(), TopicLimits::default());
-                    self.topics.insert(topic, Topic { numbers, total, limits });
-                }
-            }
-            Command::ExtendDlq { topic, numbers, total } => {
-                self.extend_dlq(topic, (numbers, total), changes)
-            }
-            Command::DeleteTopic(topic) => {
-                self.delete_topic(topic, changes);
-                self.delete_topic(topic.dlq(), changes);
-            }
-            Command::DeleteSource(topic) => self.delete_topic(topic, changes),
-            Command::CreateGroup { topic, group, name, start } => {
-                self.groups.insert(group, Group { name, topic, rules: GroupRules::default() });
-                self.each_partition(topic, |_, partition| partition.add_group(group, start));
-            }
-            Command::DeleteGroup(group) => {
-                self.change_ack_states(group, changes, |_, partition| {
-                    partition.remove_group(group);
-                    true
-                });
-                self.groups.remove(&group);
-                self.queues.forget_group(group);
-            }
-            Command::Purge(topic) => {
-                tally[1] = self.schedule.totals(topic).0;
-                self.clear_schedule(topic, changes);
-                self.each_partition(topic, |id, partition| {
-                    tally[0] += expire(id, partition, partition.last, changes);
-                });
-            }
-            Command::PurgeUnread(topic) => {
-                let Self { groups, partitions, topics, .. } = self;
-                let is_kafka =
-                    |group| groups.get(&group).is_some_and(|known| known.rules.is_kafka());
-                for number in topics.get(&topic).into_iter().flat_map(|known| &known.numbers) {
-                    if let Some(partition) = partitions.get_mut(&topic.partition(*number)) {
-                        tally[0] += partition.purge_unread(is_kafka);
-                    }
-                }
-            }
-            Command::ConfigureTopic(topic, limits) => {
-                self.topics.entry(topic).and_modify(|topic| topic.limits = limits);
-            }
-            Command::ConfigureGroup(group, rules) => {
-                self.groups.entry(group).and_modify(|group| group.rules = rules);
-                self.inherit_tombstone(group, changes);
-            }
-            Command::Seek(group, to) => {
-                let is_kafka = self.groups.get(&group).is_some_and(|known| known.rules.is_kafka());
-                self.change_ack_states(group, changes, |id, partition| {
-                    let Some(next) = to.next(id.number()) else { return false };
-                    let (again, skipped) = partition.seek_effect(group, next);
-                    tally = [tally[0] + again, tally[1] + skipped];
-                    partition.seek(group, next);
-                    if is_kafka {
-                        partition.commit_at_floor(group);
-                    }
-                    true
-                });
-            }
-            Command::PurgeGroup(group) => {
-                self.queues.heirs.remove(&group);
-                if let Some(known) = self.groups.get(&group) {
-                    self.schedule.purge(known.topic, group, self.serial);
-                }
-                self.change_ack_states(group, changes, |_, partition| {
-                    partition.settle(group, 0, partition.last, Fate::Dropped);
-                    partition.advance_floor();
-                    true
-                });
-            }
-            Command::SetExclusive(topic, is_exclusive) => self.set_exclusive(topic, is_exclusive),
-            Command::BuryQueue(group) => self.bury_queue(group),
-            Command::ForgetQueueIds(group) => self.forget_queue_ids(group),
-            Command::Salvage(_) | Command::Noop => {}
-        }
-        tally
-    }
-
-    fn delete_topic(&mut self, topic: TopicId, changes: &mut Vec<Change>) {
-        self.groups.retain(|_, group| group.topic != topic);
-        self.clear_schedule(topic, changes);
-        self.ids.forget(topic, u64::MAX);
-        let mut ids = self.partitions_of(topic);
-        if ids.is_empty() {
-            ids.extend(self.partitions.keys().filter(|id| id.topic() == topic));
-        }
-        for id in ids {
-            let gone = self.partitions.remove(&id).unwrap_or_default();
-            let cursors = gone.groups.keys().map(|&group| CursorKey { partition: id, group });
-            changes.extend(cursors.map(Change::AckState));
-            self.producers.replace(gone.footprint(), Footprint::default());
-            let layers = self.layers.remove(id).into_iter().map(|layer| layer.stream());
-            changes.extend(layers.chain([id.stream()]).map(Change::Removed));
-        }
-        self.topics.remove(&topic);
-        self.forget_queues(topic);
-    }
-
-    /// `change` says whether it replaced or removed the group's ack state in a partition.
-    fn change_ack_states(
-        &mut self,
-        group: GroupId,
-        changes: &mut Vec<Change>,
-        mut change: impl FnMut(PartitionId, &mut Partition) -> bool,
-    ) {
-        let Some(&Group { topic, .. }) = self.groups.get(&group) else { return };
-        self.each_partition(topic, |id, partition| {
-            if change(id, partition) {
-                changes.push(Change::AckState(CursorKey { partition: id, group }));
-            }
-        });
-    }
-
-    fn each_partition(
-        &mut self,
-        topic: TopicId,
-        mut change: impl FnMut(PartitionId, &mut Partition),
-    ) {
-        for id in self.partitions_of(topic) {
-            self.partitions.entry(id).and_modify(|partition| change(id, partition));
-        }
-    }
-}
-
-fn apply_to_partition(
-    id: PartitionId,
-    partition: &mut Partition,
-    record: ControlRecord,
-    changes: &mut Vec<Change>,
-) {
-    match record {
-        ControlRecord::Acked(cursor, ranges) => partition.acknowledge(cursor.group, &ranges),
-        ControlRecord::Tried(cursor, sequence, tries) => {
-            partition
-                .groups
-                .entry(cursor.group)
-                .and_modify(|ack_state| ack_state.record(sequence, tries));
-        }
-        ControlRecord::DeadLettered(cursor, at) => {
-            partition.settle(cursor.group, at, at, Fate::DeadLettered)
-        }
-        ControlRecord::Discarded(cursor, at) => {
-            partition.settle(cursor.group, at, at, Fate::Dropped)
-        }
-        ControlRecord::Outlived(cursor, last) => {
-            partition.settle(cursor.group, 0, last, Fate::Dropped);
-            changes.push(Change::Withdrawn(cursor, 0, last));
-        }
-        ControlRecord::CommitGeneration(cursor, generation) => {
-            if let Some(ack_state) = partition.groups.get_mut(&cursor.group) {
-                ack_state.generation = Some(generation);
-            }
-        }
-        ControlRecord::Began(cursor, start) => partition.begin(cursor.group, start),
-        ControlRecord::Offered(_, letter, to) => partition.offer(id, letter, to, changes),
-        ControlRecord::Committed(cursor, committed_offset) => {
-            partition.commit(cursor.group, committed_offset)
-        }
-        ControlRecord::CommittedReading(cursor, committed_offset, reading) => {
-            partition.commit_reading(cursor.group, committed_offset, reading)
-        }
-        ControlRecord::Trim(_, through) => trim(id, partition, through, changes),
-        ControlRecord::Expire(_, through) => _ = expire(id, partition, through, changes),
-        ControlRecord::Abandon(_, first, last) => {
-            partition.abandon(first, last);
-            changes.push(Change::Abandoned(id.stream(), first, last));
-            changes.push(Change::Settled { partition: id, first, last, except: None });
-        }
-        ControlRecord::Redriven { cursor, sequence, .. } => {
-            partition.address(sequence, cursor.group);
-            let except = Some(cursor.group);
-            changes.push(Change::Settled {
-                partition: id,
-                first: sequence,
-                last: sequence,
-                except,
-            });
-        }
-        ControlRecord::Detail(cursor, sequence, detail) => {
-            partition
-                .groups
-                .entry(cursor.group)
-                .and_modify(|ack_state| ack_state.explain(sequence, detail));
-        }
-        other => unreachable!("{other:?} concerns no partition"),
-    }
-    partition.advance_floor();
-}
-
-fn expire(
-    id: PartitionId,
-    partition: &mut Partition,
-    through: u64,
-    changes: &mut Vec<Change>,
-) -> u64 {
-    let dropped = partition.give_up(through);
-    trim(id, partition, through, changes);
-    dropped
-}
-
-fn trim(id: PartitionId, partition: &mut Partition, through: u64, changes: &mut Vec<Change>) {
-    partition.trim(through);
-    let last = partition.trimmed;
-    changes.push(Change::Trimmed(id, last));
-    changes.push(Change::Settled { partition: id, first: 0, last, except: None });
 }

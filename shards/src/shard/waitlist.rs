@@ -25,7 +25,7 @@ pub struct Waitlist {
     behind_command: VecDeque<ShardMessage>,
     /// The connections with messages in `behind_command`, which their later ones must not overtake.
     queued: FnvHashSet<ConnectionId>,
-    /// Publishes that wait for disk space, and whatever their connections sent after them, with their correlation ids.
+    /// Publishes that wait for disk space, and what their connections sent next, each with its id.
     paused: VecDeque<(u64, Requests)>,
     /// Leaves and hand-overs that must not overtake the ACKs among those.
     behind_paused: Vec<ShardMessage>,
@@ -75,28 +75,23 @@ impl Waitlist {
             return Some(message);
         }
         let is_settled = |topic| !self.is_unsettled(topic, applied);
-        let elsewhere = match &message {
-            ShardMessage::Client(_, ToShard::Requests(Requests { connection, ops, .. })) => {
+        let request = match &message {
+            ShardMessage::Client(_, request) => Some(request),
+            ShardMessage::Disconnected(_) => return Some(message),
+            _ => None,
+        };
+        let elsewhere = match request {
+            Some(ToShard::Requests(Requests { connection, ops, .. })) => {
                 Some((*connection, ops.iter().all(|op| is_settled(op.partition().topic()))))
             }
-            ShardMessage::Client(_, ToShard::GrantCredit(credit_grant)) => Some((
-                credit_grant.connection,
-                topic_of(credit_grant.member).is_some_and(is_settled),
-            )),
-            ShardMessage::Client(_, ToShard::Take(take)) => {
-                Some((take.connection, is_settled(take.topic)))
+            Some(ToShard::GrantCredit(grant)) => {
+                Some((grant.connection, topic_of(grant.member).is_some_and(is_settled)))
             }
-            ShardMessage::Client(_, ToShard::StopWaiting(connection)) => Some((*connection, true)),
+            Some(ToShard::Take(take)) => Some((take.connection, is_settled(take.topic))),
+            Some(ToShard::StopWaiting(connection)) => Some((*connection, true)),
             // These change nothing that a command could rest on.
-            ShardMessage::Client(
-                _,
-                ToShard::Ask(_, ShardRequest::Group(_))
-                | ToShard::Pass(_)
-                | ToShard::Fetch(_)
-                | ToShard::Watch(..)
-                | ToShard::Fenced(..),
-            )
-            | ShardMessage::Disconnected(_) => {
+            Some(ToShard::Ask(_, ShardRequest::Group(_)) | ToShard::Pass(_))
+            | Some(ToShard::Fetch(_) | ToShard::Watch(..) | ToShard::Fenced(..)) => {
                 return Some(message);
             }
             _ => None,

@@ -119,9 +119,8 @@ impl Shard {
         self.waitlist.handle_disconnect(disconnect);
         self.dispatcher.handle_disconnect(disconnect, &self.state, &mut self.out);
         let all = self.intake.connections().chain(self.fetches.connections());
-        for connection in
-            all.filter(|connection| disconnect.covers(*connection)).collect::<BTreeSet<_>>()
-        {
+        let gone: BTreeSet<_> = all.filter(|connection| disconnect.covers(*connection)).collect();
+        for connection in gone {
             self.fetches.close(connection);
             self.intake.close(connection);
         }
@@ -156,11 +155,9 @@ impl Shard {
     fn propose_commands(&mut self, leader_epoch: u64, commands: Vec<(u64, Command)>) {
         for (serial, command) in commands {
             // The controller sends them again to each new leader epoch.
-            let (applied, topic) = (
-                self.state.serial,
-                command.unsettles(|group| Some(self.state.groups.get(&group)?.topic)),
-            );
-            if self.serving() == Some(leader_epoch) && self.waitlist.propose(serial, applied, topic)
+            let topic = command.unsettles(|group| Some(self.state.groups.get(&group)?.topic));
+            if self.serving() == Some(leader_epoch)
+                && self.waitlist.propose(serial, self.state.serial, topic)
             {
                 // Cursors have acted on these already, so they precede the command in the log too.
                 self.dispatcher.collect(&mut self.proposal);

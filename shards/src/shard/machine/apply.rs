@@ -23,16 +23,37 @@ impl Shard {
         &mut self,
         record: ControlRecord,
         abandoned: &mut u64,
+        changes: &mut Vec<Change>,
         log: &Log,
-    ) -> Vec<Change> {
+    ) {
         let Self { state, dispatcher, out, .. } = self;
-        let mut changes = Vec::new();
+        match record {
+            ControlRecord::LeaderEpoch(epoch)
+                if salvage::lies_between(state.leader_epoch, epoch) =>
+            {
+                salvage::untrim(state, log)
+            }
+            ControlRecord::Coordinated(ref name, _) if self.leadership.is_serving() => {
+                self.coordinator.change_committed(name)
+            }
+            ControlRecord::CommitGeneration(cursor, generation) => {
+                self.commit_fences.committed(cursor, generation)
+            }
+            ControlRecord::Abandon(_, first, last) => *abandoned += last - first + 1,
+            ControlRecord::Redriven { letter, cursor, .. } => {
+                self.queries.redrive_committed(cursor.partition.dlq(), letter)
+            }
+            ControlRecord::Remembered(partition, _, ref receipts) => {
+                self.intake.ids_committed(partition, receipts)
+            }
+            // Afterwards, a forgotten producer would look like one that is not committed yet.
+            ControlRecord::ForgetProducers(_) => self.proposal.prune(state),
+            _ => {}
+        }
+        // These parts have to see the new state.
         match record {
             ControlRecord::LeaderEpoch(leader_epoch) => {
-                if salvage::lies_between(state.leader_epoch, leader_epoch) {
-                    salvage::untrim(state, log);
-                }
-                state.apply(record, &mut changes);
+                state.apply(record, changes);
                 dispatcher.leader_epoch_committed(leader_epoch);
                 if self.leadership.leader_epoch_committed() {
                     dispatcher.start_serving(state, out);
@@ -42,53 +63,26 @@ impl Shard {
                 }
             }
             ControlRecord::Command(serial, ref command) => {
-                let is_salvage = matches!(command, Command::Salvage(_));
-                let configured = match command {
-                    Command::ConfigureGroup(group, _) => Some(*group),
-                    _ => None,
-                };
-                let tally = state.apply(record, &mut changes);
+                let command = command.clone();
+                let mut tally = state.apply(record, changes);
                 self.quotas.command_committed();
-                let tally = if is_salvage { [std::mem::take(abandoned), 0] } else { tally };
-                if let Some(group) = configured {
-                    dispatcher.rules_changed(group, state, out);
+                match command {
+                    Command::Salvage(_) => tally = [std::mem::take(abandoned), 0],
+                    Command::ConfigureGroup(group, _) => {
+                        dispatcher.rules_changed(group, state, out)
+                    }
+                    _ => {}
                 }
                 if self.leadership.is_serving() {
                     out.tell_controller(FromShard::CommandApplied(serial, tally));
                 }
             }
-            ControlRecord::Coordinated(ref name, _) if self.leadership.is_serving() => {
-                self.coordinator.change_committed(name);
-                state.apply(record, &mut changes);
-            }
-            ControlRecord::CommitGeneration(cursor, generation) => {
-                self.commit_fences.committed(cursor, generation);
-                state.apply(record, &mut changes);
-            }
-            ControlRecord::Abandon(_, first, last) => {
-                *abandoned += last - first + 1;
-                state.apply(record, &mut changes);
-            }
-            ControlRecord::Redriven { letter, cursor, .. } => {
-                self.queries.redrive_committed(cursor.partition.dlq(), letter);
-                state.apply(record, &mut changes);
-            }
-            ControlRecord::Remembered(partition, _, ref receipts) => {
-                self.intake.ids_committed(partition, receipts);
-                state.apply(record, &mut changes);
-            }
-            // Afterwards, a forgotten producer would look like one that is not committed yet.
-            ControlRecord::ForgetProducers(_) => {
-                self.proposal.prune(state);
-                state.apply(record, &mut changes);
-            }
             ControlRecord::DeadLettered(key, _) | ControlRecord::Discarded(key, _) => {
-                state.apply(record, &mut changes);
+                state.apply(record, changes);
                 dispatcher.settling_committed(key, state);
             }
-            _ => _ = state.apply(record, &mut changes),
+            _ => _ = state.apply(record, changes),
         }
-        changes
     }
 
     /// Moves the floor of each partition that has had ACKs, once.
@@ -113,6 +107,7 @@ impl Shard {
                 }
             }
             Change::Withdrawn(key, first, last) => self.dispatcher.withdraw(key, first, last),
+            Change::FloorMoved(partition) => self.quotas.floor_moved(partition, &self.state, log),
             Change::AckState(key) => self.dispatcher.rebuild(key, &self.state, &mut self.out),
             Change::Removed(stream) => {
                 self.proposal.forget_stream(stream);
@@ -152,7 +147,7 @@ impl Shard {
 
 impl Machine for Shard {
     fn apply(&mut self, entry: &Entry, log: &Log, suspect: bool) -> Result<()> {
-        let (mut abandoned, mut acked) = (0, Vec::new());
+        let (mut abandoned, mut acked, mut changes) = (0, Vec::new(), Vec::new());
         let mut scheduled = ScheduledSeqs::default();
         let is_whole = !suspect || entry.is_intact();
         for record in decode_entry::<ControlRecord>(entry, log) {
@@ -188,12 +183,8 @@ impl Machine for Shard {
                         }
                     }
                     self.fetches.changed(id, &mut self.out);
-                    self.dispatcher.batch_committed(
-                        batch,
-                        readable,
-                        self.fetches.is_followed(id),
-                        &self.state,
-                    );
+                    let followed = self.fetches.is_followed(id);
+                    self.dispatcher.batch_committed(batch, readable, followed, &self.state);
                 }
                 Decoded::Control(ControlRecord::Acked(key, ranges)) => {
                     self.state.acknowledge(key, &ranges);
@@ -205,13 +196,8 @@ impl Machine for Shard {
                 Decoded::Control(record) => {
                     scheduled.flush(&mut self.state);
                     self.advance_floors(&mut acked, log);
-                    let settles_in = record.settles_in();
-                    for change in self.apply_record(record, &mut abandoned, log) {
-                        self.follow(change, log);
-                    }
-                    if let Some(partition) = settles_in {
-                        self.quotas.floor_moved(partition, &self.state, log);
-                    }
+                    self.apply_record(record, &mut abandoned, &mut changes, log);
+                    changes.drain(..).for_each(|change| self.follow(change, log));
                 }
             }
         }

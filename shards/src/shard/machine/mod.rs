@@ -228,11 +228,8 @@ impl Shard {
     /// When [`Shard::resume`] next has something to do by the clock.
     pub fn due_ms(&self) -> Option<u64> {
         let cursors_ms = self.dispatcher.due_ms().filter(|_| !self.awaits_command());
-        cursors_ms
-            .into_iter()
-            .chain(self.scheduler.due_ms(self.now))
-            .chain(self.coordinator.due_ms())
-            .min()
+        let all = [cursors_ms, self.scheduler.due_ms(self.now), self.coordinator.due_ms()];
+        all.into_iter().flatten().min()
     }
 
     fn awaits_command(&self) -> bool {
@@ -292,15 +289,10 @@ impl Shard {
                 self.scheduler.drain(drain, result, &self.state, proposal, self.now);
             }
             Purpose::Search(reply_to, bucket) => {
-                let may_move = self
-                    .scheduler
-                    .topic_searched(reply_to)
-                    .is_some_and(|topic| self.may_move(topic));
-                self.scheduler.searched(
-                    (reply_to, bucket),
-                    result,
-                    may_move.then_some(&mut self.proposal),
-                );
+                let topic = self.scheduler.topic_searched(reply_to);
+                let may_move = topic.is_some_and(|topic| self.may_move(topic));
+                let proposal = may_move.then_some(&mut self.proposal);
+                self.scheduler.searched((reply_to, bucket), result, proposal);
             }
             Purpose::Query(reply_to, partition) => {
                 let proposal = self.may_redrive(partition).map(|()| &mut self.proposal);
