@@ -108,23 +108,18 @@ impl Upkeep {
             {
                 self.expiring = true;
                 let basis = basis(shard);
-                let work = async move { UpkeepResult::Expiries(basis, expiries.await) };
-                self.tasks.push(self.background.run(work));
+                self.start(async move { UpkeepResult::Expiries(basis, expiries.await) });
             }
-        }
-        if is_round
-            && serves
-            && let Some(due) = self.compactor.find_due(shard, &log, &self.policy, now)
-        {
-            self.tasks.push(self.background.run(async { UpkeepResult::Compacted(due.await) }));
+            if let Some(due) = self.compactor.find_due(shard, &log, &self.policy, now) {
+                self.start(async { UpkeepResult::Compacted(due.await) });
+            }
         }
         if is_round
             && !self.refining
             && let Some(refinements) = shard.quotas.refinements(&log)
         {
             self.refining = true;
-            self.tasks
-                .push(self.background.run(async { UpkeepResult::Refined(refinements.await) }));
+            self.start(async { UpkeepResult::Refined(refinements.await) });
         }
         let producer_ticks = PRODUCER_TICKS.min(self.policy.dedup_retention_ms / TICK_MS + 1);
         if serves && self.ticks.is_multiple_of(producer_ticks) {
@@ -151,8 +146,12 @@ impl Upkeep {
         if self.ticks.is_multiple_of(2)
             && let Some(step) = self.scrub.step(&log, now)
         {
-            self.tasks.push(self.background.run(async { UpkeepResult::Scrubbed(step.await) }));
+            self.start(async { UpkeepResult::Scrubbed(step.await) });
         }
+    }
+
+    fn start(&mut self, work: impl Future<Output = UpkeepResult> + 'static) {
+        self.tasks.push(self.background.run(work));
     }
 
     /// Only the controller knows the topics' names.
@@ -179,8 +178,7 @@ impl Upkeep {
         if !plan.is_empty() {
             self.repacking = true;
             // It needs no pacing: it does one small read or write at a time, at low priority.
-            let repack = async move { UpkeepResult::Repacked(log.repack(plan).await) };
-            self.tasks.push(self.background.run(repack));
+            self.start(async move { UpkeepResult::Repacked(log.repack(plan).await) });
         }
     }
 
@@ -221,7 +219,7 @@ impl Upkeep {
         else {
             return Ok(false);
         };
-        self.tasks.push(self.background.run(async { UpkeepResult::Compacted(work.await) }));
+        self.start(async { UpkeepResult::Compacted(work.await) });
         Ok(true)
     }
 }

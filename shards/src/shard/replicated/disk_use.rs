@@ -6,41 +6,26 @@ use crate::replication::Replica;
 
 pub struct DiskUse {
     /// The size of the log's files when it was last measured.
-    bytes: u64,
+    pub bytes: u64,
     /// What has been proposed since.
     proposed_bytes: u64,
-    free_bytes: u64,
-    /// The size of its messages, and the second in which that was measured.
-    held: (u64, u64),
+    /// The free space of the file system.
+    pub free_bytes: u64,
+    /// The size of its messages, which is measured once in each second.
+    pub held_bytes: u64,
+    held_second: u64,
 }
 
 impl DiskUse {
     pub fn new(log: &Log) -> Result<Self> {
+        let (bytes, held_bytes) = (log.disk_bytes(), log.held_bytes());
         let free_bytes = log.disk().free_bytes()?;
-        Ok(Self {
-            bytes: log.disk_bytes(),
-            proposed_bytes: 0,
-            free_bytes,
-            held: (log.held_bytes(), 0),
-        })
-    }
-
-    pub fn bytes(&self) -> u64 {
-        self.bytes
-    }
-
-    /// The free space of the file system.
-    pub fn free_bytes(&self) -> u64 {
-        self.free_bytes
-    }
-
-    pub fn held_bytes(&self) -> u64 {
-        self.held.0
+        Ok(Self { bytes, proposed_bytes: 0, free_bytes, held_bytes, held_second: 0 })
     }
 
     pub fn measure(&mut self, replica: &mut Replica, now_ms: u64) -> Result<()> {
-        if self.held.1 != now_ms / 1000 {
-            self.held = (replica.log().held_bytes(), now_ms / 1000);
+        if self.held_second != now_ms / 1000 {
+            (self.held_bytes, self.held_second) = (replica.log().held_bytes(), now_ms / 1000);
         }
         (self.bytes, self.proposed_bytes) = (replica.log().disk_bytes(), 0);
         // After an error the last figure stands. A made-up 0 would stop writes on every node.

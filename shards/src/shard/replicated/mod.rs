@@ -5,7 +5,6 @@ mod reads;
 mod reporting;
 mod snapshots;
 mod status;
-mod telling;
 #[cfg(test)]
 mod tests;
 mod timekeeper;
@@ -42,7 +41,7 @@ const ENTRY_MAX_BYTES: usize = 4 * ENTRY_BYTES;
 const WRITES_MAX: usize = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Life {
+enum RunState {
     Running,
     Stopping,
     Stopped,
@@ -77,7 +76,7 @@ pub struct ReplicatedShard {
     /// A small entry is not proposed before this.
     next_commit_ms: u64,
     status_reporter: StatusReporter,
-    life: Life,
+    run_state: RunState,
 }
 
 impl ReplicatedShard {
@@ -120,7 +119,7 @@ impl ReplicatedShard {
             tick_ms: 0,
             next_commit_ms: 0,
             status_reporter: StatusReporter::default(),
-            life: Life::Running,
+            run_state: RunState::Running,
         })
     }
 
@@ -148,7 +147,7 @@ impl ReplicatedShard {
         replica.review_damage(shard);
         shard.quotas.tick();
         self.snapshots
-            .make_room(replica, self.node.disk_limit_bytes.saturating_sub(self.disk.bytes()));
+            .make_room(replica, self.node.disk_limit_bytes.saturating_sub(self.disk.bytes));
         self.disk.measure(replica, now.ms())
     }
 
@@ -168,7 +167,7 @@ impl ReplicatedShard {
     }
 
     fn follow_watermark(&mut self) {
-        self.shard.leadership.at_watermark = self.disk.bytes() >= self.node.disk_limit_bytes;
+        self.shard.leadership.at_watermark = self.disk.bytes >= self.node.disk_limit_bytes;
     }
 
     /// Proposes what is staged, if that is better than to let more gather. Unless an interval
@@ -236,23 +235,15 @@ impl Driver for ReplicatedShard {
                     self.handle(*message, node_now);
                 }
             }
-            ShardMessage::ResendStatus => {
-                let catalog_leader = self.shard.out.catalog_leader;
-                self.answer_to(catalog_leader);
-            }
+            ShardMessage::ResendStatus => self.answer_to(self.shard.out.catalog_leader),
             ShardMessage::Describe(correlation_id) => {
                 let report = Box::new(self.report(now));
                 self.shard.out.tell_node(FromReplica::Described(correlation_id, report));
             }
             ShardMessage::Members(members) => self.replica.set_members(members),
-            ShardMessage::PinnedSnapshot(id, message) if self.life == Life::Running => {
-                self.snapshots.handle(
-                    (id, message),
-                    &mut self.replica,
-                    &self.shard,
-                    &self.background,
-                    node_now.ms(),
-                );
+            ShardMessage::PinnedSnapshot(id, message) if self.run_state == RunState::Running => {
+                let Self { snapshots, replica, shard, background, .. } = self;
+                snapshots.handle(id, message, replica, shard, background, node_now.ms());
             }
             ShardMessage::PinnedSnapshot(..) => {}
             ShardMessage::UsageElsewhere(usage) => self.shard.quotas.on_usage_elsewhere(usage),
@@ -264,11 +255,12 @@ impl Driver for ReplicatedShard {
                 ToShard::Ask(reply_to, ShardRequest::Query(partition, Query::Locate(wall_us))),
             ) => self.locate(reply_to, partition, wall_us, now),
             ShardMessage::Inventory(correlation_id) => {
-                self.tell(FromShard::Inventory(correlation_id, Box::new(self.inventory())));
+                let inventory = Box::new(self.inventory());
+                self.shard.out.tell_controller(FromShard::Inventory(correlation_id, inventory));
             }
             ShardMessage::Stop => {
                 self.propose(true);
-                self.life = Life::Stopping;
+                self.run_state = RunState::Stopping;
                 self.replica.stop();
             }
             message => {
@@ -290,13 +282,13 @@ impl Driver for ReplicatedShard {
     }
 
     fn receive(&mut self, from: u64, packet: Packet, now: Now) {
-        if self.life == Life::Running {
+        if self.run_state == RunState::Running {
             self.replica.receive(from, packet, now);
         }
     }
 
     fn receiving(&mut self, from: u64, now: Now) {
-        if self.life == Life::Running {
+        if self.run_state == RunState::Running {
             self.replica.receiving(from, now);
         }
     }
@@ -307,7 +299,7 @@ impl Driver for ReplicatedShard {
 
     fn poll(&mut self, task: &mut Context<'_>, node_now: Now, outbox: &mut Outbox) -> Result<()> {
         let now = self.timekeeper.set(node_now, &mut self.shard, &mut self.replica);
-        if now.ms() >= self.tick_ms && self.life == Life::Running {
+        if now.ms() >= self.tick_ms && self.run_state == RunState::Running {
             self.tick(node_now, now)?;
         } else if now.ms() >= self.tick_ms {
             // Its last writes may be waiting for room on the disk.
@@ -318,7 +310,7 @@ impl Driver for ReplicatedShard {
             self.follow_leadership();
             self.replica.poll(task, node_now, &mut self.shard)?;
             self.follow_leadership();
-            if self.life != Life::Running {
+            if self.run_state != RunState::Running {
                 break;
             }
             let compacts = self.upkeep.poll(task, &mut self.shard, &mut self.replica, now)?;
@@ -329,18 +321,16 @@ impl Driver for ReplicatedShard {
                 break;
             }
         }
-        self.send_status(now);
-        if self.life == Life::Stopping && self.replica.is_stopped() {
-            self.life = Life::Stopped;
+        self.status_reporter.send(self.status(), &self.replica, now.ms(), &mut self.shard.out);
+        if self.run_state == RunState::Stopping && self.replica.is_stopped() {
+            self.run_state = RunState::Stopped;
             self.shard.out.tell_node(FromReplica::Stopped);
         }
         let (sent, ahead_us) = (outbox.envelopes.len(), self.replica.clock.ahead_us());
-        let about_snapshots =
-            self.snapshots.poll(task, &mut self.replica, node_now.ms())?.into_iter();
-        outbox
-            .envelopes
-            .extend(about_snapshots.filter_map(|message| self.shard.out.for_controller(message)));
-        if !self.snapshots.is_frozen() || self.life != Life::Running {
+        for message in self.snapshots.poll(task, &mut self.replica, node_now.ms())? {
+            outbox.envelopes.extend(self.shard.out.for_controller(message));
+        }
+        if !self.snapshots.is_frozen() || self.run_state != RunState::Running {
             outbox.envelopes.extend(self.shard.out.drain());
         }
         if ahead_us != 0 {
@@ -351,18 +341,18 @@ impl Driver for ReplicatedShard {
     }
 
     fn due_ms(&self) -> u64 {
-        match self.life {
-            Life::Running => {
+        match self.run_state {
+            RunState::Running => {
                 let is_spaced =
                     self.shard.has_staged() && self.shard.now().ms() < self.next_commit_ms;
                 let commit_ms = is_spaced.then_some(self.next_commit_ms);
                 self.shard.due_ms().into_iter().chain(commit_ms).fold(self.tick_ms, u64::min)
             }
-            Life::Stopping | Life::Stopped => self.tick_ms,
+            RunState::Stopping | RunState::Stopped => self.tick_ms,
         }
     }
 
     fn is_stopped(&self) -> bool {
-        self.life == Life::Stopped
+        self.run_state == RunState::Stopped
     }
 }

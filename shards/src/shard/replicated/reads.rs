@@ -1,5 +1,8 @@
 //! Reads from the disk for the shard, in the background, and hands it the results.
 
+use mortarmq_storage::record::Batch;
+use mortarmq_storage::{Boundary, Error, Range, Result};
+
 use super::{DiskResult, ReplicatedShard};
 use crate::content::kafka::as_native;
 use crate::messages::{FromShard, ReplyTo, ShardAnswer};
@@ -7,8 +10,6 @@ use crate::model::{Now, PartitionId, RequestError, StreamKind};
 use crate::partition::query::QueryAnswer;
 use crate::partition::{Pieces, Purpose, Read};
 use crate::replication::Machine;
-use mortarmq_storage::record::Batch;
-use mortarmq_storage::{Boundary, Error, Range, Result};
 
 const READS_MAX: usize = 4;
 
@@ -105,7 +106,7 @@ impl ReplicatedShard {
                 self.shard.out.answer(reply_to, next.map(ShardAnswer::Query));
             }
             DiskResult::Collected(correlation_id, figures) => {
-                self.tell(FromShard::Figures(correlation_id, figures))
+                self.shard.out.tell_controller(FromShard::Figures(correlation_id, figures))
             }
         }
         Ok(())

@@ -33,7 +33,8 @@ impl PinnedSnapshots {
 
     pub fn handle(
         &mut self,
-        (id, message): (u64, SnapshotMessage),
+        id: u64,
+        message: SnapshotMessage,
         replica: &mut Replica,
         machine: &impl Machine,
         background: &Background,
@@ -59,16 +60,12 @@ impl PinnedSnapshots {
                 _ => self.messages.push(FromShard::Confirmed(id, false)),
             },
             SnapshotMessage::Read(correlation_id, ranges, bytes) => {
-                match self.views.get(&id).cloned() {
-                    Some(view) => self
-                        .reads
-                        .push(background.run(async move {
-                            (correlation_id, read(&view, ranges, bytes).await)
-                        })),
-                    None => self
-                        .messages
-                        .push(FromShard::Batches(correlation_id, Err(RequestError::SnapshotEnded))),
-                }
+                let Some(view) = self.views.get(&id).cloned() else {
+                    let ended = Err(RequestError::SnapshotEnded);
+                    return self.messages.push(FromShard::Batches(correlation_id, ended));
+                };
+                let work = async move { (correlation_id, read(&view, ranges, bytes).await) };
+                self.reads.push(background.run(work));
             }
             SnapshotMessage::Release => {
                 self.views.remove(&id);

@@ -2,7 +2,7 @@
 
 use crate::messages::{FromReplica, FromShard, ShardStatus};
 use crate::model::{ConnectionId, TICK_MS};
-use crate::replication::GroupStatus;
+use crate::replication::{GroupStatus, Replica};
 use crate::shard::outgoing::Outgoing;
 
 /// The longest time between reports to its own node. That for the catalog leader, which may have
@@ -54,19 +54,16 @@ impl StatusReporter {
     pub fn send(
         &mut self,
         status: ShardStatus,
-        group_status: impl FnOnce() -> Option<GroupStatus>,
+        replica: &Replica,
         now_ms: u64,
         out: &mut Outgoing,
     ) {
-        if !should_report(
-            &mut self.node,
-            ShardStatus { applied: 0, disk_free_bytes: 0, ..status },
-            now_ms,
-            NODE_MS,
-        ) {
+        // The fields that change all the time are left out of each comparison.
+        let steady = ShardStatus { applied: 0, disk_free_bytes: 0, ..status };
+        if !should_report(&mut self.node, steady, now_ms, NODE_MS) {
             return;
         }
-        let group_status = group_status();
+        let group_status = replica.group_status();
         if self.group_status.as_ref() != Some(&group_status) {
             if let Some(group_status) = &group_status {
                 out.tell_node(FromReplica::InSync(group_status.in_sync.clone()));
@@ -75,19 +72,10 @@ impl StatusReporter {
             self.group_status = Some(group_status);
         }
         out.tell_node(FromReplica::Status(status));
-        let lasting = ShardStatus {
-            applied: 0,
-            held_bytes: 0,
-            disk_bytes: 0,
-            disk_free_bytes: 0,
-            busy: false,
-            ..status
-        };
-        if should_report(&mut self.catalog_leader, lasting, now_ms, CATALOG_LEADER_MS) {
-            out.tell_controller(FromShard::ShardStatus(ShardStatus {
-                held_bytes: status.held_bytes,
-                ..lasting
-            }));
+        let lasting = ShardStatus { disk_bytes: 0, busy: false, ..steady };
+        let compared = ShardStatus { held_bytes: 0, ..lasting };
+        if should_report(&mut self.catalog_leader, compared, now_ms, CATALOG_LEADER_MS) {
+            out.tell_controller(FromShard::ShardStatus(lasting));
         }
     }
 }

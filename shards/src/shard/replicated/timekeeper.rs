@@ -70,36 +70,30 @@ pub fn to_wall_time(envelope: &mut Envelope, ahead_us: i64) {
     let shift = |batch: &mut Batch| {
         batch.header.appended_us = batch.header.appended_us.saturating_add_signed(-ahead_us);
     };
-    let answer = match envelope {
-        Envelope::Reply(
-            _,
-            Reply::Client(ToConnection::ShardAnswer(_, Ok(ShardAnswer::Query(answer)))),
-        ) => answer,
-        Envelope::Core(_, Event::Message(_, message))
-        | Envelope::Reply(_, Reply::Client(message)) => {
-            return match message {
-                ToConnection::Delivered { runs, .. }
-                | ToConnection::Taken(Ok(Taken { runs, .. })) => {
-                    runs.iter_mut().for_each(|run| shift(&mut run.batch))
-                }
-                ToConnection::Fetched(slices) => {
-                    let slices = slices.iter_mut().flat_map(|(_, slice)| slice);
-                    slices.flat_map(|slice| &mut slice.batches).for_each(shift)
-                }
-                _ => {}
-            };
-        }
-        _ => return,
+    let (Envelope::Core(_, Event::Message(_, message))
+    | Envelope::Reply(_, Reply::Client(message))) = envelope
+    else {
+        return;
     };
-    match answer {
-        QueryAnswer::Page(page) => page.batches.iter_mut().for_each(shift),
-        QueryAnswer::Standings(Some(standings)) => {
-            for (_, standing) in standings {
-                if let Stage::Leased(_, ms) | Stage::Retrying(ms) = &mut standing.stage {
-                    *ms = ms.saturating_add_signed(-ahead_us / 1000);
+    match message {
+        ToConnection::Delivered { runs, .. } | ToConnection::Taken(Ok(Taken { runs, .. })) => {
+            runs.iter_mut().for_each(|run| shift(&mut run.batch))
+        }
+        ToConnection::Fetched(slices) => {
+            let slices = slices.iter_mut().flat_map(|(_, slice)| slice);
+            slices.flat_map(|slice| &mut slice.batches).for_each(shift)
+        }
+        ToConnection::ShardAnswer(_, Ok(ShardAnswer::Query(answer))) => match answer {
+            QueryAnswer::Page(page) => page.batches.iter_mut().for_each(shift),
+            QueryAnswer::Standings(Some(standings)) => {
+                for (_, standing) in standings {
+                    if let Stage::Leased(_, ms) | Stage::Retrying(ms) = &mut standing.stage {
+                        *ms = ms.saturating_add_signed(-ahead_us / 1000);
+                    }
                 }
             }
-        }
+            _ => {}
+        },
         _ => {}
     }
 }
