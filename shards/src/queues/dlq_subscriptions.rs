@@ -27,9 +27,8 @@ impl Partition {
         to: Option<GroupId>,
         changes: &mut Vec<Change>,
     ) {
-        for (&group, ack_state) in
-            self.groups.iter_mut().filter(|(_, ack_state)| ack_state.is_dlq_subscription)
-        {
+        let offered = self.groups.iter_mut().filter(|(_, ack_state)| ack_state.is_dlq_subscription);
+        for (&group, ack_state) in offered {
             if to == Some(group) {
                 self.claimed.insert(letter);
             } else {
@@ -46,12 +45,10 @@ impl Partition {
     /// How far the floor may go, once every group has reached `floor`.
     #[inline]
     pub(crate) fn before_unclaimed(&self, floor: u64) -> u64 {
-        match floor > self.ack_floor && self.has_only_dlq_subscriptions() {
-            true => (self.ack_floor..floor)
-                .find(|before| self.is_unclaimed(before + 1))
-                .unwrap_or(floor),
-            false => floor,
+        if floor <= self.ack_floor || !self.has_only_dlq_subscriptions() {
+            return floor;
         }
+        (self.ack_floor..floor).find(|before| self.is_unclaimed(before + 1)).unwrap_or(floor)
     }
 
     pub(crate) fn unclaimed(&self, first: u64, last: u64) -> RoaringTreemap {

@@ -15,7 +15,6 @@ pub enum QueueRequest {
     /// Creates a queue on an existing topic, unless the topic has that group. Answered with
     /// [`crate::catalog::AdminAnswer::Group`].
     Create(QueueName, Box<QueueChange>),
-    /// Changes one.
     Change(QueueName, Box<QueueChange>),
     /// Drops its messages, and forgets its dedup ids.
     Purge(QueueName),
@@ -46,7 +45,6 @@ pub struct QueueChange {
 pub struct Take {
     /// Where the answer goes.
     pub connection: ConnectionId,
-    /// The group's topic.
     pub topic: TopicId,
     /// The queue's group, or a dead-letter subscription.
     pub group: GroupId,
@@ -56,7 +54,6 @@ pub struct Take {
     pub bytes: u64,
     /// Whether the first message goes however large it is.
     pub takes_any: bool,
-    /// How long the leases last.
     pub lease_ms: u64,
     /// Whether, if there is nothing, it is to be told when there is.
     pub waits: bool,
@@ -68,7 +65,6 @@ pub struct Take {
 /// What a [`Take`] got.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Taken {
-    /// The deliveries.
     pub runs: Vec<Run>,
     /// For each of their messages, the Unix time at which this leader first handed it out.
     pub firsts_ms: Vec<u64>,

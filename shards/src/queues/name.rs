@@ -11,12 +11,9 @@ use crate::partition::deliver::Start;
 /// No client can give a group a name that starts with `$`, or that holds `>`.
 const DLQ_SUBSCRIPTION: &str = "$for>";
 
-/// Names a queue.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct QueueName {
-    /// Its topic.
     pub topic: String,
-    /// Its group.
     pub group: String,
 }
 

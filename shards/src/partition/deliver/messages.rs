@@ -17,7 +17,6 @@ use crate::model::{ConnectionId, LEADER_EPOCH_SHIFT, MemberId, Origin, Partition
 pub struct CreditGrant {
     /// Where the deliveries go.
     pub connection: ConnectionId,
-    /// Whose credit it is.
     pub member: MemberId,
     /// The most messages.
     pub count: u32,
@@ -35,17 +34,13 @@ pub struct CreditGrant {
 /// Consecutive messages of a partition, delivered under consecutive ids.
 #[derive(Clone, Debug)]
 pub struct Run {
-    /// Their partition.
     pub partition: PartitionId,
     /// The member's epoch as its owner.
     pub ownership_epoch: u64,
-    /// The first message's delivery id.
     pub first_delivery_id: u64,
     /// The attempts spent on each, plus one.
     pub attempt: u16,
-    /// How many messages.
     pub count: u32,
-    /// The bytes of their values.
     pub value_bytes: u64,
     /// The batch that holds them, with their time of appending. It may share a larger allocation.
     pub batch: Batch,
@@ -61,7 +56,6 @@ impl Run {
             .take(self.count as usize)
     }
 
-    /// The messages.
     pub fn messages(&self) -> impl Iterator<Item = Message<'_>> {
         Messages::at(&self.batch, self.position).take(self.count as usize)
     }
@@ -80,33 +74,18 @@ struct Excerpt {
 
 impl Serialize for Run {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        let &Self {
-            partition,
-            ownership_epoch,
-            first_delivery_id,
-            attempt,
-            count,
-            value_bytes,
-            ref batch,
-            position,
-        } = self;
-        let (stream, first, mut payload) =
-            (partition.stream(), position.sequence(batch), PayloadWriter::default());
-        payload.batch(BatchHeader { stream, first, count, ..batch.header }, |body| {
+        let &Self { ownership_epoch, first_delivery_id, attempt, count, value_bytes, .. } = self;
+        let (stream, first) = (self.partition.stream(), self.position.sequence(&self.batch));
+        let mut payload = PayloadWriter::default();
+        payload.batch(BatchHeader { stream, first, count, ..self.batch.header }, |body| {
             self.messages().fold(Origin::default(), |previous, message| {
                 message.origin.encode(previous, body);
                 message.content.encode(body);
                 message.origin
             });
         });
-        Excerpt {
-            ownership_epoch,
-            first_delivery_id,
-            attempt,
-            value_bytes,
-            record: payload.finish(),
-        }
-        .serialize(out)
+        let record = payload.finish();
+        Excerpt { ownership_epoch, first_delivery_id, attempt, value_bytes, record }.serialize(out)
     }
 }
 
@@ -144,14 +123,11 @@ pub enum Next {
     Alone,
 }
 
-/// A move of a partition.
+/// Tells a member that a partition has come to it, or is being taken from it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Notice {
-    /// The member that it concerns.
     pub member: MemberId,
-    /// The direction.
     pub kind: NoticeKind,
-    /// The partition.
     pub partition: PartitionId,
     /// The member's epoch as its owner.
     pub ownership_epoch: u64,
@@ -173,11 +149,8 @@ impl Notice {
     }
 }
 
-/// The direction of a move.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum NoticeKind {
-    /// To the member.
     Assign,
-    /// From the member.
     Revoke,
 }

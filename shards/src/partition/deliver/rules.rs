@@ -20,7 +20,6 @@ pub enum GroupKind {
 /// A group's own rules. What is not set follows the node's configuration.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct GroupRules {
-    /// How it is consumed.
     pub kind: GroupKind,
     /// Replaces `delivery_lease_ms`.
     pub lease_ms: Option<u64>,
@@ -40,7 +39,6 @@ pub struct GroupRules {
     pub letters_to: Option<GroupId>,
 }
 
-#[allow(missing_docs, reason = "`GroupKind` describes them")]
 impl GroupRules {
     pub fn of(kind: GroupKind) -> Self {
         Self { kind, ..Self::default() }
@@ -57,7 +55,6 @@ impl GroupRules {
 
 /// A change to some of a group's rules. The inner `None` restores the node's default.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "the fields are those of `GroupRules`")]
 pub struct RulesChange {
     pub lease_ms: Option<Option<u64>>,
     pub max_attempts: Option<Option<u16>>,
@@ -142,7 +139,6 @@ layout! { enum Start { 0 => Earliest, 1 => Latest, 2 => Floor, 3 => Offered } }
 /// The limits on a member's deliveries in flight.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Window {
-    /// Messages.
     pub count: u16,
     /// Bytes of values.
     pub bytes: u32,

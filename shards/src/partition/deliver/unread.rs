@@ -18,11 +18,10 @@ fn count_within(set: &RoaringTreemap, (first, last): (u64, u64)) -> u64 {
 impl Partition {
     /// Moves a group's start forward, which settles nothing.
     pub(crate) fn start_after(&mut self, group: GroupId, start: u64) {
-        let Some(ack_state) =
-            self.groups.get_mut(&group).filter(|ack_state| start > ack_state.floor)
-        else {
+        let Some(ack_state) = self.groups.get_mut(&group) else { return };
+        if start <= ack_state.floor {
             return;
-        };
+        }
         for (first, last) in ack_state.handled().take_while(|(first, _)| *first <= start) {
             self.orphaned.insert(first, last.min(start));
         }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use fnv::FnvHashMap;
 
 use super::messages::{Fetch, Slice, Slices};
-use super::readers::Readers;
+use super::readers::{Readers, connections_of};
 use crate::content::kafka::Converter;
 use crate::messages::{ReplyTo, ToConnection};
 use crate::model::{ConnectionId, PartitionId, RequestError};
@@ -53,21 +53,16 @@ impl Fetches {
         self.readers.asked(&fetch, on.state);
         let Fetch { connection, partitions, max_bytes: mut room, .. } = fetch;
         let next = |id, from: u64| {
-            on.state
-                .partitions
-                .get(&id)
-                .filter(|partition| from > partition.trimmed)?
-                .readable_from(from)
+            let partition = on.state.partitions.get(&id)?;
+            partition.readable_from(from).filter(|_| from > partition.trimmed)
         };
         let with_data =
             partitions.iter().filter(|(id, from, _)| next(*id, *from).is_some()).count();
         let share = (room / with_data.max(1)).max(READ_MIN_BYTES);
         let (mut slices, reads) = (Vec::with_capacity(partitions.len()), self.reads.len());
         for (id, from, max_bytes) in partitions {
-            let known = on
-                .error
-                .map_or(on.state.partitions.get(&id).ok_or(RequestError::UnknownTopic), Err);
-            let mut slice = known.map(|known| Slice {
+            let known = on.state.partitions.get(&id).ok_or(RequestError::UnknownTopic);
+            let mut slice = on.error.map_or(known, Err).map(|known| Slice {
                 trimmed: known.trimmed,
                 last: known.last,
                 time_lead_ms: known.time_lead_ms.saturating_add_signed(on.ahead_us / 1000 + 1),
@@ -91,13 +86,9 @@ impl Fetches {
                             (bytes + batch.record().len(), next(id, batch.header.last() + 1));
                         batches.push(batch.clone());
                     } else if bytes == 0 {
-                        let purpose = Purpose::Fetch(connection, slices.len());
-                        self.reads.push_back(Read {
-                            stream: id.stream(),
-                            from,
-                            max_bytes,
-                            purpose,
-                        });
+                        let (stream, at) = (id.stream(), slices.len());
+                        let purpose = Purpose::Fetch(connection, at);
+                        self.reads.push_back(Read { stream, from, max_bytes, purpose });
                         bytes = max_bytes;
                     } else {
                         break;
@@ -178,10 +169,7 @@ impl Fetches {
     /// A partition has more, or is gone.
     #[inline]
     pub fn changed(&mut self, id: PartitionId, out: &mut Outgoing) {
-        let first = (id, ConnectionId::new(0, 0));
-        while let Some(&(_, connection)) =
-            self.watchers.range(first..).next().filter(|watcher| watcher.0 == id)
-        {
+        while let Some(&(_, connection)) = self.watchers.range(connections_of(id)).next() {
             self.unwatch(connection);
             out.send(connection, ToConnection::Appended);
         }

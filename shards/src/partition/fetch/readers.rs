@@ -10,6 +10,7 @@
 //! partitions.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use fnv::FnvHashMap;
 
@@ -22,7 +23,6 @@ use crate::shard::{CursorKey, GroupReading, ShardState};
 
 /// Beyond this many ranges of a partition, the oldest gap between them counts as sent.
 const SENT_RANGES_MAX: usize = 64;
-const FIRST_CONNECTION: ConnectionId = ConnectionId::new(0, 0);
 
 #[derive(Debug, Default)]
 pub struct Readers {
@@ -121,10 +121,9 @@ impl Readers {
                 && (run.start..=run.end).contains(&offset)
                 && (is_free || run.group == Some(group))
         };
-        let runs = self.runs.range_mut((id, FIRST_CONNECTION)..).take_while(|(key, _)| key.0 == id);
+        let runs = self.runs.range_mut(connections_of(id)).map(|(_, run)| run);
         // Of several, the latest start leaves the most messages for others.
-        let run = (runs.map(|(_, run)| run).filter(could_be_its))
-            .max_by_key(|run| (run.group == Some(group), run.start));
+        let run = runs.filter(could_be_its).max_by_key(|run| (run.group == Some(group), run.start));
         let start = match &run {
             Some(run) if is_first => Some(run.start),
             None if is_first => Some(offset),
@@ -144,22 +143,17 @@ impl Readers {
     }
 
     fn runs_in(&self, id: PartitionId) -> impl Iterator<Item = &ReadRun> {
-        let from_here = self.runs.range((id, FIRST_CONNECTION)..);
-        from_here.take_while(move |(key, _)| key.0 == id).map(|(_, run)| run)
+        self.runs.range(connections_of(id)).map(|(_, run)| run)
     }
 
     /// After [`Readers::reading`], whether that was for the first commit of a group that began
     /// late. In a partition that was empty, the start is the end too.
     pub fn began_late(&self, cursor: CursorKey, state: &ShardState) -> bool {
-        let partition = &state.partitions[&cursor.partition];
-        partition
-            .groups
-            .get(&cursor.group)
-            .is_some_and(|ack_state| ack_state.committed_offset.is_none())
-            && self.runs_in(cursor.partition).any(|run| {
-                (run.is_matched && run.group == Some(cursor.group))
-                    && (run.began_at_end || run.start > partition.trimmed)
-            })
+        let trimmed = state.partitions[&cursor.partition].trimmed;
+        let is_its = |run: &&ReadRun| run.is_matched && run.group == Some(cursor.group);
+        let mut runs = self.runs_in(cursor.partition).filter(is_its);
+        state.ack_state(cursor).is_some_and(|ack_state| ack_state.committed_offset.is_none())
+            && runs.any(|run| run.began_at_end || run.start > trimmed)
     }
 
     /// Where a client began, if each of its connections that could be the group's began at the end.
@@ -185,13 +179,15 @@ impl Readers {
     }
 
     pub fn forget_partition(&mut self, id: PartitionId) {
-        while let Some((&key, _)) =
-            self.runs.range((id, FIRST_CONNECTION)..).next().filter(|(key, _)| key.0 == id)
-        {
-            self.runs.remove(&key);
-            self.partitions.remove(&(key.1, id));
+        for ((_, connection), _) in self.runs.extract_if(connections_of(id), |_, _| true) {
+            self.partitions.remove(&(connection, id));
         }
         self.sent.remove(&id);
         self.inherited.remove(&id);
     }
+}
+
+/// The keys of one partition, in a tree by partition and connection.
+pub fn connections_of(id: PartitionId) -> Range<(PartitionId, ConnectionId)> {
+    (id, ConnectionId::new(0, 0))..(PartitionId(id.0.saturating_add(1)), ConnectionId::new(0, 0))
 }

@@ -25,16 +25,10 @@ pub enum Query {
     /// Copies these dead letters back, each for the group that failed it. Answered with
     /// [`QueryAnswer::Redriven`] once that is durable.
     Redrive(Vec<u64>),
-    /// The topic's next scheduled messages on this shard, whatever their partition.
-    Scheduled {
-        /// Only those with this key.
-        key: Option<Vec<u8>>,
-        /// Only those that rank after this.
-        after: Rank,
-        /// The most to list.
-        limit: usize,
-    },
-    /// Cancel those that have this key.
+    /// The topic's next scheduled messages on this shard, whatever their partition: those that rank
+    /// `after` this one, and that have the `key`, if one is given.
+    Scheduled { key: Option<Vec<u8>>, after: Rank, limit: usize },
+    /// Cancels those that have this key.
     Cancel(Vec<u8>),
     /// Proves by a commit that the shard still leads, so that what is asked next is up to date.
     Confirm,
@@ -52,12 +46,9 @@ pub enum Query {
     Repeat(Origin, Extras),
     /// Counts a group's messages in all of the topic's partitions on this shard.
     Census(GroupId),
-    /// Whether only a deleted queue has used the topic on this shard, and no dead letter waits.
-    /// Answered with [`QueryAnswer::Abandoned`].
-    Abandoned {
-        /// If so, other uses are kept off for a while, so that the topic can be deleted.
-        closes: bool,
-    },
+    /// Whether only a deleted queue has used the topic on this shard, and no dead letter waits. If
+    /// so and it `closes`, other uses are kept off for a while, so that the topic can be deleted.
+    Abandoned { closes: bool },
 }
 
 /// Who commits an offset.
@@ -65,18 +56,15 @@ pub enum Query {
 pub struct Committer {
     /// A hash of the name that its client gives itself, which its fetches have too.
     pub client: u64,
-    /// Whether it is a member of the group.
     pub is_member: bool,
     /// The generation in which the coordinator admitted the commit.
     pub generation: Option<GenerationId>,
 }
 
-/// An answer.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum QueryAnswer {
-    /// Some consecutive messages.
     Page(Page),
-    /// A sequence.
+    /// The sequence that was located.
     Next(u64),
     /// One for each group that can see the message, or `None` if it was never appended.
     Standings(Option<Vec<(GroupId, Standing)>>),
@@ -86,20 +74,15 @@ pub enum QueryAnswer {
     Redriven(u64, u64),
     /// In the order of their ranks.
     Scheduled(Vec<Scheduled>),
-    /// How many messages were cancelled.
     Cancelled(u64),
-    /// What was committed, if anything was.
     CommittedOffset(PartitionId, Option<CommittedOffset>),
     /// The commit is the group's first in the partition, which it did not read from the start.
     BeganLate(PartitionId, GroupId),
-    /// What the partition knows of a publish.
+    /// Whether the partition has a publish's seq or dedup id, and its producer's highest seq.
     Repeat {
-        /// Whether it has its seq or its dedup id.
         is_known: bool,
-        /// The highest that it has of its producer.
         highest_seq: Option<u64>,
     },
-    /// The counts.
     Census(Census),
     /// Whether the topic may be deleted.
     Abandoned(bool),
@@ -107,7 +90,7 @@ pub enum QueryAnswer {
     Done,
 }
 
-/// Stored messages.
+/// Some consecutive messages.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Page {
     /// They may start before the sequence asked for. None means that there are no more.
@@ -115,7 +98,6 @@ pub struct Page {
     pub batches: Vec<Batch>,
     /// The first sequence that was asked for and is retained.
     pub first: u64,
-    /// The partition's last sequence.
     pub last: u64,
     /// Which of them have been redriven, in order.
     pub redriven: Vec<u64>,
@@ -126,7 +108,6 @@ pub struct Page {
 /// Where a message stands with one group.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Standing {
-    /// What is happening to it.
     pub stage: Stage,
     /// The attempts spent on it, while it is unsettled.
     pub attempts: u16,
@@ -149,7 +130,6 @@ pub enum Stage {
     DeadLettering,
     /// The group's ack or nack of it is not committed yet.
     Settling,
-    /// The group acknowledged it.
     Acknowledged,
     /// The group failed it, and a copy went to the dead-letter topic.
     DeadLettered,
@@ -168,11 +148,9 @@ pub type Rank = [u64; 4];
 /// A message that is not due yet.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Scheduled {
-    /// Its position in a listing.
     pub rank: Rank,
     /// The number of the partition that it will join.
     pub partition: u16,
-    /// Its key.
     pub key: Vec<u8>,
     /// The start of its value.
     pub value: Vec<u8>,
