@@ -182,7 +182,7 @@ mod tests {
         cache.poll_read(cursors.iter_mut(), 0, 10).unwrap();
         cache.loaded(Some(&mut cursors[0]), 1, Err(Some((1, 1))), 10);
         cache.request(&mut cursors[0], 1);
-        assert!(cursors[0].read_ahead.is_damaged() && !cache.is_reading());
+        assert!(cursors[0].read_ahead.is_damaged && !cache.is_reading());
         assert_eq!(cursors[0].due_ms(), Some(260));
     }
 }

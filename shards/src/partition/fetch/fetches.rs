@@ -100,7 +100,7 @@ impl Fetches {
         }
         let reply_to = ReplyTo::new(connection, correlation_id);
         match self.reads.len() - reads {
-            0 => self.answer(reply_to, slices, on.state, out),
+            0 => out.reply(reply_to, self.answer(connection, slices, on.state)),
             reads => _ = self.reading.insert(connection, (reply_to, slices, reads)),
         }
     }
@@ -130,19 +130,29 @@ impl Fetches {
         if *reads == 0
             && let Some((reply_to, slices, _)) = self.reading.remove(&connection)
         {
-            self.answer(reply_to, slices, state, out);
+            out.reply(reply_to, self.answer(connection, slices, state));
         }
     }
 
-    fn answer(
-        &mut self,
-        reply_to: ReplyTo,
-        slices: Slices,
-        state: &ShardState,
-        out: &mut Outgoing,
-    ) {
-        self.readers.answered(reply_to.connection, &slices);
-        out.reply(reply_to, fetched(slices, state));
+    /// Hides the redriven copies, which are for one group alone, and the withdrawn dead letters.
+    fn answer(&mut self, to: ConnectionId, mut slices: Slices, state: &ShardState) -> ToConnection {
+        self.readers.answered(to, &slices);
+        for (id, slice) in &mut slices {
+            let (Ok(slice), Some(partition)) = (slice, state.partitions.get(id)) else { continue };
+            let Some((first, last)) = slice.batches.first().zip(slice.batches.last()) else {
+                continue;
+            };
+            let (first, last) = (first.header.first, last.header.last());
+            // A copy that was trimmed during the read is forgotten too, and must be out of range.
+            slice.trimmed = partition.trimmed;
+            let Converter { is_compacted, hidden } = &mut slice.converter;
+            *is_compacted = state.is_compacted(id.topic());
+            hidden.retain(|sequence| *sequence <= last);
+            hidden.extend(partition.copies(first, last));
+            hidden.sort_unstable();
+            hidden.dedup();
+        }
+        ToConnection::Fetched(slices)
     }
 
     pub fn watch(
@@ -205,22 +215,4 @@ impl Fetches {
         self.unwatch(connection);
         self.reading.remove(&connection);
     }
-}
-
-/// Hides the redriven copies, which are for one group alone, and the withdrawn dead letters.
-fn fetched(mut slices: Slices, state: &ShardState) -> ToConnection {
-    for (id, slice) in &mut slices {
-        let (Ok(slice), Some(partition)) = (slice, state.partitions.get(id)) else { continue };
-        let Some((first, last)) = slice.batches.first().zip(slice.batches.last()) else { continue };
-        let (first, last) = (first.header.first, last.header.last());
-        // A copy that was trimmed during the read is forgotten too, and must be out of range.
-        slice.trimmed = partition.trimmed;
-        let Converter { is_compacted, hidden } = &mut slice.converter;
-        *is_compacted = state.is_compacted(id.topic());
-        hidden.retain(|sequence| *sequence <= last);
-        hidden.extend(partition.copies(first, last));
-        hidden.sort_unstable();
-        hidden.dedup();
-    }
-    ToConnection::Fetched(slices)
 }

@@ -38,7 +38,8 @@ pub struct Shard {
     pub(super) leadership: Leadership,
     waitlist: Waitlist,
     intake: Intake,
-    proposal: Proposal,
+    /// What is staged for the next entry.
+    pub(super) proposal: Proposal,
     pub(super) quotas: Quotas,
     scheduler: Scheduler,
     dispatcher: Dispatcher,
@@ -51,7 +52,7 @@ pub struct Shard {
     fetches_first: bool,
     pub(super) out: Outgoing,
     /// By the shard's own clock.
-    now: Now,
+    pub(super) now: Now,
     /// How far that is past the wall clock.
     ahead_us: i64,
     /// The messages that no node can give this one, as of the last commands.
@@ -85,11 +86,6 @@ impl Shard {
 
     pub fn state(&self) -> &ShardState {
         &self.state
-    }
-
-    /// By its own clock.
-    pub fn now(&self) -> Now {
-        self.now
     }
 
     pub fn figures(&self) -> FigureSource<'_> {
@@ -329,15 +325,6 @@ impl Shard {
     /// The same for a step of compaction. The caller has seen that it may decide.
     pub fn compact(&mut self, step: Step, batches: Bytes) {
         self.proposal.compact(step, batches);
-    }
-
-    pub fn staged_bytes(&self) -> usize {
-        self.proposal.bytes()
-    }
-
-    /// How many partitions have messages in the next entry.
-    pub fn staged_partitions(&self) -> usize {
-        self.proposal.partitions()
     }
 
     /// Whether there is anything for an entry to hold.

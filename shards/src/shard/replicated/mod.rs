@@ -175,14 +175,14 @@ impl ReplicatedShard {
     fn propose(&mut self, urgent: bool) -> bool {
         let Self { shard, replica, .. } = self;
         let (writes, unapplied) = (replica.writes_in_flight(), replica.unapplied());
-        let full_bytes = shard.staged_partitions() * PARTITION_BYTES;
-        let full = shard.staged_bytes() >= full_bytes.clamp(ENTRY_BYTES, ENTRY_MAX_BYTES);
-        let is_free = writes == 0 && unapplied < 2 && shard.now().ms() >= self.next_commit_ms;
+        let full_bytes = shard.proposal.partitions() * PARTITION_BYTES;
+        let full = shard.proposal.bytes() >= full_bytes.clamp(ENTRY_BYTES, ENTRY_MAX_BYTES);
+        let is_free = writes == 0 && unapplied < 2 && shard.now.ms() >= self.next_commit_ms;
         let due = urgent || is_free || (full && writes < WRITES_MAX);
         if !due || self.term.is_none() || !shard.has_staged() || !replica.takes_proposals() {
             return false;
         }
-        self.next_commit_ms = shard.now().ms() + self.policy.commit_interval_ms;
+        self.next_commit_ms = shard.now.ms() + self.policy.commit_interval_ms;
         self.timekeeper.record(shard, replica);
         shard.propose(|payload| {
             self.disk.proposed(payload.len(), self.node.disk_limit_bytes, replica.log());
@@ -274,8 +274,8 @@ impl Driver for ReplicatedShard {
                 }
                 self.follow_watermark();
                 self.shard.handle(message);
-                if self.shard.staged_bytes() >= ENTRY_BYTES {
-                    self.propose(self.shard.staged_bytes() >= ENTRY_MAX_BYTES);
+                if self.shard.proposal.bytes() >= ENTRY_BYTES {
+                    self.propose(self.shard.proposal.bytes() >= ENTRY_MAX_BYTES);
                 }
             }
         }
@@ -344,7 +344,7 @@ impl Driver for ReplicatedShard {
         match self.run_state {
             RunState::Running => {
                 let is_spaced =
-                    self.shard.has_staged() && self.shard.now().ms() < self.next_commit_ms;
+                    self.shard.has_staged() && self.shard.now.ms() < self.next_commit_ms;
                 let commit_ms = is_spaced.then_some(self.next_commit_ms);
                 self.shard.due_ms().into_iter().chain(commit_ms).fold(self.tick_ms, u64::min)
             }

@@ -103,7 +103,7 @@ impl Cursor {
                 break stop;
             }
         };
-        self.read_ahead.mark_used(context.now.ms());
+        self.read_ahead.used_ms = context.now.ms();
         self.has_turn = !matches!(stop, Next::Idle | Next::Loading);
         stop
     }

@@ -255,7 +255,7 @@ impl Cursor {
             retries: self.retries,
             held: self.held() as u64,
             capped: self.is_capped(),
-            damaged: self.read_ahead.is_damaged(),
+            damaged: self.read_ahead.is_damaged,
             ..report
         }
     }

@@ -17,12 +17,13 @@ pub type ReadResult = Result<Vec<Batch>, Option<(u64, u64)>>;
 pub struct ReadAhead {
     /// Each is the result of one read, and so one allocation.
     chunks: VecDeque<(Vec<Batch>, u64)>,
-    used_ms: u64,
+    /// When the cursor last delivered, or a read ended.
+    pub used_ms: u64,
     is_loading: bool,
     /// A read has ended since the cursor last got in line.
-    is_fresh: bool,
+    pub is_fresh: bool,
     /// Whether the last read met damage.
-    is_damaged: bool,
+    pub is_damaged: bool,
     /// No read starts before this.
     blocked_until_ms: Option<u64>,
 }
@@ -41,24 +42,8 @@ impl ReadAhead {
         self.is_loading || self.blocked_until_ms.is_some()
     }
 
-    pub fn is_fresh(&self) -> bool {
-        self.is_fresh
-    }
-
-    pub fn take_fresh(&mut self) -> bool {
-        std::mem::take(&mut self.is_fresh)
-    }
-
-    pub fn is_damaged(&self) -> bool {
-        self.is_damaged
-    }
-
     pub fn is_unused(&self, now_ms: u64) -> bool {
         now_ms - self.used_ms >= UNUSED_MS || self.is_loading
-    }
-
-    pub fn mark_used(&mut self, now_ms: u64) {
-        self.used_ms = now_ms;
     }
 
     pub fn blocked_until_ms(&self) -> Option<u64> {

@@ -25,10 +25,10 @@ pub fn spend(
     context: &mut CursorContext,
     state: &ShardState,
 ) -> Next {
-    let mut reads = 0;
+    let (turns, mut reads) = (&mut turns.queue, 0);
     while !round.is_spent() && reads < READS_PER_GRANT {
         let share = round.credit_grant.count.div_ceil(turns.len().max(1) as u32).max(SHARE_MIN);
-        let Some(key) = turns.pop() else { break };
+        let Some(key) = turns.pop_front() else { break };
         let Some(partition) = state.partitions.get(&key.partition) else { continue };
         let Some(cursor) = cursors.touch(key) else { continue };
         let cached = |sequence| cache.tail.find_native(key.partition, sequence).cloned();
@@ -38,7 +38,7 @@ pub fn spend(
         held.account(cursor);
         match stop {
             Next::Idle => {}
-            Next::More => turns.give(key, false),
+            Next::More => turns.push_back(key),
             Next::Loading => {
                 cache.request(cursor, cursor.next_sequence());
                 reads += 1;
@@ -46,7 +46,7 @@ pub fn spend(
             // It keeps its turn, or a large message would never get one. And it reads no further,
             // which could evict the very message that it waits to deliver, again and again.
             Next::Wants(_) | Next::Alone => {
-                turns.give(key, true);
+                turns.push_front(key);
                 return stop;
             }
         }
@@ -57,7 +57,7 @@ pub fn spend(
         }
     }
     match reads {
-        ..READS_PER_GRANT if turns.len() > 0 => Next::More,
+        ..READS_PER_GRANT if !turns.is_empty() => Next::More,
         0 => Next::Idle,
         _ => Next::Loading,
     }

@@ -26,41 +26,26 @@ pub struct Assignee {
 
 /// The cursors that have work, in the order of their turns.
 #[derive(Debug, Default)]
-pub struct Turns(VecDeque<CursorKey>);
+pub struct Turns {
+    pub queue: VecDeque<CursorKey>,
+}
 
 impl Turns {
-    pub fn len(&self) -> usize {
-        self.0.len()
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = CursorKey> {
-        self.0.iter().copied()
-    }
-
-    pub fn pop(&mut self) -> Option<CursorKey> {
-        self.0.pop_front()
-    }
-
-    pub fn give(&mut self, cursor: CursorKey, first: bool) {
-        match first {
-            true => self.0.push_front(cursor),
-            false => self.0.push_back(cursor),
-        }
-    }
-
     /// Gives a cursor a turn if it has new work, and says whether it has.
     pub fn offer(&mut self, cursor: &mut Cursor, last_sequence: u64) -> bool {
         let arrived = cursor.start_turn(last_sequence);
-        if arrived {
+        if arrived && std::mem::take(&mut cursor.read_ahead.is_fresh) {
             // What was just read is used first, before it can be evicted.
-            self.give(cursor.key, cursor.read_ahead.take_fresh());
+            self.queue.push_front(cursor.key);
+        } else if arrived {
+            self.queue.push_back(cursor.key);
         }
         arrived
     }
 
     pub fn withdraw(&mut self, cursor: &mut Cursor) {
         if cursor.end_turn() {
-            self.0.retain(|key| *key != cursor.key);
+            self.queue.retain(|key| *key != cursor.key);
         }
     }
 }

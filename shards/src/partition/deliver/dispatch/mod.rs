@@ -139,7 +139,7 @@ impl Dispatcher {
         self.cache.tidy(cursor);
         let last = state.last_of(key.partition).unwrap_or(0);
         let Some(pool) = pool else { return self.members.offer(cursor, last, out) };
-        if !cursor.read_ahead.is_loading() && (!cursor.has_turn() || cursor.read_ahead.is_fresh()) {
+        if !cursor.read_ahead.is_loading() && (!cursor.has_turn() || cursor.read_ahead.is_fresh) {
             pool.wake_loaders(&self.roster, out);
         }
         pool.turns.offer(cursor, last);

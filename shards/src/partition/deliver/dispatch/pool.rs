@@ -103,12 +103,13 @@ impl Pool {
         }
     }
 
+    /// About how many messages could be delivered now.
     fn offered(&self, cursors: &Cursors, state: &ShardState) -> u64 {
         let offered =
-            |key: CursorKey| Some(cursors.get(key)?.offered(state.last_of(key.partition)?));
-        let asked =
-            self.turns.iter().take(CURSORS_ASKED).map(|key| offered(key).unwrap_or(0).max(1));
-        asked.sum::<u64>() * self.turns.len().div_ceil(CURSORS_ASKED) as u64
+            |key: &CursorKey| Some(cursors.get(*key)?.offered(state.last_of(key.partition)?));
+        let turns = &self.turns.queue;
+        let asked = turns.iter().take(CURSORS_ASKED).map(|key| offered(key).unwrap_or(0).max(1));
+        asked.sum::<u64>() * turns.len().div_ceil(CURSORS_ASKED) as u64
     }
 
     /// The most that one credit grant may take, so that the other members that were called get some
