@@ -1,9 +1,10 @@
 //! Hands each state of the catalog to the node's executors, and says until when they may trust it.
 
+use std::collections::BTreeMap;
+
 use super::leases::LEASE_MS;
 use super::snapshot::CatalogSnapshot;
 use super::state::Catalog;
-use crate::cluster::Adverts;
 use crate::model::TICK_MS;
 use crate::replication::{CatalogLease, Following};
 
@@ -15,8 +16,9 @@ const SILENT_TICKS: u64 = 1200 / TICK_MS;
 const BEHIND_TICKS: u64 = 10_000 / TICK_MS;
 
 /// What a snapshot says of its node.
-pub struct NodeFacts<'a> {
-    pub adverts: &'a Adverts,
+pub struct SnapshotFacts<'a> {
+    pub cluster_id: u64,
+    pub kafka_addresses: &'a BTreeMap<u64, String>,
     pub has_started: bool,
     pub is_recovered: bool,
     pub is_claimed: bool,
@@ -82,7 +84,7 @@ impl CatalogFeed {
         &mut self,
         (catalog, index): (&mut Catalog, u64),
         is_alone: bool,
-        node: NodeFacts<'_>,
+        node: SnapshotFacts<'_>,
     ) -> Option<CatalogSnapshot> {
         if let Some((_, until_ms)) = self.offered.take_if(|(needed, _)| *needed <= index) {
             self.confirmed_until_ms = self.confirmed_until_ms.max(until_ms);
@@ -93,18 +95,18 @@ impl CatalogFeed {
             _ => (self.confirmed_until_ms, self.confirmed_until_ms.max(self.given_up_until_ms)),
         };
         let last = &mut self.handed;
-        if last.index != index || last.cluster_id != node.adverts.cluster_id {
+        if last.index != index || last.cluster_id != node.cluster_id {
             last.set_catalog(catalog, index);
         } else if (last.confirmed_until_ms, last.usable_until_ms) == times
             && (last.is_recovered, last.is_claimed) == (node.is_recovered, node.is_claimed)
-            && last.kafka_addresses == node.adverts.addresses
+            && last.kafka_addresses == *node.kafka_addresses
         {
             return None;
         }
         (last.confirmed_until_ms, last.usable_until_ms) = times;
         (last.is_recovered, last.is_claimed) = (node.is_recovered, node.is_claimed);
-        last.cluster_id = node.adverts.cluster_id;
-        last.kafka_addresses.clone_from(&node.adverts.addresses);
+        last.cluster_id = node.cluster_id;
+        last.kafka_addresses.clone_from(node.kafka_addresses);
         Some(last.clone())
     }
 }
@@ -115,8 +117,13 @@ mod tests {
 
     /// Until when the executors' snapshot is confirmed, and usable, once entry `index` is applied.
     fn times(feed: &mut CatalogFeed, index: u64) -> (u64, u64) {
-        let adverts = &Adverts::default();
-        let node = NodeFacts { adverts, has_started: true, is_recovered: true, is_claimed: false };
+        let node = SnapshotFacts {
+            cluster_id: 0,
+            kafka_addresses: &BTreeMap::new(),
+            has_started: true,
+            is_recovered: true,
+            is_claimed: false,
+        };
         feed.poll((&mut Catalog::default(), index), false, node);
         (feed.handed.confirmed_until_ms, feed.handed.usable_until_ms)
     }

@@ -15,7 +15,7 @@ const MAJORITY_MS: u64 = 500;
 const DRIFT_MS: u64 = 20;
 
 #[derive(Debug, Default)]
-pub struct Leases {
+pub struct CatalogLeases {
     /// The last entry that each node's executors are known to have. Followers keep this too, so
     /// that a new leader need not wait for the old one's lease if nothing has changed.
     installed: BTreeMap<u64, u64>,
@@ -35,7 +35,7 @@ struct LeaseHolder {
     has_stopped: bool,
 }
 
-impl Leases {
+impl CatalogLeases {
     /// Says in which term this node leads, if it does.
     pub fn set_term(&mut self, term: Option<u64>, now_ms: u64) {
         if self.leading.map(|(term, _)| term) != term {
@@ -105,15 +105,15 @@ mod tests {
     const TERM: u64 = 7;
 
     /// Node 1 has led nodes 2 and 3 since time 0.
-    fn leader() -> Leases {
-        let mut leases = Leases::default();
+    fn leader() -> CatalogLeases {
+        let mut leases = CatalogLeases::default();
         leases.set_term(Some(TERM), 0);
         leases
     }
 
     /// The answer to a node whose clock agrees, when entry 5 was the last change.
     fn ask(
-        leases: &mut Leases,
+        leases: &mut CatalogLeases,
         from: u64,
         installed: u64,
         echo_ms: u64,

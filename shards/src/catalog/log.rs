@@ -8,8 +8,8 @@ use mortarmq_storage::disk::Disk;
 use mortarmq_storage::record::PayloadWriter;
 use mortarmq_storage::{Entry, Log, Range, Result};
 
-use super::feed::{CatalogFeed, NodeFacts};
-use super::leases::Leases;
+use super::feed::{CatalogFeed, SnapshotFacts};
+use super::leases::CatalogLeases;
 use super::snapshot::CatalogSnapshot;
 use super::state::{Catalog, Edit};
 use crate::model::Now;
@@ -24,7 +24,7 @@ pub struct CatalogLog {
     replica: Replica,
     catalog: Catalog,
     feed: CatalogFeed,
-    leases: Leases,
+    leases: CatalogLeases,
     /// The term in which it believes that it leads.
     term: Option<u64>,
     /// The index of the last edit that it proposed in that term.
@@ -50,7 +50,7 @@ impl CatalogLog {
             replica,
             catalog,
             feed: CatalogFeed::default(),
-            leases: Leases::default(),
+            leases: CatalogLeases::default(),
             term: None,
             proposed: 0,
             rest_until_ms: None,
@@ -76,7 +76,7 @@ impl CatalogLog {
     pub fn poll(&mut self, context: &mut Context<'_>, now: Now) -> Result<()> {
         self.rest_until_ms.take_if(|until_ms| *until_ms <= now.ms());
         self.replica.poll(context, now, &mut self.catalog)?;
-        self.catalog.changed_at = self.catalog.changed_at.min(self.replica.applied());
+        self.catalog.changed_at = self.changed_at();
         self.leases.set_term(self.replica.leading(), now.ms());
         Ok(())
     }
@@ -97,7 +97,7 @@ impl CatalogLog {
     }
 
     /// The snapshot to hand to the executors, if there is a new one.
-    pub fn poll_snapshot(&mut self, mut node: NodeFacts<'_>) -> Option<CatalogSnapshot> {
+    pub fn poll_snapshot(&mut self, mut node: SnapshotFacts<'_>) -> Option<CatalogSnapshot> {
         // A node that has lost its log starts only once there is a leader, which may be never. So it
         // gives up on one as any other node does, or its requests would wait for ever.
         node.has_started |= self.replica.is_rejoining() && !self.replica.is_alone();
@@ -125,10 +125,8 @@ impl CatalogLog {
 
     /// Gives back this node's lease. Its connections must have ended.
     pub fn stop(&mut self) {
-        self.tell_peers(&PeerMessage::Following(Following {
-            installed: u64::MAX,
-            ..Following::default()
-        }));
+        let stopped = Following { installed: u64::MAX, ..Following::default() };
+        self.tell_peers(&PeerMessage::Following(stopped));
         self.replica.stop();
     }
 
@@ -146,12 +144,12 @@ impl CatalogLog {
     fn on_following(&mut self, from: u64, following: Following, now: Now) {
         let voters: Vec<_> = self.replica.peers().filter(|id| self.replica.is_voter(*id)).collect();
         let sent_ms = now.ms();
-        match self.leases.hear(from, following, self.changed_at(), &voters, sent_ms) {
-            Some((term, lease)) if from == self.node_id => self.feed.on_lease(term, sent_ms, lease),
-            Some((term, lease)) => {
-                self.replica.outbox.push((from, PeerMessage::Lease { term, sent_ms, lease }.into()))
-            }
-            None => {}
+        let answer = self.leases.hear(from, following, self.changed_at(), &voters, sent_ms);
+        let Some((term, lease)) = answer else { return };
+        if from == self.node_id {
+            self.feed.on_lease(term, sent_ms, lease);
+        } else {
+            self.replica.outbox.push((from, PeerMessage::Lease { term, sent_ms, lease }.into()));
         }
     }
 
@@ -218,16 +216,11 @@ impl CatalogLog {
 impl Machine for Catalog {
     fn apply(&mut self, entry: &Entry, log: &Log, _: bool) -> Result<()> {
         for record in decode_entry(entry, log) {
-            match record? {
-                Decoded::Control(edit) => {
-                    if !matches!(edit, Edit::Applied(_) | Edit::Members(_) | Edit::Configuration(_))
-                    {
-                        self.changed_at = entry.index;
-                    }
-                    self.edit(edit);
-                }
-                Decoded::Batch(_) => return Err(unknown_record(entry, log)),
+            let Decoded::Control(edit) = record? else { return Err(unknown_record(entry, log)) };
+            if !matches!(edit, Edit::Applied(_) | Edit::Members(_) | Edit::Configuration(_)) {
+                self.changed_at = entry.index;
             }
+            self.edit(edit);
         }
         Ok(())
     }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::settings::{LimitsChange, TopicLimits};
 use crate::cluster::{BackupRequest, ClusterStatus, Order, ScaleChange};
 use crate::groups::OwnerRequest;
+use crate::model::names::DLQ_SUFFIX;
 use crate::model::{GroupId, MemberId, Principal, Route, TopicId};
 use crate::partition::deliver::{GroupRules, RulesChange, Seek, Start, Window};
 use crate::partition::publish::{KeyEvent, Keys};
@@ -20,7 +21,6 @@ use crate::reports::{Filter, Report};
 pub enum AdminRequest {
     /// Create a topic unless it exists. Answered with [`AdminAnswer::Topic`].
     Declare {
-        /// Its name.
         name: String,
         /// Its partitions, or 0 for the default or whatever it has.
         partitions: u16,
@@ -37,7 +37,6 @@ pub enum AdminRequest {
     PurgeUnread(String),
     /// Join a group, creating it if need be. Answered with [`AdminAnswer::Joined`].
     Join {
-        /// The group's name.
         group: String,
         /// The id that clients use for the topic.
         topic: u16,
@@ -54,9 +53,7 @@ pub enum AdminRequest {
     CreateGroup(String, String, Start),
     /// Delete a group. Answered with [`AdminAnswer::Done`].
     DeleteGroup {
-        /// The topic's name.
         topic: String,
-        /// The group's name.
         group: String,
     },
     /// Change a topic's limits. Answered with [`AdminAnswer::Limits`].
@@ -77,14 +74,11 @@ pub enum AdminRequest {
     Probed(u64, Order),
     /// Change how the cluster is laid out. Answered likewise.
     Configure(ScaleChange),
-    /// Change a queue.
     Queue(QueueRequest),
-    /// Go on with a backup.
     Backup(BackupRequest),
-    /// Gather figures from the shards. Any node answers, with [`AdminAnswer::Report`].
+    /// Gather figures from the shards. Answered with [`AdminAnswer::Report`].
     Report(Filter),
-    /// Adapt the catalog leader's report, if it gave one, to this node of a spread cluster.
-    /// Answered likewise.
+    /// Adapt the catalog leader's report, if it gave one, to this node. Answered likewise.
     Localize(Filter, Option<Arc<Report>>),
     /// Create a topic with its settings, unless it exists. Answered with [`AdminAnswer::Topic`].
     CreateDefined(Definition, u16),
@@ -102,7 +96,6 @@ pub enum AdminRequest {
     PlaceSlots,
     /// Make a topic's Kafka group, unless it exists. Answered with [`AdminAnswer::Done`].
     Enrol(TopicId, String),
-    /// Change who owns a group.
     Owner(OwnerRequest),
     /// Carry out a request if this principal may use its group. See [`AdminRequest::by`].
     By(Arc<Principal>, Box<AdminRequest>),
@@ -111,13 +104,11 @@ pub enum AdminRequest {
 /// The result of an [`AdminRequest`].
 #[derive(Debug, Serialize, Deserialize)]
 pub enum AdminAnswer {
-    /// The request took effect.
     Done,
     /// The request took effect on this many messages.
     Count(u64),
     /// The topic that the request named.
     Topic {
-        /// How to reach it.
         route: Route,
         /// Whether it was there before the request.
         existed: bool,
@@ -147,9 +138,7 @@ pub enum AdminAnswer {
     Moved(u64, u64),
     /// How many messages count as dropped, and how many scheduled ones are gone besides.
     Purged(u64, u64),
-    /// The figures asked for.
     Report(Arc<Report>),
-    /// The members.
     Cluster(ClusterStatus),
     /// The id of a pinned snapshot, and its encoded length.
     PinnedSnapshot(u64, usize),
@@ -160,9 +149,7 @@ pub enum AdminAnswer {
 /// A topic's settings, as a Kafka client gives them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Definition {
-    /// The topic's name.
     pub name: String,
-    /// The change to its limits.
     pub limits: LimitsChange,
     /// The properties to set, or to remove.
     pub properties: Vec<(String, Option<String>)>,
@@ -171,11 +158,8 @@ pub struct Definition {
 impl Definition {
     /// The definition of a topic for which a client gives no settings.
     pub fn usual(name: String) -> Self {
-        if name.ends_with(crate::model::names::DLQ_SUFFIX) {
-            return Self { name, limits: LimitsChange::default(), properties: Vec::new() };
-        }
-        let limits =
-            LimitsChange { default_age: Some(DefaultAge::Limit), ..LimitsChange::default() };
+        let default_age = (!name.ends_with(DLQ_SUFFIX)).then_some(DefaultAge::Limit);
+        let limits = LimitsChange { default_age, ..LimitsChange::default() };
         Self { name, limits, properties: Vec::new() }
     }
 }
@@ -183,13 +167,10 @@ impl Definition {
 /// A new member.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Joined {
-    /// The member.
     pub member: MemberId,
-    /// Its group.
     pub group: GroupId,
     /// The id that clients see for the group.
     pub group_wire_id: u16,
-    /// Its topic.
     pub route: Route,
     /// Rises with each join and leave.
     pub membership_epoch: u32,

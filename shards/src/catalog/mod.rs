@@ -3,7 +3,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `state`, `dlqs`, `stored` | The list, its edits, and their bytes |
-//! | `settings`, `stored_settings` | What can be set on a topic |
+//! | `settings` | What can be set on a topic |
 //! | `messages` | The requests that its leader answers |
 //! | `log` | The list together with its Raft group |
 //! | `feed`, `snapshot` | Hands each state of it to the executors |
@@ -20,9 +20,8 @@ pub mod settings;
 mod snapshot;
 pub(crate) mod state;
 mod stored;
-mod stored_settings;
 
-pub(crate) use self::feed::NodeFacts;
+pub(crate) use self::feed::SnapshotFacts;
 pub(crate) use self::log::CatalogLog;
 pub use self::messages::{AdminAnswer, AdminRequest, Definition, Joined};
 pub(crate) use self::reconcile::Reconciler;

@@ -18,9 +18,7 @@ pub struct TopicLimits {
     pub max_age_ms: Option<u64>,
     /// The size at which the topic is full.
     pub max_bytes: Option<u64>,
-    /// What happens when it is full.
     pub when_full: WhenFull,
-    /// How long a dedup id is remembered.
     pub dedup_window_ms: Option<u64>,
     /// What holds where no age is set.
     pub default_age: DefaultAge,
@@ -111,11 +109,9 @@ pub struct Setting {
     pub name: &'static str,
     /// Its flag in `topics configure`.
     pub flag: &'static str,
-    /// That flag's help.
     pub help: &'static str,
     /// Its name among Kafka's topic settings, if one of those means just the same.
     pub kafka_name: Option<&'static str>,
-    /// What the number means.
     pub unit: Unit,
     /// The least that it can be.
     pub least: u64,
@@ -130,17 +126,13 @@ pub struct Setting {
 /// What a setting's number means.
 #[derive(Clone, Copy)]
 pub enum Unit {
-    /// A duration.
     Milliseconds,
-    /// A size.
     Bytes,
-    /// A plain number.
     Count,
     /// The position of one of these words.
     Words(&'static [&'static str]),
 }
 
-/// See [`TopicLimits::retention_ms`].
 pub const RETENTION: Setting = Setting {
     number: 0,
     name: "retention_ms",
@@ -154,7 +146,6 @@ pub const RETENTION: Setting = Setting {
     set: |limits, ms| limits.retention_ms = ms,
 };
 
-/// See [`TopicLimits::max_age_ms`].
 pub const MAX_AGE: Setting = Setting {
     number: 1,
     name: "max_age_ms",
@@ -168,7 +159,6 @@ pub const MAX_AGE: Setting = Setting {
     set: |limits, ms| limits.max_age_ms = ms,
 };
 
-/// See [`TopicLimits::max_bytes`].
 pub const MAX_BYTES: Setting = Setting {
     number: 2,
     name: "max_bytes",
@@ -182,7 +172,6 @@ pub const MAX_BYTES: Setting = Setting {
     set: |limits, bytes| limits.max_bytes = bytes,
 };
 
-/// See [`WhenFull`].
 pub const WHEN_FULL: Setting = Setting {
     number: 3,
     name: "when_full",
@@ -211,7 +200,6 @@ const DEDUP_WINDOW: Setting = Setting {
     set: |limits, ms| limits.dedup_window_ms = ms,
 };
 
-/// See [`Lags::min_ms`].
 pub const MIN_LAG: Setting = Setting {
     number: 5,
     name: "min_compaction_lag_ms",
@@ -225,7 +213,6 @@ pub const MIN_LAG: Setting = Setting {
     set: |limits, ms| limits.lags.min_ms = ms.unwrap_or(0),
 };
 
-/// See [`Lags::max_ms`].
 pub const MAX_LAG: Setting = Setting {
     number: 6,
     name: "max_compaction_lag_ms",
@@ -239,8 +226,7 @@ pub const MAX_LAG: Setting = Setting {
     set: |limits, ms| limits.lags.max_ms = ms,
 };
 
-/// See [`Lags::tombstone_ms`].
-pub const TOMBSTONE: Setting = Setting {
+const TOMBSTONE: Setting = Setting {
     number: 7,
     name: "tombstone_retention_ms",
     flag: "tombstone-retention",
@@ -258,7 +244,6 @@ pub const TOMBSTONE: Setting = Setting {
 pub struct LimitsChange {
     /// By the settings' numbers. The inner `None` goes back to the default.
     pub values: [Option<Option<u64>>; ALL.len()],
-    /// See [`TopicLimits::default_age`].
     pub default_age: Option<DefaultAge>,
     /// Applies only if `max_bytes` changes too.
     pub keeps_max_bytes: bool,

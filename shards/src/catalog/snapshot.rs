@@ -17,7 +17,6 @@ pub struct CatalogSnapshot {
     creating: Arc<[TopicId]>,
     /// That entry's index.
     pub index: u64,
-    /// The cluster's id.
     pub cluster_id: u64,
     /// Where Kafka's clients reach this node, and each other one that is in touch.
     pub kafka_addresses: BTreeMap<u64, String>,

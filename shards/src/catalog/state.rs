@@ -29,7 +29,6 @@ pub type SharedSet<T> = RedBlackTreeSetSync<T>;
 /// A topic or a dead-letter topic.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Topic {
-    /// How to reach it.
     pub route: Route,
     /// The catalog's term when it was created.
     pub created_epoch: u64,
@@ -64,6 +63,14 @@ layout! {
 }
 
 impl Topic {
+    pub fn group(&self, name: &str) -> Result<Group, RequestError> {
+        self.groups.get(name).copied().ok_or(RequestError::UnknownGroup)
+    }
+
+    pub fn has_group(&self, id: GroupId) -> bool {
+        self.groups.values().any(|group| group.id == id)
+    }
+
     /// Its group of this name, if that is Kafka's.
     pub fn kafka_group(&self, name: &str) -> Option<GroupId> {
         self.groups.get(name).filter(|group| group.rules.is_kafka()).map(|group| group.id)
@@ -91,7 +98,6 @@ impl Topic {
 pub struct Group {
     /// Its id, which no other group has had.
     pub id: GroupId,
-    /// The rules that were set for it.
     pub rules: GroupRules,
 }
 
@@ -102,7 +108,6 @@ layout! { struct Group { id: GroupId, rules: GroupRules } }
 pub struct GroupKey {
     /// `None` for a Kafka group, which is one group in all its topics, and may have none yet.
     pub topic: Option<TopicId>,
-    /// The group's name.
     pub name: String,
 }
 
@@ -114,7 +119,6 @@ impl GroupKey {
         Self { topic: Some(topic), name: name.to_owned() }
     }
 
-    /// A Kafka group.
     pub fn kafka(name: &str) -> Self {
         Self { topic: None, name: name.to_owned() }
     }
@@ -138,7 +142,7 @@ pub enum Edit {
     Keys(TopicId, Keys),
     /// Whether a dead-letter topic stands alone from now on.
     StandAlone(TopicId, bool),
-    /// Several edits, applied atomically.
+    /// Several edits. Only older entries hold it, since an entry is atomic by itself.
     All(Vec<Edit>),
     /// These shards have committed their commands up to these serials.
     Applied(Vec<(ShardId, u64)>),
@@ -155,17 +159,9 @@ pub enum Edit {
 }
 
 impl Edit {
-    /// The commands among some edits, in order, each with its topic.
-    pub fn commands(edits: &[Self]) -> Vec<(TopicId, &Command)> {
-        let mut commands = Vec::new();
-        for edit in edits {
-            match edit {
-                Self::All(edits) => commands.extend(Self::commands(edits)),
-                Self::Command(topic, command) => commands.push((*topic, command)),
-                _ => {}
-            }
-        }
-        commands
+    /// Replaces a topic's limits.
+    pub fn limits(topic: TopicId, limits: TopicLimits) -> Self {
+        Self::Command(topic, Command::ConfigureTopic(topic, limits))
     }
 }
 
@@ -191,7 +187,6 @@ pub struct Catalog {
     pub wire_ids: SharedMap<u16, TopicId>,
     /// The last dead-letter topic that was made, and its id for clients.
     pub last_dlq: (TopicId, u16),
-    /// The last group that was made.
     pub last_group: GroupId,
     /// The principal that each group belongs to, if any.
     pub owners: SharedMap<GroupKey, String>,
@@ -217,7 +212,10 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    /// Finds a topic by its name.
+    pub fn topic(&self, id: TopicId) -> Result<&Topic, RequestError> {
+        self.topics.get(&id).ok_or(RequestError::UnknownTopic)
+    }
+
     pub fn named(&self, name: &str) -> Result<&Topic, RequestError> {
         self.names.get(name).map(|id| &self.topics[id]).ok_or(RequestError::UnknownTopic)
     }
@@ -249,7 +247,7 @@ impl Catalog {
         let placed = dlq.map_or(&[][..], |dlq| &dlq.route.shards);
         let added = usize::from(partitions).saturating_sub(placed.len());
         let mut loads: Vec<_> = (0..shards)
-            .map(|shard| self.queues.get(&ShardId(shard)).map_or(0, |o| o.partitions))
+            .map(|shard| self.queues.get(&ShardId(shard)).map_or(0, |queue| queue.partitions))
             .collect();
         if is_reserved(name) {
             return Err(RequestError::ReservedName);
@@ -307,21 +305,18 @@ impl Catalog {
         Ok((group, Command::CreateGroup { topic, group, name: name.to_owned(), start }))
     }
 
-    /// The last command that each shard of a topic may not have applied yet.
-    pub fn outstanding(&self, route: &Route) -> Vec<(ShardId, u64)> {
+    /// The last command that each of these shards may not have applied yet.
+    pub fn outstanding(&self, shards: impl Iterator<Item = ShardId>) -> Vec<(ShardId, u64)> {
         let last = |shard| Some((shard, self.queues.get(&shard)?.pending.back()?.0));
-        route.distinct_shards().into_iter().filter_map(last).collect()
+        shards.filter_map(last).collect()
     }
 
-    /// Applies an edit.
     pub fn edit(&mut self, edit: Edit) {
         match edit {
             Edit::Create { route, epoch } if route.topic.is_dlq() => self.extend_dlq(route, epoch),
             Edit::Create { route, epoch } => self.create(route, epoch),
             Edit::Keys(id, keys) => self.update(id, |topic| topic.keys = keys),
-            Edit::StandAlone(id, stands_alone) => {
-                self.update(id, |dlq| dlq.stands_alone = stands_alone)
-            }
+            Edit::StandAlone(id, is_alone) => self.update(id, |dlq| dlq.stands_alone = is_alone),
             Edit::Command(id, Command::DeleteTopic(_)) => self.delete(id),
             Edit::Command(topic, command) => self.command(topic, command),
             Edit::Properties(id, properties) => {
@@ -451,9 +446,8 @@ impl Catalog {
         let route = topic.route.clone();
         match command {
             Command::CreateGroup { group, ref name, .. } => {
-                topic
-                    .groups
-                    .insert(name.clone(), Group { id: group, rules: GroupRules::default() });
+                let new = Group { id: group, rules: GroupRules::default() };
+                topic.groups.insert(name.clone(), new);
                 self.last_group = group;
                 self.index_group(id, name);
             }

@@ -78,7 +78,7 @@ impl Members {
     /// The members as one Raft group knows them: those that have a replica of it, each in that
     /// replica's phase, and with the group's share of the rate for moves.
     pub(crate) fn of_group(&self, group: GroupName) -> Self {
-        let rate = self.scale.move_rate.map(|rate| rate / self.arrivals().max(1) as u64);
+        let rate = self.scale.move_rate.map(|rate| rate / self.arrivals().count().max(1) as u64);
         let scale = Scale { move_rate: rate, ..self.scale };
         let assignment = self.assignments.get(group).expect("only a listed group is run");
         let hosts = self.nodes.keys().filter(|id| self.hosts(group, **id));
@@ -88,13 +88,9 @@ impl Members {
         Self { revision, nodes: nodes.collect(), removed, scale, ..Self::default() }
     }
 
-    /// How many replicas of shards are being copied.
-    fn arrivals(&self) -> usize {
-        self.assignments
-            .shards
-            .iter()
-            .flat_map(|shard| shard.in_phase(MemberPhase::Joining))
-            .count()
+    /// The node of each replica of a shard that is being copied.
+    pub(super) fn arrivals(&self) -> impl Iterator<Item = u64> {
+        self.assignments.shards.iter().flat_map(|shard| shard.in_phase(MemberPhase::Joining))
     }
 
     /// The list with other settings, or `None` if it has those.

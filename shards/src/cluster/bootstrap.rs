@@ -11,7 +11,6 @@ use serde::{Deserialize, Serialize};
 pub struct Identity {
     /// Random, chosen when it is bootstrapped.
     pub cluster_id: u64,
-    /// How many shards there are.
     pub shards: u16,
     /// The policy for leaders, until a list of members says otherwise.
     pub spreads_leaders: bool,

@@ -10,9 +10,11 @@ use crate::replication::Room;
 /// reclaimed, and not for ever if something is.
 const WAIT_MS: u64 = 300;
 const RECLAIM_WAIT_MS: u64 = 5000;
-/// Headroom is capped at this, so that the figure for a roomy disk does not change with every
-/// write.
+/// What a shard is told of the headroom is capped at this, so that the figure for a roomy disk does
+/// not change with every write.
 const AMPLE_BYTES: i64 = 16 << 30;
+/// The free space counts as this much until a replica has reported it.
+const UNKNOWN_FREE_BYTES: u64 = 1 << 60;
 
 /// The limits on a node's disk use.
 #[derive(Clone, Copy, Debug)]
@@ -47,7 +49,7 @@ impl DiskLimits {
         let cap = cap.map(|(cap, max)| (cap as i64 - used_bytes as i64, (max / 8).min(2 << 30)));
         let limits = || cap.into_iter().chain([free]);
         Room {
-            headroom_bytes: limits().map(|(headroom, _)| headroom).fold(AMPLE_BYTES, i64::min),
+            headroom_bytes: limits().map(|(headroom, _)| headroom).fold(i64::MAX, i64::min),
             early_trim_bytes: limits()
                 .map(|(headroom, margin)| margin as i64 - headroom)
                 .fold(0, i64::max) as u64,
@@ -56,30 +58,18 @@ impl DiskLimits {
     }
 }
 
-/// The bytes that a node's logs take, the free space beside them, and whether some is being freed.
-fn usage(shards: impl Iterator<Item = ShardStatus>, catalog_bytes: u64) -> (u64, u64, bool) {
-    let (mut used_bytes, mut free_bytes, mut reclaiming) = (catalog_bytes, 1 << 60, false);
-    for shard in shards {
-        used_bytes += shard.disk_bytes;
-        free_bytes = shard.disk_free_bytes.min(free_bytes);
-        reclaiming |= shard.reclaiming;
-    }
-    (used_bytes, free_bytes, reclaiming)
-}
-
 #[derive(Debug)]
 pub struct DiskSpace {
     node_id: u64,
     limits: DiskLimits,
-    /// The reserve of a node with no replicas.
-    least_reserve_bytes: u64,
+    used_ratio: f64,
     /// What each node last reported, this one too.
-    peers: BTreeMap<u64, Room>,
+    rooms: BTreeMap<u64, Room>,
     /// The Raft groups that have reached the watermark.
     gauges: BTreeMap<GroupName, Gauge>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Gauge {
     /// When the tightest disk reached its watermark.
     reached_ms: u64,
@@ -90,13 +80,28 @@ struct Gauge {
 
 impl DiskSpace {
     pub fn new(node_id: u64, limits: DiskLimits) -> Self {
-        let (peers, gauges) = Default::default();
-        Self { node_id, limits, least_reserve_bytes: limits.reserve_bytes, peers, gauges }
+        let rooms = [(node_id, limits.room(0, UNKNOWN_FREE_BYTES, false))].into();
+        Self { node_id, limits, used_ratio: 0.0, rooms, gauges: BTreeMap::new() }
     }
 
-    pub fn set_replicas(&mut self, count: u16) {
-        self.limits.reserve_bytes =
-            self.least_reserve_bytes + self.limits.shard_reserve_bytes * u64::from(count);
+    /// Works out the room on this node, from what each of its replicas has last said.
+    pub fn measure(
+        &mut self,
+        replicas: impl Iterator<Item = Option<ShardStatus>>,
+        catalog_bytes: u64,
+    ) {
+        let (mut used_bytes, mut free_bytes, mut reclaiming) =
+            (catalog_bytes, UNKNOWN_FREE_BYTES, false);
+        let mut limits = self.limits;
+        for status in replicas {
+            limits.reserve_bytes += limits.shard_reserve_bytes;
+            let Some(status) = status else { continue };
+            used_bytes += status.disk_bytes;
+            free_bytes = status.disk_free_bytes.min(free_bytes);
+            reclaiming |= status.reclaiming;
+        }
+        self.used_ratio = limits.used_ratio(used_bytes, free_bytes);
+        self.rooms.insert(self.node_id, limits.room(used_bytes, free_bytes, reclaiming));
     }
 
     /// Whether publishes are refused.
@@ -106,39 +111,32 @@ impl DiskSpace {
 
     /// Whether a node could take so many more bytes, as far as it has said.
     pub fn has_room(&self, node_id: u64, bytes: u64) -> bool {
-        self.peers.get(&node_id).is_none_or(|room| room.headroom_bytes > bytes as i64)
+        self.rooms.get(&node_id).is_none_or(|room| room.headroom_bytes > bytes as i64)
     }
 
     pub fn on_peer_room(&mut self, peer: u64, room: Room) {
-        self.peers.insert(peer, room);
+        self.rooms.insert(peer, room);
     }
 
-    /// The room on this node.
-    pub fn own_room(&self, shards: impl Iterator<Item = ShardStatus>, catalog_bytes: u64) -> Room {
-        let (used_bytes, free_bytes, reclaiming) = usage(shards, catalog_bytes);
-        self.limits.room(used_bytes, free_bytes, reclaiming)
+    pub fn own_room(&self) -> Room {
+        self.rooms[&self.node_id]
     }
 
     /// How far this node has come towards its watermark, which is at 1.
-    pub fn used_ratio(&self, shards: impl Iterator<Item = ShardStatus>, catalog_bytes: u64) -> f64 {
-        let (used_bytes, free_bytes, _) = usage(shards, catalog_bytes);
-        self.limits.used_ratio(used_bytes, free_bytes)
+    pub fn used_ratio(&self) -> f64 {
+        self.used_ratio
     }
 
     /// Returns the room on the tightest node that a write has to reach.
     pub fn update(
         &mut self,
         group: GroupName,
-        local_room: Room,
         is_in_sync: impl Fn(u64) -> bool,
         now_ms: u64,
     ) -> Room {
-        self.peers.insert(self.node_id, local_room);
-        let peers = self.peers.iter().map(|(id, room)| (*id, *room));
-        let rooms = peers
-            .filter(|(id, _)| *id != self.node_id && is_in_sync(*id))
-            .chain([(self.node_id, local_room)]);
-        let room = rooms.clone().fold(local_room, |tightest, (_, room)| Room {
+        let rooms = self.rooms.iter().filter(|(id, _)| **id == self.node_id || is_in_sync(**id));
+        let ample = Room { headroom_bytes: AMPLE_BYTES, early_trim_bytes: 0, reclaiming: false };
+        let room = rooms.clone().fold(ample, |tightest, (_, room)| Room {
             headroom_bytes: tightest.headroom_bytes.min(room.headroom_bytes),
             early_trim_bytes: tightest.early_trim_bytes.max(room.early_trim_bytes),
             reclaiming: tightest.reclaiming || room.reclaiming,
@@ -148,11 +146,8 @@ impl DiskSpace {
             return room;
         }
         let has_warned = self.gauges.values().any(|gauge| gauge.is_full);
-        let gauge = self.gauges.entry(group).or_insert(Gauge {
-            reached_ms: now_ms,
-            reclaimed_ms: 0,
-            is_full: false,
-        });
+        let gauge =
+            self.gauges.entry(group).or_insert(Gauge { reached_ms: now_ms, ..Gauge::default() });
         if room.reclaiming {
             gauge.reclaimed_ms = now_ms;
         }
@@ -198,13 +193,9 @@ mod tests {
     fn publishes_wait_longer_for_a_disk_that_is_being_reclaimed_but_not_for_ever() {
         for (reclaiming, wait_ms) in [(false, WAIT_MS), (true, RECLAIM_WAIT_MS)] {
             let mut space = DiskSpace::new(1, LIMITS);
+            space.on_peer_room(2, LIMITS.room(1700, 9000, reclaiming));
             let full_at = (1000..9000).find(|now_ms| {
-                space.update(
-                    GroupName::Catalog,
-                    LIMITS.room(1700, 9000, reclaiming),
-                    |_| true,
-                    *now_ms,
-                );
+                space.update(GroupName::Catalog, |_| true, *now_ms);
                 space.is_full(GroupName::Catalog)
             });
             assert_eq!(full_at, Some(1000 + wait_ms));
@@ -212,11 +203,20 @@ mod tests {
     }
 
     #[test]
+    fn a_roomy_disk_takes_a_replica_of_any_size_that_fits() {
+        let limits = DiskLimits { max_bytes: None, ..LIMITS };
+        let mut space = DiskSpace::new(1, limits);
+        space.on_peer_room(2, limits.room(0, 1 << 40, false));
+        assert!(space.has_room(2, 1 << 39) && !space.has_room(2, 1 << 40));
+        assert_eq!(space.update(GroupName::Catalog, |_| true, 0).headroom_bytes, AMPLE_BYTES);
+    }
+
+    #[test]
     fn a_full_follower_counts_only_while_it_is_in_sync() {
-        let (mut space, local_room) = (DiskSpace::new(1, LIMITS), LIMITS.room(0, 9000, false));
+        let mut space = DiskSpace::new(1, LIMITS);
         space.on_peer_room(2, LIMITS.room(1700, 9000, false));
-        let headroom = [true, false]
-            .map(|sync| space.update(GroupName::Catalog, local_room, |_| sync, 0).headroom_bytes);
+        let headroom =
+            [true, false].map(|sync| space.update(GroupName::Catalog, |_| sync, 0).headroom_bytes);
         assert_eq!(headroom, [0, 1700]);
     }
 }

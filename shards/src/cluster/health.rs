@@ -47,7 +47,6 @@ impl Tier {
         })
     }
 
-    /// Whether writes are taken.
     pub fn takes_writes(self) -> bool {
         !matches!(self, Self::ReadOnly(_))
     }
@@ -89,7 +88,6 @@ impl Role {
 pub struct Health {
     /// The worst tier over the catalog and the shards, as their leaders report it.
     pub tier: Tier,
-    /// The node's role.
     pub role: Role,
     /// The leader's node id, if one is known.
     pub leader_id: Option<u64>,
@@ -101,6 +99,12 @@ pub struct Health {
     pub serves_reads: bool,
     /// Whether leaders are spread over the nodes. If not, clients do best to go to the leader.
     pub spreads_leaders: bool,
+}
+
+impl Default for Health {
+    fn default() -> Self {
+        Self::STARTING
+    }
 }
 
 impl Health {

@@ -37,7 +37,7 @@ const RECENT_MS: u64 = 120_000;
 /// The shards that it loses within this time count as one loss.
 const SAME_LOSS_MS: u64 = 2000;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct LeaderTable {
     node_id: u64,
     /// Each node's last heartbeat, this node's included, with its age in ticks.
@@ -49,14 +49,14 @@ pub struct LeaderTable {
     is_stale: bool,
     /// The groups of which it hears no leader, each with the time since which no node has.
     leaderless: BTreeMap<GroupName, Option<u64>>,
-    handovers: BTreeMap<GroupName, Handover>,
+    handovers: BTreeMap<GroupName, PendingHandover>,
     lacking_since_ms: Option<u64>,
     is_cut_off: bool,
 }
 
 /// A leader that still runs has given up its group.
 #[derive(Clone, Copy, Debug)]
-struct Handover {
+struct PendingHandover {
     from: u64,
     /// The group's tier until then.
     tier: Tier,
@@ -73,20 +73,7 @@ struct NodeRecord {
 
 impl LeaderTable {
     pub fn new(node_id: u64) -> Self {
-        let (heartbeats, records, incumbents, map, leaderless) = Default::default();
-        let (is_stale, is_cut_off) = (false, false);
-        Self {
-            node_id,
-            heartbeats,
-            records,
-            incumbents,
-            map,
-            is_stale,
-            leaderless,
-            handovers: BTreeMap::new(),
-            lacking_since_ms: None,
-            is_cut_off,
-        }
+        Self { node_id, ..Self::default() }
     }
 
     pub fn map(&self) -> &Arc<Map> {
@@ -146,7 +133,7 @@ impl LeaderTable {
                 && let Some(tier) = self.tier(group)
             {
                 let until_ms = now_ms + HANDOVER_MS;
-                self.handovers.insert(group, Handover { from, tier, until_ms });
+                self.handovers.insert(group, PendingHandover { from, tier, until_ms });
             }
         }
     }
@@ -169,11 +156,14 @@ impl LeaderTable {
         self.heartbeat(node_id).is_some_and(|heartbeat| heartbeat.ready.contains(&group))
     }
 
+    pub fn is_repairing(&self, node_id: u64, group: GroupName) -> bool {
+        self.heartbeat(node_id).is_some_and(|heartbeat| heartbeat.repairing.contains(&group))
+    }
+
     /// Whether a node should be handed the shards that are meant for it.
     pub fn is_steady(&self, node_id: u64, now_ms: u64) -> bool {
-        self.records
-            .get(&node_id)
-            .is_some_and(|record| now_ms >= record.steady_since_ms + (STEADY_MS << record.losses))
+        let record = self.records.get(&node_id);
+        record.is_some_and(|record| now_ms >= record.steady_since_ms + (STEADY_MS << record.losses))
     }
 
     /// Works the map out again, if need be. Says whether it has changed.
@@ -202,12 +192,8 @@ impl LeaderTable {
         for group in map.groups() {
             if let Some(lead) = map.get(group) {
                 self.leaderless.remove(&group);
-                self.record_leader(
-                    group,
-                    lead,
-                    members.assignments.get(group).and_then(|assignment| assignment.leader),
-                    now_ms,
-                );
+                let preferred = members.assignments.get(group).and_then(|assigned| assigned.leader);
+                self.record_leader(group, lead, preferred, now_ms);
             } else if self.others().all(|heartbeat| heartbeat.leaderless.contains(&group)) {
                 self.leaderless.entry(group).or_default().get_or_insert(now_ms);
                 map.stand_ins.extend(self.best_offer(group).map(|node_id| (group, node_id)));

@@ -21,7 +21,6 @@ pub struct Map {
 /// The leader of a Raft group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lead {
-    /// Its node.
     pub node_id: u64,
     /// A shard's leader epoch, or the catalog's term. Of two leaders, the later has the higher.
     pub leader_epoch: u64,
@@ -50,7 +49,6 @@ impl Lead {
 }
 
 impl Map {
-    /// A shard's leader.
     #[inline]
     pub fn lead(&self, shard: ShardId) -> Option<Lead> {
         *self.shards.get(usize::from(shard.0))?

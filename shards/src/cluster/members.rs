@@ -21,9 +21,7 @@ pub struct Members {
     pub nodes: BTreeMap<u64, Member>,
     /// The ids that are never used again.
     pub removed: BTreeSet<u64>,
-    /// The operator's settings.
     pub scale: Scale,
-    /// How many shards there are.
     pub shards: u16,
     /// The first voters of each further shard, while they make its log.
     pub planned: Vec<BTreeSet<u64>>,
@@ -43,7 +41,6 @@ layout! {
     }
 }
 
-/// One node.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Member {
     /// Where the other nodes reach it. A single node may have no such address.
@@ -52,7 +49,6 @@ pub struct Member {
     pub client: String,
     /// The operator's name for what fails together with it.
     pub zone: Option<String>,
-    /// Whether it is joining, active or leaving.
     pub phase: MemberPhase,
     /// The addresses that an order has replaced. A config file that still has one is out of date.
     pub former: Vec<String>,
@@ -70,7 +66,6 @@ layout! {
 
 /// What an operator wants done to a member.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "the fields are those of `Member`")]
 pub enum Order {
     Add { peer: String, client: String, zone: Option<String> },
     Remove,
@@ -95,11 +90,8 @@ impl Member {
 impl Members {
     /// The nodes that vote, or did when they were told to leave.
     pub fn voters(&self) -> Vec<u64> {
-        self.nodes
-            .iter()
-            .filter(|(_, member)| member.phase != MemberPhase::Joining)
-            .map(|(id, _)| *id)
-            .collect()
+        let voters = self.nodes.iter().filter(|(_, member)| member.phase != MemberPhase::Joining);
+        voters.map(|(id, _)| *id).collect()
     }
 
     /// Whether a node is to be a first voter of a new shard, and so cannot leave until it is
@@ -190,21 +182,14 @@ impl Members {
             (Order::SetAddress { peer, client }, Some(existing)) => {
                 let mut moved = existing.clone();
                 for before in given.into_iter().chain([existing]) {
-                    moved.leave_behind(
-                        before.peer.iter().filter(|old| peer.iter().any(|new| new != *old)),
-                    );
-                    moved.leave_behind(
-                        client
-                            .iter()
-                            .map(|_| &before.client)
-                            .filter(|old| Some(*old) != client.as_ref()),
-                    );
+                    let peers = before.peer.iter().zip(&peer);
+                    let clients = client.iter().map(|new| (&before.client, new));
+                    let changed = peers.chain(clients).filter(|(old, new)| old != new);
+                    moved.leave_behind(changed.map(|(old, _)| old));
                 }
-                Member {
-                    peer: peer.or(moved.peer),
-                    client: client.unwrap_or(moved.client),
-                    ..moved
-                }
+                moved.peer = peer.or(moved.peer);
+                moved.client = client.unwrap_or(moved.client);
+                moved
             }
         };
         let shares =

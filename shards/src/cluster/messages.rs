@@ -21,10 +21,8 @@ pub struct ClusterStatus {
     pub waits: Vec<Wait>,
 }
 
-/// A member of the cluster.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MemberStatus {
-    /// Its id.
     pub node_id: u64,
     /// It counts as joining until it has every vote.
     pub phase: MemberPhase,
@@ -48,7 +46,6 @@ pub struct MemberStatus {
 
 /// Something that keeps a cluster from being at rest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "each variant's message describes it")]
 pub enum Wait {
     #[error("no node leads every shard")]
     Leader,

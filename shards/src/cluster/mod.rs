@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `members`, `assignments`, `scale`, `stored` | The list of members, and where each Raft group is |
 //! | `bootstrap`, `hello` | How blank nodes become a cluster, and how two nodes meet |
-//! | `nodes`, `releases`, `directory` | What each member has said of itself |
+//! | `nodes` | What each member has said of itself |
 //! | `placement`, `balancer` | Where replicas and leaders belong, and the next step towards that |
 //! | `replicas` | The replicas that this node runs |
 //! | `leader_table`, `map` | Who leads what, and who stands in without a majority |
@@ -14,7 +14,6 @@
 mod assignments;
 mod balancer;
 mod bootstrap;
-mod directory;
 mod disk_space;
 mod health;
 mod hello;
@@ -25,7 +24,6 @@ mod messages;
 mod monitor;
 mod nodes;
 pub(crate) mod placement;
-mod releases;
 mod replicas;
 mod scale;
 mod status;
@@ -34,7 +32,6 @@ mod view;
 
 pub(crate) use self::balancer::Balancer;
 pub(crate) use self::bootstrap::{Identity, Phase, next};
-pub(crate) use self::directory::Adverts;
 pub(crate) use self::disk_space::{DiskLimits, DiskSpace};
 pub use self::health::{Health, Reason, Role, Tier};
 pub(crate) use self::hello::{Hello, Lineage, Process, Release};
@@ -44,7 +41,6 @@ pub use self::members::{Member, Members, Order};
 pub use self::messages::{BackupRequest, ClusterStatus, MemberStatus, Wait};
 pub(crate) use self::monitor::{CatalogStatus, HealthMonitor, Observation};
 pub(crate) use self::nodes::{NodeOptions, Nodes};
-pub(crate) use self::releases::Releases;
 pub(crate) use self::replicas::Replicas;
 pub use self::scale::{MemberPhase, ReplicaAssignment, ReplicaAssignments, Scale, ScaleChange};
-pub(crate) use self::view::{Cluster, Outlook};
+pub(crate) use self::view::{ClusterView, Outlook};

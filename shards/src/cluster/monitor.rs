@@ -66,12 +66,12 @@ pub struct Observation<'a> {
     pub now_ms: u64,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct HealthMonitor {
     node_id: u64,
     health: Health,
     /// Another cluster has it as a member, so it must take no more writes.
-    is_claimed: bool,
+    pub is_claimed: bool,
     announced: Option<Health>,
     started: bool,
     current: bool,
@@ -83,28 +83,11 @@ pub struct HealthMonitor {
 
 impl HealthMonitor {
     pub fn new(node_id: u64) -> Self {
-        Self {
-            node_id,
-            health: Health::STARTING,
-            is_claimed: false,
-            announced: None,
-            started: false,
-            current: false,
-            has_found_leaders: false,
-            recovering_until_ms: 0,
-        }
+        Self { node_id, ..Self::default() }
     }
 
     pub fn health(&self) -> Health {
         self.health
-    }
-
-    pub fn claim(&mut self) {
-        self.is_claimed = true;
-    }
-
-    pub fn is_claimed(&self) -> bool {
-        self.is_claimed
     }
 
     /// The health, if it has changed since the last call.

@@ -1,9 +1,10 @@
 //! The cluster's members, as this node's superblock has them, and what each has said of itself.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::hello::Release;
 use super::members::Members;
 use super::replicas::Replicas;
 use crate::catalog::Catalog;
@@ -22,18 +23,23 @@ pub struct NodeOptions {
     pub lacks_join: bool,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Nodes {
     pub options: NodeOptions,
+    /// Where Kafka's clients reach this node, and the peers that are linked.
+    pub kafka_addresses: BTreeMap<u64, String>,
     known: Arc<Members>,
     /// The last revision that it has asked to have written to the superblock.
     asked: u64,
     reports: BTreeMap<u64, NodeProgress>,
+    /// What each peer ran when it was last linked.
+    releases: BTreeMap<u64, Release>,
+    linked: BTreeSet<u64>,
 }
 
 impl Nodes {
     pub fn new(options: NodeOptions, known: Arc<Members>) -> Self {
-        Self { options, asked: known.revision, known, reports: BTreeMap::new() }
+        Self { options, asked: known.revision, known, ..Self::default() }
     }
 
     pub fn known(&self) -> &Arc<Members> {
@@ -42,20 +48,14 @@ impl Nodes {
 
     /// The member list that the next change starts from.
     pub fn newest<'a>(&'a self, catalog: &'a Catalog) -> Cow<'a, Members> {
-        catalog
-            .members
-            .as_ref()
-            .filter(|members| members.revision >= self.known.revision)
-            .unwrap_or(&self.known)
-            .completed(self.known.shards)
+        let listed = catalog.members.as_ref().filter(|list| list.revision >= self.known.revision);
+        listed.unwrap_or(&self.known).completed(self.known.shards)
     }
 
     /// Has the catalog's member list written to the superblock. No Raft group acts on a list before
     /// that.
     pub fn follow(&mut self, catalog: &Catalog, out: &mut Outgoing) {
-        if let Some(members) =
-            catalog.members.as_ref().filter(|members| members.revision > self.asked)
-        {
+        if let Some(members) = catalog.members.as_ref().filter(|list| list.revision > self.asked) {
             self.asked = members.revision;
             out.push(Envelope::Members(members.clone()));
         }
@@ -71,10 +71,28 @@ impl Nodes {
         is_newer
     }
 
-    /// Takes what a node says of itself, or forgets that when its link has gone.
-    pub fn set_report(&mut self, id: u64, report: Option<NodeProgress>) {
-        self.reports.remove(&id);
-        self.reports.extend(report.map(|report| (id, report)));
+    /// There is a new link to a peer that runs this release, or there is none any more.
+    pub fn on_link(&mut self, peer: u64, release: Option<Release>) {
+        self.reports.remove(&peer);
+        if let Some(release) = release {
+            self.releases.insert(peer, release);
+            self.linked.insert(peer);
+        } else {
+            self.kafka_addresses.remove(&peer);
+            self.linked.remove(&peer);
+        }
+    }
+
+    pub fn on_progress(&mut self, peer: u64, report: NodeProgress) {
+        self.reports.insert(peer, report);
+    }
+
+    pub fn is_linked(&self, peer: u64) -> bool {
+        self.linked.contains(&peer)
+    }
+
+    pub fn release(&self, peer: u64) -> Option<Release> {
+        self.releases.get(&peer).cloned()
     }
 
     pub fn report(&self, id: u64) -> Option<NodeProgress> {

@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use self::ReplicaLife::{Deleted, Resting, Running, Stopped, Stopping};
 use super::members::Members;
 use crate::controller::Outgoing;
 use crate::messages::internal::{Envelope, LifecycleCommand};
@@ -15,7 +16,7 @@ use crate::replication::STALLED_MS;
 pub struct Replicas {
     node_id: u64,
     /// One for each of the cluster's shards.
-    all: Vec<Local>,
+    all: Vec<LocalReplica>,
     /// The planned shards that have been handled, and those of them whose logs are still being
     /// created.
     ordered: BTreeSet<ShardId>,
@@ -31,13 +32,14 @@ enum ReplicaLife {
     Stopped,
     Running,
     Stopping,
+    /// It keeps its files, since its group may still count on it.
     Resting,
     Deleted,
 }
 
 /// A replica that runs.
 #[derive(Debug, Default)]
-pub struct Local {
+pub struct LocalReplica {
     life: ReplicaLife,
     /// Its last status, however old. A replica that is still recovering has none.
     pub status: Option<ShardStatus>,
@@ -48,7 +50,7 @@ pub struct Local {
     told: Option<NodeStatus>,
 }
 
-impl Local {
+impl LocalReplica {
     /// Its status, unless it has fallen silent.
     pub fn fresh(&self) -> Option<ShardStatus> {
         self.status.filter(|_| self.silent_ticks < STALLED_MS / TICK_MS)
@@ -63,7 +65,7 @@ impl Local {
 impl Replicas {
     /// `shards` is how many the cluster had at least when the node started.
     pub fn new(node_id: u64, shards: u16) -> Self {
-        let all = (0..shards).map(|_| Local::default()).collect();
+        let all = (0..shards).map(|_| LocalReplica::default()).collect();
         Self { node_id, all, ordered: BTreeSet::new(), unmade: BTreeSet::new(), is_stale: true }
     }
 
@@ -72,8 +74,8 @@ impl Replicas {
         self.all.len() as u16
     }
 
-    pub fn running(&self) -> impl Iterator<Item = (ShardId, &Local)> + Clone {
-        (0..).map(ShardId).zip(&self.all).filter(|(_, local)| local.life == ReplicaLife::Running)
+    pub fn running(&self) -> impl Iterator<Item = (ShardId, &LocalReplica)> + Clone {
+        (0..).map(ShardId).zip(&self.all).filter(|(_, local)| local.life == Running)
     }
 
     pub fn statuses(&self) -> impl Iterator<Item = Option<ShardStatus>> + Clone {
@@ -94,12 +96,12 @@ impl Replicas {
     }
 
     pub fn on_stopped(&mut self, shard: ShardId) {
-        (self.all[usize::from(shard.0)], self.is_stale) = (Local::default(), true);
+        (self.all[usize::from(shard.0)], self.is_stale) = (LocalReplica::default(), true);
     }
 
     /// The members have changed, and there are at least so many shards.
     pub fn on_members(&mut self, shards: u16) {
-        self.all.resize_with(self.all.len().max(shards.into()), Local::default);
+        self.all.resize_with(self.all.len().max(shards.into()), LocalReplica::default);
         self.is_stale = true;
     }
 
@@ -111,29 +113,19 @@ impl Replicas {
         for (shard, local) in (0..).map(ShardId).zip(&mut self.all) {
             let group = GroupName::Shard(shard);
             let is_configured = members.hosts(group, self.node_id);
-            let is_retired = members
-                .assignments
-                .get(group)
-                .is_some_and(|assignment| assignment.retired.contains(&self.node_id));
-            let order = |lifecycle_command| Envelope::LifecycleCommand(shard, lifecycle_command);
+            let assignment = members.assignments.get(group);
+            let is_retired = assignment.is_some_and(|group| group.retired.contains(&self.node_id));
+            let tell = |message| Envelope::Shard(shard, message);
+            let order = |command| Envelope::LifecycleCommand(shard, command);
             let (life, message) = match local.life {
-                ReplicaLife::Stopping => continue,
-                ReplicaLife::Running if is_configured => (
-                    ReplicaLife::Running,
-                    Envelope::Shard(shard, ShardMessage::Members(members.of_group(group).into())),
-                ),
-                ReplicaLife::Running => {
-                    (ReplicaLife::Stopping, Envelope::Shard(shard, ShardMessage::Stop))
+                Stopping => continue,
+                Running if is_configured => {
+                    (Running, tell(ShardMessage::Members(members.of_group(group).into())))
                 }
-                _ if is_configured => {
-                    (ReplicaLife::Running, order(LifecycleCommand::Open(members.clone())))
-                }
-                ReplicaLife::Stopped if is_retired => {
-                    (ReplicaLife::Resting, order(LifecycleCommand::Rest))
-                }
-                ReplicaLife::Stopped | ReplicaLife::Resting if !is_retired => {
-                    (ReplicaLife::Deleted, order(LifecycleCommand::Delete))
-                }
+                Running => (Stopping, tell(ShardMessage::Stop)),
+                _ if is_configured => (Running, order(LifecycleCommand::Open(members.clone()))),
+                Stopped if is_retired => (Resting, order(LifecycleCommand::Rest)),
+                Stopped | Resting if !is_retired => (Deleted, order(LifecycleCommand::Delete)),
                 _ => continue,
             };
             local.life = life;
@@ -150,10 +142,8 @@ impl Replicas {
                 && voters.contains(&self.node_id)
             {
                 self.unmade.insert(shard);
-                out.push(Envelope::LifecycleCommand(
-                    shard,
-                    LifecycleCommand::Found(voters.clone()),
-                ));
+                let command = LifecycleCommand::Found(voters.clone());
+                out.push(Envelope::LifecycleCommand(shard, command));
             }
         }
     }
@@ -164,11 +154,8 @@ impl Replicas {
 
     /// It has made its logs of the planned shards below this number.
     pub fn bootstrapped(&self) -> u16 {
-        self.unmade
-            .first()
-            .map(|first| first.0)
-            .or(self.ordered.last().map(|last| last.0 + 1))
-            .unwrap_or(0)
+        let after_all = self.ordered.last().map_or(0, |last| last.0 + 1);
+        self.unmade.first().map_or(after_all, |first| first.0)
     }
 
     /// Tells a replica its node's status, if that has changed.
@@ -183,8 +170,6 @@ impl Replicas {
     }
 
     pub fn are_stopped(&self) -> bool {
-        self.all
-            .iter()
-            .all(|local| !matches!(local.life, ReplicaLife::Running | ReplicaLife::Stopping))
+        !self.all.iter().any(|local| matches!(local.life, Running | Stopping))
     }
 }

@@ -28,7 +28,6 @@ layout! { struct Scale { replicas: Option<u8>, spreads_leaders: bool, shards: u1
 
 /// A change to some of the settings.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "the fields are those of `Scale`")]
 pub struct ScaleChange {
     pub replicas: Option<Option<u8>>,
     pub spreads_leaders: Option<bool>,
@@ -41,7 +40,6 @@ pub struct ScaleChange {
 pub struct ReplicaAssignments {
     /// The catalog's voters. Every other member follows it as a learner.
     pub catalog: ReplicaAssignment,
-    /// Each shard's assignment.
     pub shards: Vec<ReplicaAssignment>,
 }
 
@@ -107,10 +105,14 @@ impl ReplicaAssignments {
         [&self.catalog].into_iter().chain(&self.shards)
     }
 
+    pub(super) fn all_mut(&mut self) -> impl Iterator<Item = &mut ReplicaAssignment> {
+        [&mut self.catalog].into_iter().chain(&mut self.shards)
+    }
+
     /// Sets `revision` on each assignment whose phases differ from those in `before`.
     pub(super) fn revise(&mut self, before: &Self, revision: u64) {
         let mut earlier = before.all();
-        for assignment in [&mut self.catalog].into_iter().chain(&mut self.shards) {
+        for assignment in self.all_mut() {
             if earlier.next().is_none_or(|previous| previous.phases != assignment.phases) {
                 assignment.revision = revision;
             }

@@ -3,16 +3,11 @@
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 
-use super::disk_space::DiskSpace;
 use super::health::Role;
-use super::leader_table::LeaderTable;
 use super::members::{Members, Order};
-use super::nodes::Nodes;
-use super::releases::Releases;
-use super::replicas::Replicas;
-use super::scale::{MemberPhase, ScaleChange};
+use super::scale::MemberPhase;
 use crate::catalog::CatalogLog;
-use crate::controller::ShardViews;
+use crate::controller::{Agent, ShardViews};
 use crate::model::{GroupName, RequestError};
 use crate::replication::{GroupStatus, NodeProgress};
 
@@ -25,31 +20,23 @@ pub struct Outlook {
     pub cramped: Option<u64>,
 }
 
-/// A view of the parts that know something of the members.
-pub struct Cluster<'a> {
-    pub node_id: u64,
-    pub role: Role,
+/// The parts that know something of the members.
+pub struct ClusterView<'a> {
+    pub agent: &'a Agent,
     pub log: &'a CatalogLog,
-    pub releases: &'a Releases,
     pub shards: &'a ShardViews,
-    pub nodes: &'a Nodes,
-    pub replicas: &'a Replicas,
-    pub leader_table: &'a LeaderTable,
-    pub disk: &'a DiskSpace,
-    pub outlook: Outlook,
 }
 
-impl Cluster<'_> {
+impl ClusterView<'_> {
+    pub fn is_leader(&self) -> bool {
+        self.agent.monitor.health().role == Role::Leader
+    }
+
     /// Whether a peer is connected. On the leader, which alone expects answers, it must also
     /// answer.
     pub fn is_up(&self, id: u64) -> bool {
-        let answers = self.role != Role::Leader || self.log.replica().hears(id);
-        id == self.node_id || (self.releases.is_linked(id) && answers)
-    }
-
-    /// Whether every Raft group's status is known, and none is changing its configuration.
-    pub fn is_configured(&self) -> bool {
-        self.group_statuses().is_some()
+        let answers = !self.is_leader() || self.log.replica().hears(id);
+        id == self.agent.node_id || (self.agent.nodes.is_linked(id) && answers)
     }
 
     /// Whether each member that counts as in sync has been heard from since `since_ms`. One that
@@ -57,11 +44,12 @@ impl Cluster<'_> {
     pub fn is_confirmed(&self, since_ms: u64) -> bool {
         let mut in_sync =
             self.group_statuses().into_iter().flatten().flat_map(|status| status.in_sync);
-        in_sync.all(|id| id == self.node_id || self.log.replica().has_heard_since(id, since_ms))
+        in_sync
+            .all(|id| id == self.agent.node_id || self.log.replica().has_heard_since(id, since_ms))
     }
 
     pub fn members(&self) -> Cow<'_, Members> {
-        self.nodes.newest(self.log.catalog())
+        self.agent.nodes.newest(self.log.catalog())
     }
 
     pub fn group_status(&self, group: GroupName) -> Option<GroupStatus> {
@@ -71,38 +59,37 @@ impl Cluster<'_> {
         }
     }
 
+    pub fn groups(&self) -> impl Iterator<Item = GroupName> {
+        self.shards.ids().map(GroupName::Shard).chain([GroupName::Catalog])
+    }
+
+    /// `None` if some Raft group's status is not known, or it is changing its configuration.
     pub fn group_statuses(&self) -> Option<Vec<GroupStatus>> {
-        self.shards
-            .group_statuses()
-            .map(|status| status.cloned())
-            .chain([self.log.replica().group_status()])
-            .collect()
+        self.groups().map(|group| self.group_status(group)).collect()
     }
 
     pub fn report(&self, id: u64) -> Option<NodeProgress> {
-        match id == self.node_id {
-            true => Some(self.nodes.own_report(self.log.replica().is_rejoining(), self.replicas)),
-            false => self.nodes.report(id),
+        let Agent { nodes, replicas, .. } = self.agent;
+        match id == self.agent.node_id {
+            true => Some(nodes.own_report(self.log.replica().is_rejoining(), replicas)),
+            false => nodes.report(id),
         }
     }
 
     /// The member list after an order, or `None` if the order has been carried out already.
     pub fn after(&self, id: u64, order: &Order) -> Result<Option<Members>, RequestError> {
-        let members = self.members();
-        let Some(mut next) = members.after(id, order, &self.nodes.options.configured)? else {
+        let (members, options) = (self.members(), &self.agent.nodes.options);
+        let Some(mut next) = members.after(id, order, &options.configured)? else {
             return Ok(None);
         };
         let goes = |other| next.phase(other) != Some(MemberPhase::Active);
         match order {
-            Order::Add { .. } if self.nodes.options.own_peer.is_none() => {
-                return Err(RequestError::NotJoinable);
-            }
-            // This node may have had no peer listener when the list was first written.
             Order::Add { .. } => {
-                let listening = self.nodes.options.own_peer.as_ref();
-                next.nodes
-                    .entry(self.node_id)
-                    .and_modify(|member| member.peer = member.peer.take().or(listening.cloned()));
+                let listening = options.own_peer.clone().ok_or(RequestError::NotJoinable)?;
+                // This node may have had no peer listener when the list was first written.
+                if let Some(own) = next.nodes.get_mut(&self.agent.node_id) {
+                    own.peer.get_or_insert(listening);
+                }
             }
             Order::Remove => {
                 let group_statuses = self.group_statuses().ok_or(RequestError::Busy)?;
@@ -121,19 +108,14 @@ impl Cluster<'_> {
         Ok(Some(next))
     }
 
-    /// The member list with the changed settings, or `None` if nothing changes.
-    pub fn configured(&self, change: ScaleChange) -> Result<Option<Members>, RequestError> {
-        self.members().configured(change)
-    }
-
     /// Whom to hand over to, if this node leads and is leaving.
     pub fn heir(&self) -> Option<u64> {
-        let members = self.nodes.known();
+        let members = self.agent.nodes.known();
         let phase = |id| members.phase_in(GroupName::Catalog, id);
-        phase(self.node_id).filter(|phase| *phase == MemberPhase::Leaving)?;
+        phase(self.agent.node_id).filter(|phase| *phase == MemberPhase::Leaving)?;
         let is_fit = |id: &u64| {
             phase(*id) == Some(MemberPhase::Active)
-                && self.leader_table.is_ready(*id, GroupName::Catalog)
+                && self.agent.leader_table.is_ready(*id, GroupName::Catalog)
         };
         self.log.replica().successors().filter(is_fit).min()
     }

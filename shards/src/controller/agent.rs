@@ -4,41 +4,37 @@
 use std::sync::Arc;
 
 use super::outgoing::Outgoing;
-use super::shard_views::ShardViews;
-use crate::catalog::{Catalog, CatalogLog, NodeFacts};
+use crate::catalog::{Catalog, SnapshotFacts};
 use crate::cluster::{
-    Adverts, CatalogStatus, Cluster, DiskLimits, DiskSpace, HealthMonitor, Heartbeat, Lead,
-    LeaderTable, Map, MemberPhase, Members, NodeOptions, Nodes, Observation, Outlook, Reason,
-    Release, Releases, Replicas, Role, Tier,
+    CatalogStatus, DiskLimits, DiskSpace, HealthMonitor, Heartbeat, Lead, LeaderTable, Map,
+    MemberPhase, Members, NodeOptions, Nodes, Observation, Reason, Release, Replicas, Role, Tier,
 };
 use crate::messages::internal::{Broadcast, Envelope};
 use crate::messages::{FromReplica, NodeStatus, ShardStatus};
 use crate::model::{ConnectionId, GroupName, ShardId, TICK_MS};
 use crate::replication::{ElectionPolicy, NodeProgress, PeerMessage, Room};
-use crate::reports::{Filter, Here, RemoteStats, Report};
+use crate::reports::{Filter, LocalReports, Report};
 
 const HEARTBEAT_TICKS: u64 = 500 / TICK_MS;
 /// A node with less room than this says how much it has at every tick.
 const LITTLE_ROOM_BYTES: i64 = 1 << 30;
 
 pub struct Agent {
-    node_id: u64,
-    nodes: Nodes,
-    releases: Releases,
-    adverts: Adverts,
-    replicas: Replicas,
-    leader_table: LeaderTable,
-    monitor: HealthMonitor,
-    disk: DiskSpace,
-    remote_stats: RemoteStats,
+    pub node_id: u64,
+    pub cluster_id: u64,
+    pub nodes: Nodes,
+    pub replicas: Replicas,
+    pub leader_table: LeaderTable,
+    pub monitor: HealthMonitor,
+    pub disk: DiskSpace,
+    reports: LocalReports,
     out: Outgoing,
     /// The ticks until the peers get a heartbeat, unless there is news before.
     quiet_ticks: u64,
     /// It is about to stop, so other nodes should lead.
-    is_leaving: bool,
+    pub is_leaving: bool,
 }
 
-/// What it is told.
 impl Agent {
     pub fn new(
         node_id: u64,
@@ -49,27 +45,17 @@ impl Agent {
     ) -> Self {
         Self {
             node_id,
-            releases: Releases::default(),
-            adverts: Adverts::default(),
+            cluster_id: 0,
             replicas: Replicas::new(node_id, shards.max(members.shards)),
             leader_table: LeaderTable::new(node_id),
             monitor: HealthMonitor::new(node_id),
             disk: DiskSpace::new(node_id, limits),
-            remote_stats: RemoteStats::default(),
+            reports: LocalReports::default(),
             nodes: Nodes::new(options, members),
             out: Outgoing::default(),
             quiet_ticks: 0,
             is_leaving: false,
         }
-    }
-
-    pub fn set_cluster_id(&mut self, cluster_id: u64) {
-        self.adverts.cluster_id = cluster_id;
-    }
-
-    /// Takes the address at which Kafka's clients reach a node.
-    pub fn on_advert(&mut self, node_id: u64, address: String) {
-        self.adverts.addresses.insert(node_id, address);
     }
 
     pub fn on_heartbeat(
@@ -80,17 +66,15 @@ impl Agent {
     ) {
         self.leader_table.hear(from, heartbeat, now_ms);
         self.disk.on_peer_room(from, room);
-        self.nodes.set_report(from, Some(progress));
+        self.nodes.on_progress(from, progress);
     }
 
     /// There is a new link to a peer that runs this release, or there is none any more.
     pub fn on_link(&mut self, peer: u64, release: Option<Release>) {
         if release.is_none() {
             self.leader_table.forget(peer);
-            self.adverts.addresses.remove(&peer);
         }
-        self.nodes.set_report(peer, None);
-        self.releases.on_link(peer, release);
+        self.nodes.on_link(peer, release);
         self.quiet_ticks = 0;
     }
 
@@ -107,7 +91,7 @@ impl Agent {
         match message {
             FromReplica::Status(status) => self.replicas.on_status(shard, status),
             FromReplica::InSync(in_sync) => self.replicas.on_in_sync(shard, in_sync),
-            FromReplica::Described(id, report) => self.remote_stats.on_described(id, *report),
+            FromReplica::Described(id, report) => self.reports.on_described(id, *report),
             FromReplica::Stopped => self.replicas.on_stopped(shard),
             FromReplica::TrimmedEarly(topics) => {
                 for topic in topics.iter().filter_map(|id| catalog.topics.get(id)) {
@@ -122,15 +106,6 @@ impl Agent {
         }
     }
 
-    pub fn on_bootstrapped(&mut self, shard: ShardId) {
-        self.replicas.on_bootstrapped(shard);
-    }
-
-    /// Another cluster has this node as a member.
-    pub fn on_claimed(&mut self) {
-        self.monitor.claim();
-    }
-
     /// Answers with this node's version of what the catalog's leader has reported, if it has.
     pub fn localize(
         &mut self,
@@ -138,33 +113,21 @@ impl Agent {
         asked: (Filter, Option<Arc<Report>>),
         now_ms: u64,
     ) {
-        self.remote_stats.ask(asker, asked, &self.replicas, now_ms, &mut self.out);
-    }
-
-    /// Hands over whatever the node leads.
-    pub fn leave(&mut self) {
-        self.is_leaving = true;
+        self.reports.ask(asker, asked, &self.replicas, now_ms, &mut self.out);
     }
 
     pub fn stop_replicas(&mut self) {
         self.replicas.stop_all(&mut self.out);
     }
 
-    pub fn tick(&mut self, catalog: &CatalogStatus) {
+    pub fn tick(&mut self) {
         self.replicas.tick();
         for peer in self.leader_table.tick() {
             self.out.push(Envelope::HangUp(peer));
         }
         let is_joining = self.members().phase(self.node_id) == Some(MemberPhase::Joining);
-        let is_urgent = is_joining || self.room(catalog).headroom_bytes < LITTLE_ROOM_BYTES;
+        let is_urgent = is_joining || self.disk.own_room().headroom_bytes < LITTLE_ROOM_BYTES;
         self.quiet_ticks = if is_urgent { 0 } else { self.quiet_ticks.saturating_sub(1) };
-    }
-}
-
-/// What it knows.
-impl Agent {
-    pub fn node_id(&self) -> u64 {
-        self.node_id
     }
 
     pub fn members(&self) -> &Arc<Members> {
@@ -175,51 +138,20 @@ impl Agent {
         self.leader_table.map()
     }
 
-    pub fn monitor(&self) -> &HealthMonitor {
-        &self.monitor
-    }
-
-    pub fn replicas(&self) -> &Replicas {
-        &self.replicas
-    }
-
-    pub fn facts(&self) -> NodeFacts<'_> {
-        let (has_started, is_recovered) = (self.monitor.has_started(), self.monitor.is_current());
-        let is_claimed = self.monitor.is_claimed();
-        NodeFacts { adverts: &self.adverts, has_started, is_recovered, is_claimed }
-    }
-
-    /// The members, as this node knows them together with what the shards' leaders have reported.
-    pub fn cluster<'a>(
-        &'a self,
-        log: &'a CatalogLog,
-        shards: &'a ShardViews,
-        outlook: Outlook,
-    ) -> Cluster<'a> {
-        let Self { releases, nodes, replicas, leader_table, disk, .. } = self;
-        let (node_id, role) = (self.node_id, self.monitor.health().role);
-        Cluster {
-            node_id,
-            role,
-            log,
-            releases,
-            shards,
-            nodes,
-            replicas,
-            leader_table,
-            disk,
-            outlook,
+    pub fn facts(&self) -> SnapshotFacts<'_> {
+        SnapshotFacts {
+            cluster_id: self.cluster_id,
+            kafka_addresses: &self.nodes.kafka_addresses,
+            has_started: self.monitor.has_started(),
+            is_recovered: self.monitor.is_current(),
+            is_claimed: self.monitor.is_claimed,
         }
-    }
-
-    fn room(&self, catalog: &CatalogStatus) -> Room {
-        self.disk.own_room(self.replicas.statuses().flatten(), catalog.disk_bytes)
     }
 
     /// The tier of a shard, if this node leads it.
     fn tier_of(&self, shard: ShardId, status: ShardStatus) -> Tier {
         match status {
-            _ if self.monitor.is_claimed() => Tier::ReadOnly(Reason::NoQuorum),
+            _ if self.monitor.is_claimed => Tier::ReadOnly(Reason::NoQuorum),
             ShardStatus { stalled: true, .. } => Tier::ReadOnly(Reason::ShardStalled),
             _ if self.disk.is_full(GroupName::Shard(shard)) => Tier::ReadOnly(Reason::StorageFull),
             ShardStatus { lagging: true, .. } => Tier::Soft,
@@ -273,10 +205,7 @@ impl Agent {
             _ => ElectionPolicy::Any,
         }
     }
-}
 
-/// What it does.
-impl Agent {
     /// Starts, stops and makes replicas, to match the members.
     pub fn follow_members(&mut self, catalog: &Catalog, is_rejoining: bool) {
         self.replicas.follow(self.nodes.known(), &mut self.out);
@@ -297,7 +226,7 @@ impl Agent {
         successor: Option<u64>,
         now_ms: u64,
     ) -> ElectionPolicy {
-        self.disk.set_replicas(self.replicas.running().count() as u16);
+        self.disk.measure(self.replicas.statuses(), catalog.disk_bytes);
         // The heartbeat says which leaders the map lacks, and the map has those in the heartbeat.
         self.update_map(now_ms);
         if self.leader_table.hear(self.node_id, self.heartbeat(catalog, now_ms), now_ms) {
@@ -320,15 +249,12 @@ impl Agent {
             false => successor.map(ElectionPolicy::Favour),
         };
         let policy = self.monitor.election_policy(&seen, wanted);
-        self.tell_replicas(self.room(catalog), now_ms);
+        self.tell_replicas(now_ms);
         if let Some(health) = self.monitor.poll_change() {
             self.out.push(Envelope::Cores(Broadcast::Health(health)));
         }
-        let statuses = self.replicas.statuses().flatten();
-        let disk_used_ratio = &|| self.disk.used_ratio(statuses.clone(), catalog.disk_bytes);
         let health = self.monitor.health();
-        let here = Here { replicas: &self.replicas, health, disk_used_ratio, now_ms };
-        self.remote_stats.advance(&here, &mut self.out);
+        self.reports.advance(&self.replicas, health, &self.disk, now_ms, &mut self.out);
         policy
     }
 
@@ -339,14 +265,14 @@ impl Agent {
     }
 
     /// Tells each replica whom to follow, and its share of the disk space.
-    fn tell_replicas(&mut self, local_room: Room, now_ms: u64) {
+    fn tell_replicas(&mut self, now_ms: u64) {
         let shards = self.replicas.running().count() as u16;
         let busy = self.replicas.statuses().flatten().any(|status| status.busy);
         let mut all = Vec::new();
         for (shard, local) in self.replicas.running() {
             let (group, Some(status)) = (GroupName::Shard(shard), local.status) else { continue };
             let is_in_sync = |peer| status.role == Role::Leader && local.in_sync.contains(&peer);
-            let room = self.disk.update(group, local_room, is_in_sync, now_ms);
+            let room = self.disk.update(group, is_in_sync, now_ms);
             let heartbeat = self.leader_table.heartbeat(self.node_id);
             let node = NodeStatus {
                 tier: self.tier_of(shard, status),
@@ -374,8 +300,8 @@ impl Agent {
         let Some(heartbeat) = heartbeat.cloned() else { return Vec::new() };
         self.quiet_ticks = HEARTBEAT_TICKS;
         let progress = self.nodes.own_report(catalog.rejoining, &self.replicas);
-        let address = self.adverts.addresses.get(&self.node_id).cloned();
-        let heartbeat = PeerMessage::Heartbeat(heartbeat, self.room(catalog), progress);
+        let address = self.nodes.kafka_addresses.get(&self.node_id).cloned();
+        let heartbeat = PeerMessage::Heartbeat(heartbeat, self.disk.own_room(), progress);
         address.map(PeerMessage::Advertised).into_iter().chain([heartbeat]).collect()
     }
 
@@ -418,12 +344,12 @@ mod tests {
         assert!(!told(&mut agent, LEADERLESS, 0).unwrap().stands_in);
         assert!(told(&mut agent, LEADERLESS, 1400).unwrap().stands_in);
         assert_eq!(agent.map().stand_ins.values().collect::<Vec<_>>(), [&1, &1]);
-        assert!(agent.monitor().health().serves_reads);
+        assert!(agent.monitor.health().serves_reads);
 
         let lead = Lead { node_id: 2, leader_epoch: 2, tier: Tier::Soft };
         let leads = vec![(GroupName::Shard(SHARD), lead)];
         let heartbeat = Heartbeat { leads, ..Heartbeat::default() };
-        agent.on_heartbeat(2, (heartbeat, agent.room(&LEADING), NodeProgress::default()), 1450);
+        agent.on_heartbeat(2, (heartbeat, agent.disk.own_room(), NodeProgress::default()), 1450);
         assert!(!told(&mut agent, LEADERLESS, 1450).unwrap().stands_in);
         assert_eq!(agent.map().server(GroupName::Shard(SHARD)), Some(lead));
     }
@@ -443,7 +369,7 @@ mod tests {
             (0..).find(|_| {
                 agent.update(&LEADING, true, None, 0);
                 let is_silent = agent.poll_news(&LEADING).is_empty();
-                agent.tick(&LEADING);
+                agent.tick();
                 !is_silent
             })
         };
@@ -458,7 +384,7 @@ mod tests {
     fn a_node_that_is_leaving_gives_up_all_that_it_leads() {
         let mut agent = agent(WELL);
         assert_eq!(told(&mut agent, LEADING, 0).unwrap().election_policy, ElectionPolicy::Lead);
-        agent.leave();
+        agent.is_leaving = true;
         assert_eq!(told(&mut agent, LEADING, 0).unwrap().election_policy, ElectionPolicy::Abstain);
         assert_eq!(agent.update(&LEADING, true, Some(2), 0), ElectionPolicy::Abstain);
     }

@@ -7,17 +7,17 @@
 use super::agent::Agent;
 use super::outgoing::Outgoing;
 use super::quota_usage::QuotaUsage;
-use super::requests::{RequestContext, Requests, ages};
+use super::requests::{AdminRequests, RequestContext, ages};
 use super::shard_views::ShardViews;
 use crate::backup::{BackupSnapshots, SnapshotContext};
 use crate::catalog::{AdminRequest, Catalog, CatalogLog, Edit, GroupKey, Reconciler};
-use crate::cluster::{Balancer, Lead};
+use crate::cluster::{Balancer, ClusterView, Lead};
 use crate::groups::idle::CatalogTime;
 use crate::groups::table::GroupTable;
 use crate::groups::{Memberships, Owners};
 use crate::messages::internal::Envelope;
 use crate::messages::{FromShard, ShardMessage, ToConnection, ToController};
-use crate::model::{ConnectionId, Now, Policy, RequestError, ShardId, TICK_MS};
+use crate::model::{Now, Policy, RequestError, ShardId, TICK_MS};
 use crate::reports::{Collector, ReportContext};
 
 const STEER_TICKS: u64 = 200 / TICK_MS;
@@ -26,9 +26,9 @@ const UPKEEP_TICKS: u64 = 1000 / TICK_MS;
 
 pub struct CatalogLeader {
     /// The catalog's term, or [`Lead::STAND_IN_EPOCH`].
-    epoch: u64,
+    pub epoch: u64,
     policy: Policy,
-    requests: Requests,
+    requests: AdminRequests,
     memberships: Memberships,
     groups: GroupTable,
     snapshots: BackupSnapshots,
@@ -42,19 +42,19 @@ pub struct CatalogLeader {
 }
 
 /// What the catalog's leader uses of its node.
-pub struct Host<'a> {
+pub struct HostNode<'a> {
     pub log: &'a mut CatalogLog,
     pub agent: &'a Agent,
     pub now: Now,
 }
 
 impl CatalogLeader {
-    pub fn new(epoch: u64, policy: Policy, host: &Host<'_>) -> Self {
+    pub fn new(epoch: u64, policy: Policy, host: &HostNode<'_>) -> Self {
         // The ids of members and questions must not repeat those of an earlier leader. A stand-in
         // has no term of its own. It takes ids from the upper half of the last one's: from its node's
         // share of those, and there from a place that rises with the time.
-        let Host { agent, now, .. } = host;
-        let rank = agent.members().nodes.range(..agent.node_id()).count() as u64;
+        let HostNode { agent, now, .. } = host;
+        let rank = agent.members().nodes.range(..agent.node_id).count() as u64;
         let within_term = match epoch {
             Lead::STAND_IN_EPOCH => 1 << 31 | rank << 25 | (now.unix_ms() % (1 << 24)),
             _ => 0,
@@ -63,11 +63,11 @@ impl CatalogLeader {
         let mut leader = Self {
             epoch,
             policy,
-            requests: Requests::default(),
+            requests: AdminRequests::default(),
             memberships: Memberships::new(first_id),
             groups: GroupTable::default(),
             snapshots: BackupSnapshots::default(),
-            shards: ShardViews::new(host.agent.replicas().shard_count()),
+            shards: ShardViews::new(host.agent.replicas.shard_count()),
             balancer: Balancer::default(),
             quotas: QuotaUsage::default(),
             reconciler: Reconciler::default(),
@@ -79,10 +79,6 @@ impl CatalogLeader {
         leader
     }
 
-    pub fn epoch(&self) -> u64 {
-        self.epoch
-    }
-
     /// Whether the catalog and the shards are known to agree.
     pub fn is_reconciled(&self) -> bool {
         self.reconciler.is_done()
@@ -90,15 +86,16 @@ impl CatalogLeader {
 
     /// The node that the catalog is to be handed to, if any.
     pub fn successor(&self, log: &CatalogLog, agent: &Agent) -> Option<u64> {
-        let heir = || agent.cluster(log, &self.shards, self.balancer.outlook).heir();
+        let heir = || ClusterView { agent, log, shards: &self.shards }.heir();
         self.requests.successor().or_else(heir)
     }
 
-    pub fn on_client(&mut self, message: ToController, host: &mut Host<'_>) {
+    pub fn on_client(&mut self, message: ToController, host: &mut HostNode<'_>) {
         match message {
-            ToController::Ask(asker, AdminRequest::Backup(_))
-                if host.agent.monitor().is_claimed() =>
-            {
+            ToController::Ask(asker, AdminRequest::Report(filter)) => {
+                self.collector.request(asker, filter)
+            }
+            ToController::Ask(asker, AdminRequest::Backup(_)) if host.agent.monitor.is_claimed => {
                 self.out.answer(asker, Err(RequestError::Claimed))
             }
             ToController::Ask(asker, AdminRequest::Backup(request)) => {
@@ -109,23 +106,21 @@ impl CatalogLeader {
             }
             ToController::Resized(member, window) => self.memberships.set_window(member, window),
             ToController::Leave(member) => self.memberships.leave(member, &mut self.out),
-            ToController::Closed(connection) => self.close(&[connection], |any| any == connection),
+            ToController::Closed(connection) => {
+                self.requests.close(|asker| asker == connection);
+                self.memberships.close(connection, &mut self.out);
+            }
             ToController::Disconnected(disconnect) => {
-                let has_ended = |connection| disconnect.covers(connection);
-                let members = self.memberships.connections().filter(|any| has_ended(*any));
-                self.close(&members.collect::<Vec<_>>(), has_ended);
+                self.requests.close(|asker| disconnect.covers(asker));
+                let ended = self.memberships.connections().filter(|id| disconnect.covers(*id));
+                for connection in ended.collect::<Vec<_>>() {
+                    self.memberships.close(connection, &mut self.out);
+                }
             }
         }
     }
 
-    fn close(&mut self, members: &[ConnectionId], has_ended: impl Fn(ConnectionId) -> bool) {
-        self.requests.close(has_ended);
-        for connection in members {
-            self.memberships.close(*connection, &mut self.out);
-        }
-    }
-
-    pub fn on_shard(&mut self, shard: ShardId, message: FromShard, host: &mut Host<'_>) {
+    pub fn on_shard(&mut self, shard: ShardId, message: FromShard, host: &mut HostNode<'_>) {
         let out = &mut self.out;
         match message {
             FromShard::ShardStatus(status) => self.shards.on_status(shard, status),
@@ -160,19 +155,12 @@ impl CatalogLeader {
         self.requests.on_probed(correlation_id, found, &mut self.out);
     }
 
-    /// There are at least so many shards now.
-    pub fn on_shards_added(&mut self, count: u16) {
-        self.shards.grow(count);
-    }
-
     /// Ends the subscriptions whose topic or group is gone, or has another owner.
     pub fn on_catalog_changed(&mut self, catalog: &Catalog) {
         let expelled = self.memberships.dissolve(|id, route| {
             // The members of a dead-letter topic that has grown join again, for all of it.
-            catalog.topics.get(&route.topic).is_none_or(|topic| {
-                topic.route.shards.len() != route.shards.len()
-                    || topic.groups.values().all(|group| group.id != id)
-            })
+            let Ok(topic) = catalog.topic(route.topic) else { return true };
+            topic.route.shards.len() != route.shards.len() || !topic.has_group(id)
         });
         let owners = Owners { catalog, groups: &self.groups };
         let barred = self.memberships.bar(|principal, key| owners.check(principal, key).is_ok());
@@ -181,8 +169,8 @@ impl CatalogLeader {
         }
     }
 
-    pub fn tick(&mut self, host: &mut Host<'_>) {
-        let Host { log, agent, now } = host;
+    pub fn tick(&mut self, host: &mut HostNode<'_>) {
+        let HostNode { log, agent, now } = host;
         self.ticks += 1;
         self.shards.tick();
         // Kafka's consumers cannot read a shard until they have heard of its new timeline. So this
@@ -192,7 +180,7 @@ impl CatalogLeader {
             log.propose(&timelines);
         }
         if self.ticks.is_multiple_of(STEER_TICKS) && log.takes_edits() {
-            let cluster = agent.cluster(log, &self.shards, self.balancer.outlook);
+            let cluster = ClusterView { agent, log, shards: &self.shards };
             if let Some(members) = self.balancer.next(&cluster) {
                 log.propose(&[Edit::Members(members)]);
             }
@@ -215,7 +203,8 @@ impl CatalogLeader {
     }
 
     /// Goes on with whatever can. Says whether there is more to do at once.
-    pub fn advance(&mut self, host: &mut Host<'_>) -> bool {
+    pub fn advance(&mut self, host: &mut HostNode<'_>) -> bool {
+        self.shards.grow(host.agent.replicas.shard_count());
         let catalog = host.log.catalog();
         let shards_of = |id| catalog.topics.get(&id).map_or(&[][..], |topic| &topic.route.shards);
         self.quotas.send_changes(shards_of, &mut self.out);
@@ -226,7 +215,7 @@ impl CatalogLeader {
         self.shards.send_members(&self.memberships, &mut self.out);
         self.reconciler.advance(host.log, &self.shards, &mut self.out);
         self.with_snapshots(host, BackupSnapshots::advance);
-        self.with_requests(host, Requests::advance);
+        self.with_requests(host, AdminRequests::advance);
         // A stop can come before the next tick.
         if self.groups.has_news() {
             self.expire_offsets(host.log, host.now);
@@ -237,7 +226,7 @@ impl CatalogLeader {
             groups: &self.groups,
             shards: &self.shards,
             policy: &self.policy,
-            current: host.agent.monitor().is_current(),
+            current: host.agent.monitor.is_current(),
             now_ms: host.now.ms(),
         };
         self.collector.advance(&context, &mut self.out)
@@ -297,8 +286,8 @@ impl CatalogLeader {
 
     fn with_requests(
         &mut self,
-        host: &mut Host<'_>,
-        work: impl FnOnce(&mut Requests, &mut RequestContext<'_>),
+        host: &mut HostNode<'_>,
+        work: impl FnOnce(&mut AdminRequests, &mut RequestContext<'_>),
     ) {
         let mut context = RequestContext {
             can_commit: self.epoch != Lead::STAND_IN_EPOCH,
@@ -310,7 +299,6 @@ impl CatalogLeader {
             reconciled: self.reconciler.is_done(),
             log: host.log,
             memberships: &mut self.memberships,
-            collector: &mut self.collector,
             out: &mut self.out,
             now_ms: host.now.ms(),
         };
@@ -319,14 +307,14 @@ impl CatalogLeader {
 
     fn with_snapshots(
         &mut self,
-        host: &mut Host<'_>,
+        host: &mut HostNode<'_>,
         work: impl FnOnce(&mut BackupSnapshots, &mut SnapshotContext<'_>),
     ) {
         let mut context = SnapshotContext {
             log: host.log,
             shards: &self.shards,
             out: &mut self.out,
-            cluster_id: host.agent.facts().adverts.cluster_id,
+            cluster_id: host.agent.cluster_id,
             is_ready: self.reconciler.is_done(),
             now: host.now,
         };
@@ -341,6 +329,7 @@ mod tests {
     use crate::controller::fixtures::{self, WELL, settle};
     use crate::messages::remote::Reply;
     use crate::messages::{Event, Inventory, ShardStatus};
+    use crate::model::ConnectionId;
 
     const SHARD: ShardId = ShardId(0);
     const ASKER: ConnectionId = ConnectionId::new(0, 1);
@@ -357,7 +346,7 @@ mod tests {
         fn new(stands_in: bool) -> Self {
             let (mut log, agent) = (fixtures::log(), fixtures::agent(1));
             let epoch = if stands_in { Lead::STAND_IN_EPOCH } else { log.replica().term() };
-            let host = Host { log: &mut log, agent: &agent, now: Now::default() };
+            let host = HostNode { log: &mut log, agent: &agent, now: Now::default() };
             let leader = CatalogLeader::new(epoch, Policy::default(), &host);
             Self { log, agent, leader, answers: Vec::new() }
         }
@@ -365,9 +354,10 @@ mod tests {
         /// Takes a step, lets the catalog commit, and returns what the shard has been sent.
         fn step(
             &mut self,
-            step: impl FnOnce(&mut CatalogLeader, &mut Host<'_>),
+            step: impl FnOnce(&mut CatalogLeader, &mut HostNode<'_>),
         ) -> Vec<ShardMessage> {
-            let host = &mut Host { log: &mut self.log, agent: &self.agent, now: Now::default() };
+            let host =
+                &mut HostNode { log: &mut self.log, agent: &self.agent, now: Now::default() };
             step(&mut self.leader, host);
             for _ in 0..2 {
                 self.leader.advance(host);

@@ -9,14 +9,16 @@ use mortarmq_storage::Result;
 use mortarmq_storage::disk::Disk;
 
 use super::agent::Agent;
-use super::catalog_leader::{CatalogLeader, Host};
+use super::catalog_leader::{CatalogLeader, HostNode};
 use super::outgoing::Outgoing;
 use super::shard_views::ShardViews;
 use crate::catalog::{AdminAnswer, AdminRequest, CatalogLog};
-use crate::cluster::{CatalogStatus, DiskLimits, Lead, NodeOptions, Outlook, Release, Role};
+use crate::cluster::{
+    CatalogStatus, ClusterView, DiskLimits, Lead, NodeOptions, Outlook, Release, Role,
+};
 use crate::messages::driver::{Driver, Outbox};
 use crate::messages::internal::Envelope;
-use crate::messages::{ControllerMessage, ToController};
+use crate::messages::{ControllerMessage, ShardStatus, ToController};
 use crate::model::clock::Clock;
 use crate::model::{GroupName, Now, Policy, RequestError, TICK_MS};
 use crate::replication::{Packet, PeerMessage, ReplicaOptions};
@@ -28,7 +30,7 @@ const VOTING_MS: u64 = 300;
 const RECLAIM_TICKS: u64 = 1000 / TICK_MS;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Life {
+enum ControllerLife {
     Running,
     /// It is about to stop, so another node should lead.
     HandingOver {
@@ -53,7 +55,7 @@ pub struct Controller {
     steady: Clock,
     tick_ms: u64,
     ticks: u64,
-    life: Life,
+    life: ControllerLife,
 }
 
 impl Controller {
@@ -78,16 +80,17 @@ impl Controller {
             steady: Clock::default(),
             tick_ms: 0,
             ticks: 0,
-            life: Life::Running,
+            life: ControllerLife::Running,
         })
     }
 
     /// Says which cluster this is, and where Kafka's clients reach this node.
     pub fn advertise(&mut self, cluster_id: u64, address: Option<String>) {
-        self.agent.set_cluster_id(cluster_id);
-        if let Some(address) = address {
-            self.agent.on_advert(self.agent.node_id(), address);
-        }
+        self.agent.cluster_id = cluster_id;
+        self.agent
+            .nodes
+            .kafka_addresses
+            .extend(address.map(|address| (self.agent.node_id, address)));
     }
 
     #[cfg(feature = "sim")]
@@ -100,13 +103,13 @@ impl Controller {
     fn follow_leadership(&mut self) {
         self.log.follow_leadership();
         let stand_in = self.agent.map().stand_ins.get(&GroupName::Catalog);
-        let stands_in = stand_in == Some(&self.agent.node_id());
+        let stands_in = stand_in == Some(&self.agent.node_id);
         let epoch = self.log.replica().leading().or(stands_in.then_some(Lead::STAND_IN_EPOCH));
-        if epoch != self.leader.as_ref().map(CatalogLeader::epoch) {
+        if epoch != self.leader.as_ref().map(|leader| leader.epoch) {
             for envelope in self.leader.iter_mut().flat_map(CatalogLeader::drain) {
                 self.out.push(envelope);
             }
-            let host = Host { log: &mut self.log, agent: &self.agent, now: self.now };
+            let host = HostNode { log: &mut self.log, agent: &self.agent, now: self.now };
             self.leader = epoch.map(|epoch| CatalogLeader::new(epoch, self.policy, &host));
         }
     }
@@ -114,10 +117,10 @@ impl Controller {
     /// Does nothing unless this node leads the catalog, or stands in.
     fn as_leader<T>(
         &mut self,
-        work: impl FnOnce(&mut CatalogLeader, &mut Host<'_>) -> T,
+        work: impl FnOnce(&mut CatalogLeader, &mut HostNode<'_>) -> T,
     ) -> Option<T> {
         self.follow_leadership();
-        let host = &mut Host { log: &mut self.log, agent: &self.agent, now: self.now };
+        let host = &mut HostNode { log: &mut self.log, agent: &self.agent, now: self.now };
         self.leader.as_mut().map(|leader| work(leader, host))
     }
 
@@ -132,9 +135,9 @@ impl Controller {
                 return;
             }
             ToController::Ask(asker, AdminRequest::ClusterStatus) => {
-                let shards = ShardViews::new(self.agent.replicas().shard_count());
-                let cluster = self.agent.cluster(&self.log, &shards, Outlook::default());
-                (asker, Ok(AdminAnswer::Cluster(cluster.status())))
+                let shards = ShardViews::new(self.agent.replicas.shard_count());
+                let cluster = ClusterView { agent: &self.agent, log: &self.log, shards: &shards };
+                (asker, Ok(AdminAnswer::Cluster(cluster.status(Outlook::default()))))
             }
             ToController::Ask(asker, _) => (asker, Err(RequestError::MetadataReadOnly)),
             ToController::Resized(..)
@@ -149,7 +152,7 @@ impl Controller {
         (self.tick_ms, self.ticks) = (self.now.next_tick_ms(), self.ticks + 1);
         self.log.tick(self.now);
         self.notice_clock_step();
-        self.agent.tick(&CatalogStatus::of(self.log.replica()));
+        self.agent.tick();
         self.as_leader(CatalogLeader::tick);
         if self.ticks.is_multiple_of(RECLAIM_TICKS) {
             self.log.replica_mut().retire_dead(false);
@@ -198,28 +201,27 @@ impl Controller {
     }
 
     fn begin_stop(&mut self, is_drained: bool) {
-        if self.life == Life::Running {
-            self.life = Life::HandingOver { since_ms: self.now.ms(), drained: false };
-            self.agent.leave();
+        if self.life == ControllerLife::Running {
+            self.life = ControllerLife::HandingOver { since_ms: self.now.ms(), drained: false };
+            self.agent.is_leaving = true;
         }
-        if let Life::HandingOver { drained, .. } = &mut self.life {
+        if let ControllerLife::HandingOver { drained, .. } = &mut self.life {
             *drained |= is_drained;
         }
     }
 
     fn close_when_handed_over(&mut self) {
-        let Life::HandingOver { since_ms, drained: true } = self.life else { return };
+        let ControllerLife::HandingOver { since_ms, drained: true } = self.life else { return };
         let (waited_ms, catalog) = (self.now.ms() - since_ms, self.log.replica());
-        let mut shards = self.agent.replicas().statuses().flatten();
-        let hands_over = match self.agent.monitor().health().role {
+        let leads = |status: ShardStatus| status.role == Role::Leader;
+        let hands_over = match self.agent.monitor.health().role {
             _ if catalog.is_alone() => false,
             Role::Leader if catalog.successor().is_some() => true,
             Role::Candidate if waited_ms < VOTING_MS => true,
-            _ => shards.any(|status| status.role == Role::Leader),
+            _ => self.agent.replicas.statuses().flatten().any(leads),
         };
-        drop(shards);
         if !hands_over || waited_ms >= HAND_OVER_MS {
-            self.life = Life::Closing;
+            self.life = ControllerLife::Closing;
             self.log.stop();
             self.agent.stop_replicas();
         }
@@ -235,7 +237,7 @@ impl Driver for Controller {
             ControllerMessage::Shard(shard, message) => {
                 self.agent.on_replica(shard, message, self.log.catalog())
             }
-            _ if self.life == Life::Closing => {}
+            _ if self.life == ControllerLife::Closing => {}
             ControllerMessage::Client(message) => self.on_client(message),
             ControllerMessage::FromCatalogLeader(shard, message) => {
                 self.as_leader(|leader, host| leader.on_shard(shard, message, host));
@@ -249,12 +251,11 @@ impl Driver for Controller {
             ControllerMessage::Members(members) => {
                 if self.agent.on_members(members.clone()) {
                     self.log.replica_mut().set_members(members.of_group(GroupName::Catalog).into());
-                    self.as_leader(|leader, _| leader.on_shards_added(members.shards));
                 }
             }
-            ControllerMessage::Bootstrapped(shard) => self.agent.on_bootstrapped(shard),
+            ControllerMessage::Bootstrapped(shard) => self.agent.replicas.on_bootstrapped(shard),
             ControllerMessage::Installed(index) => self.log.on_installed(index, now),
-            ControllerMessage::Claimed => self.agent.on_claimed(),
+            ControllerMessage::Claimed => self.agent.monitor.is_claimed = true,
             ControllerMessage::HandOver => self.begin_stop(false),
             ControllerMessage::Stop => self.begin_stop(true),
         }
@@ -262,8 +263,10 @@ impl Driver for Controller {
 
     fn receive(&mut self, from: u64, packet: Packet, now: Now) {
         match packet.message {
-            _ if self.life == Life::Closing => {}
-            PeerMessage::Advertised(address) => self.agent.on_advert(from, address),
+            _ if self.life == ControllerLife::Closing => {}
+            PeerMessage::Advertised(address) => {
+                _ = self.agent.nodes.kafka_addresses.insert(from, address)
+            }
             PeerMessage::Heartbeat(heartbeat, room, progress) => {
                 self.agent.on_heartbeat(from, (heartbeat, room, progress), now.ms())
             }
@@ -272,7 +275,7 @@ impl Driver for Controller {
     }
 
     fn receiving(&mut self, from: u64, now: Now) {
-        if self.life != Life::Closing {
+        if self.life != ControllerLife::Closing {
             self.log.replica_mut().receiving(from, now);
         }
     }
@@ -287,12 +290,12 @@ impl Driver for Controller {
 
     fn poll(&mut self, context: &mut Context<'_>, now: Now, outbox: &mut Outbox) -> Result<()> {
         self.now = now;
-        if now.ms() >= self.tick_ms && self.life != Life::Closing {
+        if now.ms() >= self.tick_ms && self.life != ControllerLife::Closing {
             self.tick();
         }
         self.apply_committed(context)?;
         let mut has_more = false;
-        if self.life != Life::Closing {
+        if self.life != ControllerLife::Closing {
             self.update_agent();
             self.publish_changes();
             has_more = self.as_leader(CatalogLeader::advance) == Some(true);
@@ -301,7 +304,7 @@ impl Driver for Controller {
         // This starts the writes for what was just proposed.
         self.apply_committed(context)?;
         has_more |= self.reviewed != self.log.replica().applied();
-        if has_more && self.life != Life::Closing {
+        if has_more && self.life != ControllerLife::Closing {
             context.waker().wake_by_ref();
         }
         // The leaders and the catalog go first, so that no answer overtakes what it rests on.
@@ -313,12 +316,12 @@ impl Driver for Controller {
 
     fn due_ms(&self) -> u64 {
         match self.life {
-            Life::Closing => self.now.ms() + TICK_MS,
+            ControllerLife::Closing => self.now.ms() + TICK_MS,
             _ => self.log.due_ms().map_or(self.tick_ms, |due_ms| due_ms.min(self.tick_ms)),
         }
     }
 
     fn is_stopped(&self) -> bool {
-        self.log.replica().is_stopped() && self.agent.replicas().are_stopped()
+        self.log.replica().is_stopped() && self.agent.replicas.are_stopped()
     }
 }

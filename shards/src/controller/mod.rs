@@ -21,6 +21,7 @@ mod quota_usage;
 mod requests;
 mod shard_views;
 
+pub use self::agent::Agent;
 pub use self::machine::Controller;
 pub use self::outgoing::Outgoing;
 pub use self::requests::{log_ended_default_limits, log_split_keys};

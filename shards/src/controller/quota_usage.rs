@@ -12,7 +12,7 @@ pub struct QuotaUsage {
     changed: BTreeSet<TopicId>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 struct Share {
     bytes: u64,
     /// What the shard was last told that the others hold.
@@ -26,12 +26,9 @@ impl QuotaUsage {
         for (topic, bytes) in usage {
             let shares = self.topics.entry(topic).or_default();
             match bytes {
-                Some(bytes) => {
-                    let share = shares.entry(shard).or_default();
-                    (share.bytes, share.told) = (bytes, None);
-                }
-                None => _ = shares.remove(&shard),
-            }
+                Some(bytes) => shares.insert(shard, Share { bytes, told: None }),
+                None => shares.remove(&shard),
+            };
             if shares.is_empty() {
                 self.topics.remove(&topic);
             }

@@ -14,7 +14,7 @@ pub struct ShardViews {
     views: Vec<ShardView>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 struct ShardView {
     status: Option<ShardStatus>,
     group_status: Option<GroupStatus>,
@@ -30,14 +30,14 @@ struct ShardView {
 
 impl ShardViews {
     pub fn new(count: u16) -> Self {
-        Self { views: (0..count).map(|_| ShardView::default()).collect() }
+        Self { views: vec![ShardView::default(); count.into()] }
     }
 
     pub fn count(&self) -> u16 {
         self.views.len() as u16
     }
 
-    pub fn ids(&self) -> impl Iterator<Item = ShardId> + use<> {
+    pub fn ids(&self) -> impl Iterator<Item = ShardId> + Clone + use<> {
         (0..self.count()).map(ShardId)
     }
 
@@ -67,11 +67,6 @@ impl ShardViews {
         self.views.get(usize::from(shard.0))?.group_status.as_ref()
     }
 
-    /// The status of each shard's Raft group, if its leader has reported it.
-    pub fn group_statuses(&self) -> impl Iterator<Item = Option<&GroupStatus>> {
-        self.views.iter().map(|view| view.group_status.as_ref())
-    }
-
     /// There are at least so many shards now.
     pub fn grow(&mut self, count: u16) {
         self.views.resize_with(self.views.len().max(count.into()), ShardView::default);
@@ -87,31 +82,33 @@ impl ShardViews {
 
     /// Asks the silent shards for their status again. One may have obeyed another catalog leader.
     pub fn remind(&mut self, out: &mut Outgoing) {
-        let silent: Vec<_> =
-            self.ids().zip(self.fresh_statuses()).filter(|(_, status)| status.is_none()).collect();
-        silent.into_iter().for_each(|(shard, _)| self.reroute(shard, out));
+        for shard in self.ids() {
+            if self.fresh_status(shard).is_none() {
+                self.reroute(shard, out);
+            }
+        }
     }
 
-    /// Each shard's last status, however old. A shard that is still recovering has none.
-    pub fn statuses(&self) -> impl Iterator<Item = Option<ShardStatus>> + Clone {
-        self.views.iter().map(|view| view.status)
+    /// A shard's last status, however old. One that is still recovering has none.
+    pub fn status(&self, shard: ShardId) -> Option<ShardStatus> {
+        self.views.get(usize::from(shard.0))?.status
     }
 
-    /// The same, with none for a shard that has fallen silent.
-    pub fn fresh_statuses(&self) -> impl Iterator<Item = Option<ShardStatus>> {
-        let views = self.views.iter();
-        views.map(|view| view.status.filter(|_| view.silent_ticks < STALLED_MS / TICK_MS))
+    /// The same, unless the shard has fallen silent.
+    pub fn fresh_status(&self, shard: ShardId) -> Option<ShardStatus> {
+        let view = self.views.get(usize::from(shard.0))?;
+        view.status.filter(|_| view.silent_ticks < STALLED_MS / TICK_MS)
     }
 
     /// The edits for the timelines that shards serve in, and that the catalog does not have yet.
     pub fn new_timelines(&self, catalog: &Catalog, now: Now) -> Vec<Edit> {
-        let edit = |(shard, status): (ShardId, Option<ShardStatus>)| {
-            let timeline = status.filter(|status| status.serving.is_some())?.timeline;
+        let edit = |shard| {
+            let timeline = self.status(shard).filter(|status| status.serving.is_some())?.timeline;
             let listed = catalog.timelines.get(&shard).copied().unwrap_or(0);
             (timeline != listed && !Timelines::may_recur(timeline, now))
                 .then_some(Edit::Timeline(shard, timeline))
         };
-        self.ids().zip(self.statuses()).filter_map(edit).collect()
+        self.ids().filter_map(edit).collect()
     }
 
     pub fn has_applied(&self, shard: ShardId, serial: u64) -> bool {
@@ -148,7 +145,7 @@ impl ShardViews {
             });
             let before = std::mem::replace(&mut view.knows_members, leader_epoch);
             if leader_epoch.is_some() && leader_epoch != before {
-                out.tell_shard(shard, ShardMessage::AllMembers(groups.roll(shard)));
+                out.tell_shard(shard, ShardMessage::AllMembers(groups.members_on(shard)));
                 for assignment in groups.assignments(shard) {
                     out.tell_shard(shard, ShardMessage::Assign(assignment));
                 }
@@ -206,7 +203,7 @@ mod tests {
         views.on_status(SHARD, WELL);
         let is_heard = |_: &u64| {
             views.tick();
-            views.fresh_statuses().all(|status| status.is_some())
+            views.fresh_status(SHARD).is_some()
         };
         assert_eq!((1..100).take_while(is_heard).last(), Some(STALLED_MS / TICK_MS - 1));
     }

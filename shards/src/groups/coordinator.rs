@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use super::group::{GroupReply, LiveGroup, Turn};
+use super::group::{GroupReply, GroupTurn, LiveGroup};
 use super::messages::{GenerationId, GroupAnswer, GroupError, GroupNews, GroupRequest};
 use super::slots::COORDINATOR_SHARDS_MAX;
 use super::state::{GroupChange, GroupState, GroupStates, OVERHEAD_BYTES, member_bytes};
@@ -79,15 +79,14 @@ impl Coordinator {
 
     /// Takes a request. Its answer comes from [`Coordinator::poll_answer`], now or later.
     pub fn ask(&mut self, reply_to: ReplyTo, request: GroupRequest, now_ms: u64) {
-        let reply = self
-            .make_room(self.growth(&request))
-            .and_then(|()| self.reply(reply_to, request, now_ms));
+        let reply = self.reply(reply_to, request, now_ms);
         if let Some(answer) = reply.unwrap_or_else(|error| Some(GroupAnswer::Failed(error))) {
             self.answers.push_back((self.changes, reply_to, answer));
         }
     }
 
     fn reply(&mut self, reply_to: ReplyTo, request: GroupRequest, now_ms: u64) -> GroupReply {
+        self.make_room(self.growth(&request))?;
         match request {
             GroupRequest::Join(claim, profile) => {
                 return self.change(claim.group.clone(), now_ms, |group, turn| {
@@ -141,11 +140,11 @@ impl Coordinator {
         &mut self,
         name: String,
         now_ms: u64,
-        act: impl FnOnce(&mut LiveGroup, &mut Turn<'_>) -> T,
+        act: impl FnOnce(&mut LiveGroup, &mut GroupTurn<'_>) -> T,
     ) -> T {
         let mut group = self.groups.remove(&name).unwrap_or_default();
         let last_number = &mut self.last_number;
-        let mut turn = Turn { now_ms, last_number, changes: Vec::new(), answers: Vec::new() };
+        let mut turn = GroupTurn { now_ms, last_number, changes: Vec::new(), answers: Vec::new() };
         let result = act(&mut group, &mut turn);
         self.changes += turn.changes.len() as u64;
         self.unwritten.extend(turn.changes.into_iter().map(|change| (name.clone(), change)));

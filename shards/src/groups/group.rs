@@ -16,11 +16,11 @@ const GATHER_MS: u64 = 500;
 /// A member's id begins with no more characters of its name than this.
 const ID_PREFIX_MAX: usize = 100;
 
-/// An immediate answer, or `None` if it comes through [`Turn::answers`].
+/// An immediate answer, or `None` if it comes through [`GroupTurn::answers`].
 pub type GroupReply = Result<Option<GroupAnswer>, GroupError>;
 
 /// What a group is given for one request or tick, and what it leaves to be done.
-pub struct Turn<'a> {
+pub struct GroupTurn<'a> {
     pub now_ms: u64,
     /// The last number that the shard gave to a member or a generation.
     pub last_number: &'a mut u64,
@@ -30,7 +30,7 @@ pub struct Turn<'a> {
     pub answers: Vec<(ReplyTo, GroupAnswer)>,
 }
 
-impl Turn<'_> {
+impl GroupTurn<'_> {
     fn next_number(&mut self) -> u64 {
         *self.last_number += 1;
         *self.last_number
@@ -67,7 +67,7 @@ impl MemberSession {
         self.waiting.is_none().then_some(self.heard_ms + self.timeout_ms)
     }
 
-    fn answer(&mut self, answer: GroupAnswer, turn: &mut Turn<'_>) {
+    fn answer(&mut self, answer: GroupAnswer, turn: &mut GroupTurn<'_>) {
         if let Some(reply_to) = self.waiting.take() {
             self.heard_ms = turn.now_ms;
             turn.answers.push((reply_to, answer));
@@ -91,7 +91,7 @@ impl LiveGroup {
         &self.state
     }
 
-    fn change(&mut self, change: GroupChange, turn: &mut Turn<'_>) {
+    fn change(&mut self, change: GroupChange, turn: &mut GroupTurn<'_>) {
         self.state.apply(change.clone());
         turn.changes.push(change);
     }
@@ -149,7 +149,7 @@ impl LiveGroup {
         reply_to: ReplyTo,
         claim: Claim,
         profile: Profile,
-        turn: &mut Turn<'_>,
+        turn: &mut GroupTurn<'_>,
     ) -> GroupReply {
         let former = self.subject(&claim).to_owned();
         self.check_join(&claim, &former, &profile)?;
@@ -212,7 +212,7 @@ impl LiveGroup {
         reply_to: ReplyTo,
         claim: &Claim,
         mut assignments: Vec<(String, Bytes)>,
-        turn: &mut Turn<'_>,
+        turn: &mut GroupTurn<'_>,
     ) -> GroupReply {
         let phase = self.state.phase;
         let session = self.hear(claim, turn.now_ms)?;
@@ -227,9 +227,8 @@ impl LiveGroup {
         if claim.member == self.state.leader {
             assignments.retain(|(id, _)| self.state.members.contains_key(id));
             self.change(GroupChange::Assigned(assignments), turn);
-            for (id, session) in
-                self.sessions.iter_mut().filter(|(_, session)| session.waiting.is_some())
-            {
+            let waiting = self.sessions.iter_mut().filter(|(_, session)| session.waiting.is_some());
+            for (id, session) in waiting {
                 session.answer(assigned(&self.state, id), turn);
             }
         }
@@ -254,7 +253,7 @@ impl LiveGroup {
         if self.state.phase == phase { Err(GroupError::Rebalancing) } else { Ok(()) }
     }
 
-    pub fn leave(&mut self, mut claim: Claim, turn: &mut Turn<'_>) -> Result<(), GroupError> {
+    pub fn leave(&mut self, mut claim: Claim, turn: &mut GroupTurn<'_>) -> Result<(), GroupError> {
         claim.member = self.subject(&claim).to_owned();
         if !self.state.invited.contains_key(&claim.member) {
             self.identify(&claim)?.answer(GroupAnswer::Failed(GroupError::UnknownMember), turn);
@@ -264,7 +263,7 @@ impl LiveGroup {
         Ok(())
     }
 
-    pub fn forget(&mut self, turn: &mut Turn<'_>) -> Result<(), GroupError> {
+    pub fn forget(&mut self, turn: &mut GroupTurn<'_>) -> Result<(), GroupError> {
         if !self.state.is_empty() {
             return Err(GroupError::NotEmpty);
         } else if !self.state.is_blank() {
@@ -274,7 +273,7 @@ impl LiveGroup {
     }
 
     /// Removes the members that have been silent or slow for too long.
-    pub fn tick(&mut self, turn: &mut Turn<'_>) {
+    pub fn tick(&mut self, turn: &mut GroupTurn<'_>) {
         let now_ms = turn.now_ms;
         let is_late = self.state.phase == RebalancePhase::Syncing && self.deadline_ms <= now_ms;
         let silent = self.sessions.iter().filter(|(_, session)| {
@@ -301,7 +300,7 @@ impl LiveGroup {
         self.sessions.into_values().filter_map(|session| session.waiting)
     }
 
-    fn remove(&mut self, id: String, has_left: bool, turn: &mut Turn<'_>) {
+    fn remove(&mut self, id: String, has_left: bool, turn: &mut GroupTurn<'_>) {
         let is_member = self.state.members.contains_key(&id);
         self.sessions.remove(&id);
         self.change(GroupChange::Removed { id, has_left }, turn);
@@ -315,7 +314,7 @@ impl LiveGroup {
         self.deadline_ms = now_ms + timeouts.max().unwrap_or(0);
     }
 
-    fn rebalance(&mut self, turn: &mut Turn<'_>) {
+    fn rebalance(&mut self, turn: &mut GroupTurn<'_>) {
         self.gather_until_ms = match self.state.phase {
             RebalancePhase::Joining => return,
             RebalancePhase::Empty => turn.now_ms + GATHER_MS,
@@ -333,7 +332,7 @@ impl LiveGroup {
     }
 
     /// Starts the next generation, if all have joined or the time is up.
-    fn advance(&mut self, turn: &mut Turn<'_>) {
+    fn advance(&mut self, turn: &mut GroupTurn<'_>) {
         let is_over = || {
             turn.now_ms >= self.deadline_ms
                 || self.state.members.is_empty()

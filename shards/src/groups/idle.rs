@@ -123,9 +123,7 @@ impl IdleClocks {
             (CLOCK_AHEAD, (is_recorded && time.ahead_ms != 0).then(|| time.ahead_ms.to_string())),
             (IS_AWAITED, matches!(last.phase, IdlePhase::Awaited { .. }).then(String::new)),
         ];
-        if due.iter().all(|(name, text)| {
-            recorded.and_then(|properties| properties.get(*name)) == text.as_ref()
-        }) {
+        if due.iter().all(|(name, text)| recorded.and_then(|all| all.get(*name)) == text.as_ref()) {
             return None;
         }
         let mut properties = recorded.cloned().unwrap_or_default();

@@ -15,6 +15,7 @@ const MEMBERS_MAX: usize = 1024;
 /// A client that asks to join a group.
 #[derive(Debug)]
 pub struct Applicant {
+    pub route: Route,
     pub group: GroupId,
     pub address: String,
     pub window: Window,
@@ -23,10 +24,10 @@ pub struct Applicant {
 }
 
 #[derive(Debug)]
-struct Membership {
+struct NativeGroup {
     route: Route,
     /// Oldest first.
-    members: Vec<(Subscriber, MemberReport)>,
+    subscribers: Vec<Subscriber>,
     owners: Vec<Option<Subscriber>>,
     /// The membership epoch and the assignment epoch.
     epochs: (u32, u32),
@@ -34,10 +35,10 @@ struct Membership {
 
 #[derive(Debug, Default)]
 pub struct Memberships {
-    groups: BTreeMap<GroupId, Membership>,
-    members: BTreeMap<MemberId, (GroupId, ConnectionId)>,
-    connections: BTreeMap<ConnectionId, Vec<MemberId>>,
-    principals: BTreeMap<MemberId, (Arc<Principal>, GroupKey)>,
+    groups: BTreeMap<GroupId, NativeGroup>,
+    /// Each with what it joined with, and its latest window.
+    members: BTreeMap<MemberId, (ConnectionId, Applicant)>,
+    by_connection: BTreeSet<(ConnectionId, MemberId)>,
     last_member: u64,
 }
 
@@ -52,27 +53,28 @@ impl Memberships {
     pub fn join(
         &mut self,
         connection: ConnectionId,
-        Applicant { group, address, window, principal }: Applicant,
-        route: Route,
+        applicant: Applicant,
         correlation_id: u64,
         out: &mut Outgoing,
     ) -> Result<Joined, RequestError> {
-        let membership = self.groups.entry(group).or_insert_with(|| Membership {
+        let (group, route) = (applicant.group, applicant.route.clone());
+        let membership = self.groups.entry(group).or_insert_with(|| NativeGroup {
             route: route.clone(),
-            members: Vec::new(),
+            subscribers: Vec::new(),
             owners: vec![None; route.shards.len()],
             epochs: (0, 0),
         });
-        if membership.members.len() >= MEMBERS_MAX {
+        if membership.subscribers.len() >= MEMBERS_MAX {
             return Err(RequestError::GroupFull);
         }
         self.last_member += 1;
         let member = MemberId(self.last_member);
-        let report = MemberReport { id: member, address, window };
-        membership.members.push((Subscriber { member, connection }, report));
-        assert!(self.members.insert(member, (group, connection)).is_none(), "ids are not reused");
-        self.connections.entry(connection).or_default().push(member);
-        self.principals.extend(principal.map(|principal| (member, principal)));
+        membership.subscribers.push(Subscriber { member, connection });
+        assert!(
+            self.members.insert(member, (connection, applicant)).is_none(),
+            "ids are not reused"
+        );
+        self.by_connection.insert((connection, member));
         membership.rebalance(group, member, correlation_id, out);
         let (membership_epoch, assignment_epoch) = membership.epochs;
         let group_wire_id = ((group.0 - 1) % u64::from(u16::MAX)) as u16 + 1;
@@ -80,98 +82,89 @@ impl Memberships {
     }
 
     pub fn leave(&mut self, member: MemberId, out: &mut Outgoing) {
-        if let Some((group, membership)) = self.remove(member) {
-            membership.rebalance(group, member, 0, out);
-        }
+        let Some((connection, Applicant { group, .. })) = self.members.remove(&member) else {
+            return;
+        };
+        self.by_connection.remove(&(connection, member));
+        let membership = self.groups.get_mut(&group).expect("a member's group is listed");
+        membership.subscribers.retain(|subscriber| subscriber.member != member);
+        membership.rebalance(group, member, 0, out);
     }
 
     pub fn close(&mut self, connection: ConnectionId, out: &mut Outgoing) {
-        let members = self.connections.get(&connection).cloned().unwrap_or_default();
-        members.into_iter().for_each(|member| self.leave(member, out));
-    }
-
-    fn remove(&mut self, member: MemberId) -> Option<(GroupId, &mut Membership)> {
-        let (group, connection) = self.members.remove(&member)?;
-        self.principals.remove(&member);
-        let members =
-            self.connections.get_mut(&connection).expect("a member's connection is listed");
-        members.retain(|other| *other != member);
-        if members.is_empty() {
-            self.connections.remove(&connection);
+        let all = (connection, MemberId(0))..=(connection, MemberId(u64::MAX));
+        while let Some(&(_, member)) = self.by_connection.range(all.clone()).next() {
+            self.leave(member, out);
         }
-        let membership = self.groups.get_mut(&group).expect("a member's group is listed");
-        membership.members.retain(|(subscriber, _)| subscriber.member != member);
-        Some((group, membership))
     }
 
     pub fn set_window(&mut self, member: MemberId, window: Window) {
-        let group = self.members.get(&member).and_then(|(group, _)| self.groups.get_mut(group));
-        let mut members = group.into_iter().flat_map(|membership| &mut membership.members);
-        if let Some((_, report)) = members.find(|(subscriber, _)| subscriber.member == member) {
-            report.window = window;
-        }
+        self.members.entry(member).and_modify(|(_, applicant)| applicant.window = window);
     }
 
     /// A group's assignment epoch, and its members, oldest first.
     pub fn report(&self, group: GroupId) -> (u32, Vec<MemberReport>) {
         let Some(membership) = self.groups.get(&group) else { return Default::default() };
-        (membership.epochs.1, membership.members.iter().map(|(_, report)| report.clone()).collect())
+        let report = |&Subscriber { member: id, .. }| {
+            let (_, Applicant { address, window, .. }) = &self.members[&id];
+            MemberReport { id, address: address.clone(), window: *window }
+        };
+        (membership.epochs.1, membership.subscribers.iter().map(report).collect())
     }
 
     /// Removes the groups that `gone` picks, and returns their members.
     pub fn dissolve(&mut self, gone: impl Fn(GroupId, &Route) -> bool) -> Vec<Subscriber> {
-        let memberships =
-            self.groups.iter().filter(|(id, membership)| gone(**id, &membership.route));
-        let members = memberships.flat_map(|(_, membership)| &membership.members);
-        let subscribers: Vec<_> = members.map(|(subscriber, _)| *subscriber).collect();
-        subscribers.iter().for_each(|subscriber| _ = self.remove(subscriber.member));
-        self.groups.retain(|id, membership| !gone(*id, &membership.route));
+        let groups = self.groups.extract_if(.., |id, membership| gone(*id, &membership.route));
+        let subscribers: Vec<_> =
+            groups.flat_map(|(_, membership)| membership.subscribers).collect();
+        for &Subscriber { member, connection } in &subscribers {
+            self.members.remove(&member);
+            self.by_connection.remove(&(connection, member));
+        }
         subscribers
     }
 
     /// Returns, once, each member that may no longer use its group. It stays until it leaves, which
     /// gives back what it has in flight.
     pub fn bar(&mut self, may_stay: impl Fn(&Principal, &GroupKey) -> bool) -> Vec<Subscriber> {
-        let barred =
-            self.principals.extract_if(.., |_, (principal, key)| !may_stay(principal, key));
-        barred
-            .map(|(member, _)| Subscriber { member, connection: self.members[&member].1 })
-            .collect()
+        let barred = self.members.iter_mut().filter_map(|(&member, (connection, applicant))| {
+            applicant.principal.take_if(|(principal, key)| !may_stay(principal, key))?;
+            Some(Subscriber { member, connection: *connection })
+        });
+        barred.collect()
     }
 
-    /// The connections that have members.
+    /// Each member's connection.
     pub fn connections(&self) -> impl Iterator<Item = ConnectionId> {
-        self.connections.keys().copied()
+        self.by_connection.iter().map(|(connection, _)| *connection)
     }
 
     /// The members whose topics have partitions on a shard.
-    pub fn roll(&self, shard: ShardId) -> BTreeSet<MemberId> {
-        let concerned =
-            self.groups.values().filter(|membership| membership.route.shards.contains(&shard));
-        concerned
-            .flat_map(|membership| &membership.members)
-            .map(|(subscriber, _)| subscriber.member)
-            .collect()
+    pub fn members_on(&self, shard: ShardId) -> BTreeSet<MemberId> {
+        let concerned = self.groups.values().filter(|group| group.route.shards.contains(&shard));
+        let subscribers = concerned.flat_map(|group| &group.subscribers);
+        subscribers.map(|subscriber| subscriber.member).collect()
     }
 
     /// Who owns each of a shard's partitions, in every group that has members.
     pub fn assignments(&self, shard: ShardId) -> impl Iterator<Item = Assignment> {
-        let active = self.groups.iter().filter(|(_, membership)| !membership.members.is_empty());
-        active.map(move |(&group, Membership { route, members, owners, epochs })| {
+        let active =
+            self.groups.iter().filter(|(_, membership)| !membership.subscribers.is_empty());
+        active.map(move |(&group, NativeGroup { route, subscribers, owners, epochs })| {
             let subscriber = |number| (route.topic.partition(number), owners[usize::from(number)]);
             Assignment {
                 correlation_id: 0,
                 group,
                 epochs: *epochs,
                 subscribers: route.numbers_on(shard).map(subscriber).collect(),
-                joined: members.iter().map(|(subscriber, _)| *subscriber).collect(),
+                joined: subscribers.clone(),
                 left: None,
             }
         })
     }
 }
 
-impl Membership {
+impl NativeGroup {
     /// Divides the partitions afresh after `member` has joined or left.
     fn rebalance(
         &mut self,
@@ -180,11 +173,10 @@ impl Membership {
         correlation_id: u64,
         out: &mut Outgoing,
     ) {
-        let subscribers: Vec<_> = self.members.iter().map(|(subscriber, _)| *subscriber).collect();
-        let moved = balance(&mut self.owners, &subscribers);
+        let moved = balance(&mut self.owners, &self.subscribers);
         self.epochs.0 = self.epochs.0.wrapping_add(1);
         self.epochs.1 = self.epochs.1.wrapping_add((!moved.is_empty()).into());
-        let joined = subscribers.last().filter(|last| last.member == member).copied();
+        let joined = self.subscribers.last().filter(|last| last.member == member).copied();
         // Every shard hears of it, since in a shared group a member is served without owning
         // anything.
         let shards = self.route.distinct_shards().into_iter();
@@ -193,16 +185,11 @@ impl Membership {
             let owned = (self.route.topic.partition(number as u16), self.owners[number]);
             by_shard.entry(self.route.shards[number]).or_default().push(owned);
         }
+        let (epochs, left) = (self.epochs, joined.is_none().then_some(member));
         for (shard, subscribers) in by_shard {
-            let (joined, left) = (Vec::from_iter(joined), joined.is_none().then_some(member));
-            let assignment = Assignment {
-                correlation_id,
-                group,
-                epochs: self.epochs,
-                subscribers,
-                joined,
-                left,
-            };
+            let joined = Vec::from_iter(joined);
+            let assignment =
+                Assignment { correlation_id, group, epochs, subscribers, joined, left };
             out.tell_shard(shard, ShardMessage::Assign(assignment));
         }
     }
@@ -212,18 +199,15 @@ impl Membership {
 fn balance(owners: &mut [Option<Subscriber>], subscribers: &[Subscriber]) -> Vec<usize> {
     let mut room: BTreeMap<_, usize> =
         subscribers.iter().map(|subscriber| (subscriber.member, 0)).collect();
-    owners
-        .iter()
-        .flatten()
-        .for_each(|owner| _ = room.entry(owner.member).and_modify(|owned| *owned += 1));
+    for owner in owners.iter().flatten() {
+        room.entry(owner.member).and_modify(|owned| *owned += 1);
+    }
     // The larger shares go to those who own most already.
     let mut ranked = subscribers.to_vec();
     ranked.sort_by_key(|subscriber| std::cmp::Reverse(room[&subscriber.member]));
     for (rank, subscriber) in ranked.iter().enumerate() {
-        room.insert(
-            subscriber.member,
-            owners.len() / subscribers.len() + usize::from(rank < owners.len() % subscribers.len()),
-        );
+        let (share, spare) = (owners.len() / ranked.len(), owners.len() % ranked.len());
+        room.insert(subscriber.member, share + usize::from(rank < spare));
     }
     let mut take = |subscriber: &Subscriber| {
         room.get_mut(&subscriber.member).filter(|room| **room > 0).map(|room| *room -= 1).is_some()

@@ -11,7 +11,6 @@ use crate::reports::MemberReport;
 /// Who a request says that it is from.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Claim {
-    /// The group's name.
     pub group: String,
     /// The generation that the member knows, or -1.
     pub generation: i32,
@@ -44,7 +43,6 @@ pub struct Profile {
     pub can_skip_assignment: bool,
 }
 
-/// A request to the coordinator.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum GroupRequest {
     /// Answered with [`GroupAnswer::Joined`] once the next generation is complete.
@@ -66,12 +64,9 @@ pub enum GroupRequest {
     Summarize(Option<String>),
 }
 
-/// An answer of the coordinator's.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum GroupAnswer {
-    /// The request took effect.
     Done,
-    /// It did not.
     Failed(GroupError),
     /// The member is to join again, with this id.
     IdRequired(String),
@@ -90,7 +85,6 @@ pub enum GroupAnswer {
 /// Why the coordinator says no.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum GroupError {
-    /// The group has no such member.
     UnknownMember,
     /// The group has gone on to another generation.
     IllegalGeneration,
@@ -102,13 +96,11 @@ pub enum GroupError {
     Fenced,
     /// The group, or the coordinator, has no room for more.
     Full,
-    /// The group has members.
     NotEmpty,
 }
 
 /// A generation, as one of its members is told of it.
 #[derive(Debug, Default, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "the fields are those of Kafka's JoinGroup response")]
 pub struct Generation {
     pub generation: i32,
     pub protocol_type: String,
@@ -123,7 +115,6 @@ pub struct Generation {
 /// Where a group is on its way from one generation to the next.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum RebalancePhase {
-    /// It has no members.
     #[default]
     Empty,
     /// It waits for the members to join.
@@ -147,9 +138,7 @@ pub struct GenerationId {
 /// A group, without the bytes that its members exchange.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct GroupSummary {
-    /// How far its rebalance is.
     pub phase: RebalancePhase,
-    /// Its generation.
     pub generation: i32,
     /// The kind of group, such as `consumer`.
     pub protocol_type: String,
@@ -166,17 +155,13 @@ pub struct GroupSummary {
 /// A group in full.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct GroupView {
-    /// The rest.
     pub summary: GroupSummary,
     /// The protocol that the members agreed on.
     pub protocol: String,
-    /// The members.
     pub members: Vec<MemberView>,
 }
 
-/// A member.
 #[derive(Debug, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "the fields are those of Kafka's DescribeGroups response")]
 pub struct MemberView {
     pub id: String,
     pub instance: Option<String>,

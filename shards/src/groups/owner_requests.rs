@@ -17,13 +17,10 @@ pub enum OwnerRequest {
     /// Creates a topic's group unless it exists, and names any owner in the same edit, so that
     /// nobody else can take it first. Answered with [`crate::catalog::AdminAnswer::Group`].
     Create {
-        /// The topic's name.
         topic: String,
-        /// The group's name.
         group: String,
         /// Where it starts, or `None` for a Kafka group, whose clients decide that.
         start: Option<Start>,
-        /// Its owner.
         owner: Option<String>,
     },
     /// Frees the name of a Kafka group that has no members and no offsets. Answered with

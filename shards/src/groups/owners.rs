@@ -71,33 +71,15 @@ impl<'a> Owners<'a> {
             return Ok(());
         }
         let topics = match key.topic {
-            Some(id) => {
-                vec![
-                    self.catalog
-                        .topics
-                        .get(&id)
-                        .ok_or(RequestError::UnknownTopic)?
-                        .route
-                        .name
-                        .clone(),
-                ]
-            }
+            Some(id) => vec![self.catalog.topic(id)?.route.name.clone()],
             None => self.kafka_topics([&*key.name]).into_values().flatten().collect(),
         };
         let (group, owner) = (key.name.clone(), owner.map(str::to_owned));
         principal.check_group(&Ownership { group, owner, topics })
     }
 
-    /// Refuses a request that concerns a group which the principal may not use.
-    pub fn check_request(
-        self,
-        principal: &Principal,
-        request: &AdminRequest,
-    ) -> Result<(), RequestError> {
-        self.concerned(request).iter().try_for_each(|key| self.check(principal, key))
-    }
-
-    fn concerned(self, request: &AdminRequest) -> Vec<GroupKey> {
+    /// The groups that a principal must be allowed to use, to make a request.
+    pub fn concerned(self, request: &AdminRequest) -> Vec<GroupKey> {
         use {AdminRequest as R, OwnerRequest as O};
         let in_topic = |topic: Result<&Topic, RequestError>, name: &str| {
             Vec::from_iter(topic.ok().and_then(|topic| self.find(topic, name)))
@@ -130,8 +112,7 @@ impl<'a> Owners<'a> {
     /// As [`Owners::find`], or else a Kafka group whose members have left without a commit.
     pub fn ownable(self, topic: &str, name: &str) -> Result<GroupKey, RequestError> {
         let uncommitted = || Some(GroupKey::kafka(name)).filter(|key| self.owner(key).is_some());
-        self.find(self.catalog.named(topic)?, name)
-            .or_else(uncommitted)
-            .ok_or(RequestError::UnknownGroup)
+        let key = self.find(self.catalog.named(topic)?, name).or_else(uncommitted);
+        key.ok_or(RequestError::UnknownGroup)
     }
 }

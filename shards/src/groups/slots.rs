@@ -20,7 +20,6 @@ impl CoordinatorSlots {
         Self((0..SLOTS).map(|slot| ShardId(slot % shards.min(COORDINATOR_SHARDS_MAX))).collect())
     }
 
-    /// Whether the slots have no shards yet.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

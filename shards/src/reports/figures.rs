@@ -77,10 +77,8 @@ impl FigureSource<'_> {
     pub fn all_progress(&self) -> impl Iterator<Item = (GroupId, ProgressReport)> {
         self.state.partitions.iter().flat_map(move |(&id, partition)| {
             partition.groups.iter().map(move |(&group, ack_state)| {
-                (
-                    group,
-                    self.progress(CursorKey { partition: id, group }, ack_state, partition.last),
-                )
+                let key = CursorKey { partition: id, group };
+                (group, self.progress(key, ack_state, partition.last))
             })
         })
     }

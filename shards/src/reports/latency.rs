@@ -48,8 +48,8 @@ impl Estimator {
     pub fn query(&mut self, now_ms: u64) -> Option<Quantiles> {
         self.rotate(now_ms);
         let both = self.buffers[0].clone() + &self.buffers[1];
-        let [p50_us, p90_us, p99_us] = [0.5, 0.9, 0.99].map(|q| both.value_at_quantile(q));
-        (!both.is_empty()).then_some(Quantiles { p50_us, p90_us, p99_us })
+        let at = |percent: u8| (percent, both.value_at_quantile(f64::from(percent) / 100.0));
+        (!both.is_empty()).then(|| [50, 90, 99].map(at))
     }
 
     fn rotate(&mut self, now_ms: u64) {
@@ -71,7 +71,7 @@ mod tests {
         let (mut shard, mut merged) = (Estimator::default(), Estimator::default());
         (1..=100).for_each(|latency| shard.insert(latency, 1, 29_000));
         shard.samples(59_000).into_iter().for_each(|(us, count)| merged.insert(us, count, 59_000));
-        assert_eq!(merged.query(59_000), Some(Quantiles { p50_us: 50, p90_us: 90, p99_us: 99 }));
+        assert_eq!(merged.query(59_000), Some([(50, 50), (90, 90), (99, 99)]));
         assert_eq!((shard.query(60_000), shard.samples(60_000)), (None, Vec::new()));
     }
 }

@@ -1,6 +1,7 @@
 //! The figures that the controller gathers from the shards.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use mortarmq_storage::layout;
@@ -38,9 +39,8 @@ impl Filter {
 /// The state of a node. It reflects every answer sent before it was asked for, except that a
 /// stalled shard yields its last figures. Each partition is read at one moment, but not all at the
 /// same one.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Report {
-    /// The tier and the leader.
     pub health: Health,
     /// False while the node recovers or catches up from blank. Its epoch and sequences could then
     /// be lower than ones that it showed before, so `topics` and `groups` are empty.
@@ -53,7 +53,7 @@ pub struct Report {
     pub kafka_topics: BTreeMap<String, Vec<Arc<str>>>,
     /// The shards on this node that have reported, in order.
     pub shards: Vec<ShardReport>,
-    /// In a spread cluster, each shard as its leader has it, wherever that is.
+    /// Each shard as its leader has it, wherever that is.
     pub leaders: Vec<ShardReport>,
     /// The bytes that the node has used, as a part of what it may use before publishes are refused.
     pub disk_used_ratio: f64,
@@ -64,25 +64,19 @@ pub struct Report {
 impl Report {
     /// The report of a node that has no figures yet.
     pub fn empty(health: Health) -> Self {
-        let (topics, groups, shards, leaders, disk_used_ratio, e2e_latency) = Default::default();
-        Self {
-            health,
-            current: false,
-            topics,
-            groups,
-            kafka_topics: BTreeMap::new(),
-            shards,
-            leaders,
-            disk_used_ratio,
-            e2e_latency,
-        }
+        Self { health, ..Self::default() }
+    }
+
+    /// Where a topic's groups are in `groups`.
+    pub fn groups_of(&self, topic: &str) -> Range<usize> {
+        let first = self.groups.partition_point(|group| *group.topic < *topic);
+        first..self.groups.partition_point(|group| *group.topic <= *topic)
     }
 }
 
 /// A topic or a dead-letter topic.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct TopicReport {
-    /// Its name.
     pub name: String,
     /// The id that clients use; a dead-letter topic's is even.
     pub wire_id: u16,
@@ -102,19 +96,20 @@ pub struct TopicReport {
     pub scheduled: u64,
     /// The messages that wait for their first reader, since no group starts before them.
     pub unread: u64,
-    /// Its own limits.
     pub limits: TopicLimits,
-    /// What decides where its keys go.
     pub keys: Keys,
     /// False for a dead-letter topic that comes and goes with its source.
     pub stands_alone: bool,
     /// The messages that this node cannot read, as partition, first and last.
     pub damaged: Vec<(u16, u64, u64)>,
-    /// Its partitions, in order.
     pub partitions: Vec<PartitionReport>,
 }
 
 impl TopicReport {
+    pub fn depth(&self) -> u64 {
+        self.partitions.iter().map(PartitionReport::depth).sum()
+    }
+
     /// Whether it refuses publishes.
     pub fn is_full(&self) -> bool {
         self.limits.quota_bytes().is_some_and(|quota| self.unsettled_bytes >= quota)
@@ -124,7 +119,6 @@ impl TopicReport {
 /// Replicated counts of messages. `produced = delivered + dropped + dlq + depth`, always.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counters {
-    /// Appended.
     pub produced: u64,
     /// Passed by the floor, and acknowledged.
     pub delivered: u64,
@@ -164,29 +158,28 @@ impl std::ops::AddAssign for Counters {
     }
 }
 
-/// A partition.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct PartitionReport {
-    /// Its number in the topic.
     pub number: u16,
-    /// The shard that owns it.
     pub shard: ShardId,
     /// The oldest retained sequence; `last_sequence + 1` if there is none.
     pub first_sequence: u64,
-    /// The highest committed sequence.
     pub last_sequence: u64,
     /// The sequence up to which every message is counted.
     pub ack_floor: u64,
 }
 
-/// A consumer group.
+impl PartitionReport {
+    /// The messages above the ack floor.
+    pub fn depth(&self) -> u64 {
+        self.last_sequence - self.ack_floor
+    }
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct GroupReport {
-    /// Its name.
     pub name: String,
-    /// Its topic's name.
     pub topic: String,
-    /// The principal that it belongs to.
     pub owner: Option<String>,
     /// Its rules, with none left unset.
     pub rules: GroupRules,
@@ -224,43 +217,36 @@ impl GroupReport {
         let mut holdings: BTreeMap<MemberId, Holding> = BTreeMap::new();
         for partition in &self.partitions {
             let idle_owner = partition.owner.filter(|_| partition.holders.is_empty());
-            for (member, count, bytes) in
-                partition.holders.iter().copied().chain(idle_owner.map(|owner| (owner, 0, 0)))
-            {
+            let idle = idle_owner.map(|owner| (owner, 0, 0));
+            for (member, count, bytes) in partition.holders.iter().copied().chain(idle) {
                 let holding = holdings.entry(member).or_default();
                 holding.partitions.push(partition.number);
                 holding.in_flight += count;
                 holding.in_flight_bytes += bytes;
             }
         }
-        let take_holding =
-            move |member: &'_ MemberReport| holdings.remove(&member.id).unwrap_or_default();
-        self.members.iter().zip(self.members.iter().map(take_holding))
+        self.members
+            .iter()
+            .map(move |member| (member, holdings.remove(&member.id).unwrap_or_default()))
     }
 
-    /// Its deliveries in flight.
     pub fn in_flight(&self) -> u64 {
         self.partitions.iter().map(|partition| partition.in_flight).sum()
     }
 }
 
-/// A member of a group.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MemberReport {
-    /// The member.
     pub id: MemberId,
-    /// Its client's address.
     pub address: String,
     /// Its credit.
     pub window: Window,
 }
 
-/// What a member holds.
 #[derive(Clone, Debug, Default)]
 pub struct Holding {
     /// The partitions that it owns.
     pub partitions: Vec<u16>,
-    /// Its deliveries in flight.
     pub in_flight: u64,
     /// The bytes of their values.
     pub in_flight_bytes: u64,
@@ -269,7 +255,6 @@ pub struct Holding {
 /// A group's progress in one partition.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ProgressReport {
-    /// The partition's number in the topic.
     pub number: u16,
     /// The sequence up to which the group has settled everything.
     pub floor: u64,
@@ -287,7 +272,6 @@ pub struct ProgressReport {
     pub polled: bool,
     /// Whether the owner is handing it over.
     pub moving: bool,
-    /// Deliveries in flight.
     pub in_flight: u64,
     /// Messages that wait for another attempt.
     pub waiting_retries: u64,
@@ -303,20 +287,15 @@ pub struct ProgressReport {
     pub oldest_unsettled_ms: Option<u64>,
 }
 
-/// A shard.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ShardReport {
-    /// The shard.
     pub shard: ShardId,
-    /// The node that this replica is on.
     pub node_id: u64,
     /// The CPU that runs it.
     pub core: usize,
-    /// Its role in its Raft group.
     pub role: Role,
     /// Whether these are old figures, because it did not answer in time.
     pub stalled: bool,
-    /// The highest committed entry.
     pub commit_index: u64,
     /// On a leader, how far behind each follower is.
     pub followers: Vec<FollowerReport>,
@@ -333,11 +312,10 @@ pub struct ShardReport {
     /// Requests that it refused since the node started, by kind. Each kind is represented by its
     /// first error.
     pub refusals: Vec<(RequestError, u64)>,
-    /// The resources that it spends on deduplication.
     pub dedup: DedupReport,
 }
 
-/// The resources that a shard spends on deduplication.
+/// The resources that a shard spends on deduplication. `/stats` shows the fields by these names.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct DedupReport {
     /// Its producers, counted once for each partition that they have written to.
@@ -350,10 +328,9 @@ pub struct DedupReport {
     pub ids: u64,
 }
 
-/// A follower, as its leader sees it.
+/// A follower, as its leader sees it. `/stats` shows the fields by these names.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct FollowerReport {
-    /// The follower.
     pub node_id: u64,
     /// Entries that it has not stored yet.
     pub lag_entries: u64,
@@ -364,19 +341,9 @@ pub struct FollowerReport {
 /// The count and the sum of all samples of a latency.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Totals {
-    /// The count.
     pub count: u64,
-    /// The sum.
     pub sum_us: u64,
 }
 
-/// Three quantiles of a latency, in microseconds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Quantiles {
-    /// The median.
-    pub p50_us: u64,
-    /// The 90th percentile.
-    pub p90_us: u64,
-    /// The 99th percentile.
-    pub p99_us: u64,
-}
+/// The 50th, 90th and 99th percentiles of a latency, each as that number and microseconds.
+pub type Quantiles = [(u8, u64); 3];

@@ -49,7 +49,8 @@ fn is_arranged(nodes: &[Node], members: &Members) -> bool {
                 && leads == (members.preferred_leader(shard, catalog_leader) == Some(node.id))
         })
     };
-    placement::moves(&sites, &assignments.shards, members.scale.replicas_among(sites.len()))
-        .is_empty()
+    let replicas = members.scale.replicas_among(sites.len());
+    let targets = placement::targets(&sites, &assignments.shards, replicas);
+    targets.iter().zip(&assignments.shards).all(|(target, shard)| shard.phases.keys().eq(target))
         && nodes.iter().all(is_as_assigned)
 }

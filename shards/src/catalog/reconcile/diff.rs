@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::catalog::state::{Catalog, Edit};
+use crate::catalog::state::{Catalog, Edit, Group};
 use crate::messages::Inventory;
 use crate::model::names::DLQ_SUFFIX;
 use crate::model::{GroupId, Route, ShardId, TopicId};
@@ -30,13 +30,11 @@ impl CatalogDraft {
     /// Lists a topic, under the id for clients that comes after `skip` others.
     fn create(&mut self, topic: TopicId, name: &str, shards: Vec<ShardId>, skip: u64) {
         let wire_id = self.catalog.free_wire_ids().take(skip as usize + 1).last();
-        if let Some(wire_id) = wire_id {
-            let wire_id = wire_id + u16::from(topic.is_dlq());
-            let route = Route { topic, wire_id, name: name.into(), shards: shards.into() };
-            self.edit(Edit::Create { route, epoch: self.epoch });
-            if topic.is_dlq() {
-                self.edit(Edit::StandAlone(topic, true));
-            }
+        let Some(wire_id) = wire_id.map(|id| id + u16::from(topic.is_dlq())) else { return };
+        let route = Route { topic, wire_id, name: name.into(), shards: shards.into() };
+        self.edit(Edit::Create { route, epoch: self.epoch });
+        if topic.is_dlq() {
+            self.edit(Edit::StandAlone(topic, true));
         }
     }
 
@@ -65,7 +63,7 @@ pub fn catalog_edits(
     epoch: u64,
 ) -> Vec<Edit> {
     let last_serial =
-        |catalog: &Catalog, shard| catalog.queues.get(shard).map_or(0, |o| o.last_serial);
+        |catalog: &Catalog, shard| catalog.queues.get(shard).map_or(0, |queue| queue.last_serial);
     let leads = shards
         .iter()
         .map(|(id, inventory)| inventory.serial.saturating_sub(last_serial(catalog, id)));
@@ -111,12 +109,8 @@ pub fn catalog_edits(
         tracing::error!(topic = name, "the catalog lost this topic's name; its messages are kept");
         draft.create(topic, &name, partition_shards, 0);
         for id in [topic, topic.dlq()] {
-            let limits = shards
-                .values()
-                .find_map(|inventory| inventory.topics.get(&id))
-                .map(|known| known.limits);
-            let command = Command::ConfigureTopic(id, limits.unwrap_or_default());
-            draft.edit(Edit::Command(id, command));
+            let known = shards.values().find_map(|inventory| inventory.topics.get(&id));
+            draft.edit(Edit::limits(id, known.map(|known| known.limits).unwrap_or_default()));
         }
     }
     for (&group, known) in groups() {
@@ -140,9 +134,8 @@ pub fn catalog_edits(
 pub fn shard_commands(catalog: &Catalog, shard: ShardId, has: &Inventory) -> Vec<Command> {
     let mut commands = Vec::new();
     let mut listed = BTreeSet::new();
-    for (&topic, wanted) in
-        catalog.topics.iter().filter(|(_, topic)| topic.route.shards.contains(&shard))
-    {
+    let hosted = catalog.topics.iter().filter(|(_, topic)| topic.route.shards.contains(&shard));
+    for (&topic, wanted) in hosted {
         let known = has.topics.get(&topic);
         let numbers: Vec<_> = wanted.route.numbers_on(shard).collect();
         let total = wanted.route.shards.len() as u16;
@@ -159,7 +152,7 @@ pub fn shard_commands(catalog: &Catalog, shard: ShardId, has: &Inventory) -> Vec
         if known.map(|known| known.limits).unwrap_or_default() != wanted.limits {
             commands.push(Command::ConfigureTopic(topic, wanted.limits));
         }
-        for (name, &crate::catalog::state::Group { id: group, rules }) in &wanted.groups {
+        for (name, &Group { id: group, rules }) in &wanted.groups {
             let known = known.and(has.groups.get(&group));
             if known.is_none() {
                 let (name, start) = (name.clone(), Start::after_loss(name));
@@ -171,8 +164,7 @@ pub fn shard_commands(catalog: &Catalog, shard: ShardId, has: &Inventory) -> Vec
             listed.insert(group);
         }
     }
-    commands.extend(
-        has.groups.keys().filter(|id| !listed.contains(id)).map(|id| Command::DeleteGroup(*id)),
-    );
+    let unlisted = has.groups.keys().filter(|id| !listed.contains(id));
+    commands.extend(unlisted.copied().map(Command::DeleteGroup));
     commands
 }

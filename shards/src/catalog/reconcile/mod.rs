@@ -47,25 +47,22 @@ impl Reconciler {
 
     /// Goes as far as it can. Any new term or leader epoch makes it start again.
     pub fn advance(&mut self, log: &mut CatalogLog, shards: &ShardViews, out: &mut Outgoing) {
-        let leader_epochs = shards.statuses().map(|status| status?.serving);
-        let epochs = [log.replica().leading()]
-            .into_iter()
-            .chain(leader_epochs)
-            .map(|epoch| epoch.unwrap_or(0));
+        let leader_epochs = shards.ids().map(|shard| shards.status(shard)?.serving);
+        let epochs = [log.replica().leading()].into_iter().chain(leader_epochs);
+        let epochs = epochs.map(Option::unwrap_or_default);
         if !epochs.clone().eq(self.epochs.iter().copied()) {
             (self.epochs, self.stage) = (epochs.collect(), ReconcileStage::Due);
         }
         while !self.is_done() && !self.epochs.contains(&0) && log.takes_edits() {
             self.stage = match std::mem::take(&mut self.stage) {
                 ReconcileStage::Due => {
-                    let last = |id| Some((id, log.catalog().queues.get(&id)?.pending.back()?.0));
-                    ReconcileStage::Waiting(shards.ids().filter_map(last).collect())
+                    ReconcileStage::Waiting(log.catalog().outstanding(shards.ids()))
                 }
                 ReconcileStage::Waiting(serials) if shards.have_applied(&serials) => {
                     let correlation_id = out.correlation_id();
-                    shards
-                        .ids()
-                        .for_each(|id| out.tell_shard(id, ShardMessage::Inventory(correlation_id)));
+                    for shard in shards.ids() {
+                        out.tell_shard(shard, ShardMessage::Inventory(correlation_id));
+                    }
                     ReconcileStage::Gathering(correlation_id, BTreeMap::new())
                 }
                 ReconcileStage::Gathering(_, all) if all.len() == usize::from(shards.count()) => {
@@ -82,10 +79,10 @@ impl Reconciler {
         log: &mut CatalogLog,
         out: &mut Outgoing,
     ) -> ReconcileStage {
-        let salvages = log.replica().salvages() + shards.values().map(|s| s.salvages).sum::<u64>();
+        let salvages: u64 = shards.values().map(|inventory| inventory.salvages).sum();
         // A cluster that was forced from an empty catalog had no ids to jump from.
         let is_reborn = log.replica().term() > SALVAGE_TERMS && log.catalog().last_dlq.0.0 == 0;
-        let must_skip = log.count_salvages(salvages) || is_reborn;
+        let must_skip = log.count_salvages(log.replica().salvages() + salvages) || is_reborn;
         let edits = catalog_edits(log.catalog(), shards, must_skip, log.replica().term());
         if !edits.is_empty() {
             log.propose(&edits);

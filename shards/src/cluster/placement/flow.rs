@@ -64,10 +64,8 @@ impl FlowProblem {
         for _ in 0..count.max(1) {
             for (nodes, costs) in chosen.iter_mut().zip(&self.costs) {
                 let price = |nodes: &BTreeSet<usize>, loads: &[i64], node: usize| {
-                    Some((
-                        CROWDING * self.neighbours(nodes, node) + LOAD * loads[node] + costs[node]?,
-                        node,
-                    ))
+                    let crowding = CROWDING * self.neighbours(nodes, node);
+                    Some((crowding + LOAD * loads[node] + costs[node]?, node))
                 };
                 while nodes.len() >= count
                     && let Some((_, node)) =
@@ -102,14 +100,11 @@ impl FlowProblem {
         for (group, (nodes, costs)) in chosen.iter().zip(&self.costs).enumerate() {
             // The group has a vertex, and after it one for each zone that it is in.
             let zone_of = |node: usize| {
-                nodes
-                    .iter()
-                    .position(|other| self.zones[*other] == self.zones[node])
-                    .map(|at| vertices + 1 + at)
+                let first = nodes.iter().position(|other| self.zones[*other] == self.zones[node]);
+                first.map_or(vertices, |at| vertices + 1 + at)
             };
             for (at, &node) in nodes.iter().enumerate() {
-                let (zone, crowd) =
-                    (zone_of(node).unwrap_or(vertices), self.neighbours(nodes, node));
+                let (zone, crowd) = (zone_of(node), self.neighbours(nodes, node));
                 link(node, zone, -costs[node].unwrap_or(0), Some((group, node)));
                 if zone == vertices + 1 + at {
                     link(zone, vertices, -CROWDING * (crowd - 1), None);
@@ -118,7 +113,7 @@ impl FlowProblem {
             }
             for (node, cost) in costs.iter().enumerate().filter(|(node, _)| !nodes.contains(node)) {
                 if let Some(cost) = *cost {
-                    link(zone_of(node).unwrap_or(vertices), node, cost, Some((group, node)));
+                    link(zone_of(node), node, cost, Some((group, node)));
                 }
             }
             vertices += 1 + nodes.len();

@@ -29,65 +29,30 @@ pub struct Site {
     pub is_up: bool,
 }
 
-/// A change to one group. With only one of its ends, it changes the number of replicas.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Move {
-    /// The group's index in the list that was given.
-    pub group: usize,
-    pub from: Option<u64>,
-    pub to: Option<u64>,
-}
-
-/// The nodes that have a group, or are about to.
-fn holders(assignment: &ReplicaAssignment) -> BTreeSet<u64> {
-    assignment
-        .in_phase(MemberPhase::Active)
-        .chain(assignment.in_phase(MemberPhase::Joining))
-        .collect()
-}
-
-/// The fewest moves that give each group `replicas` replicas, on these nodes alone.
-pub fn moves(sites: &[Site], assignments: &[ReplicaAssignment], replicas: usize) -> Vec<Move> {
+/// The nodes among `sites` that each group belongs on, with `replicas` replicas after the fewest
+/// moves.
+pub fn targets(
+    sites: &[Site],
+    assignments: &[ReplicaAssignment],
+    replicas: usize,
+) -> Vec<BTreeSet<u64>> {
     let zone = |(at, site): (usize, &Site)| {
         sites.iter().position(|other| other.zone.is_some() && other.zone == site.zone).unwrap_or(at)
     };
-    let cost =
-        |assignment: &ReplicaAssignment, site: &Site| match assignment.phases.get(&site.node_id) {
+    let costs = |assignment: &ReplicaAssignment| {
+        let cost = |site: &Site| match assignment.phases.get(&site.node_id) {
             Some(MemberPhase::Joining) => Some(ARRIVING),
             Some(MemberPhase::Active) => Some(HELD),
             Some(MemberPhase::Leaving) | None => site.is_up.then_some(COPIED),
         };
+        sites.iter().map(cost).collect()
+    };
     let problem = FlowProblem {
         zones: sites.iter().enumerate().map(zone).collect(),
-        costs: assignments
-            .iter()
-            .map(|assignment| sites.iter().map(|site| cost(assignment, site)).collect())
-            .collect(),
+        costs: assignments.iter().map(costs).collect(),
     };
-    let mut moves = Vec::new();
-    for (group, (assignment, chosen)) in assignments.iter().zip(problem.solve(replicas)).enumerate()
-    {
-        let (before, after) =
-            (holders(assignment), chosen.iter().map(|at| sites[*at].node_id).collect());
-        let (mut from, mut to) = (before.difference(&after), after.difference(&before));
-        let all = std::iter::repeat_with(|| Move {
-            group,
-            from: from.next().copied(),
-            to: to.next().copied(),
-        });
-        moves.extend(all.take_while(|next| next.from.or(next.to).is_some()));
-    }
-    moves
-}
-
-/// Each group's holders after the moves.
-pub fn after(assignments: &[ReplicaAssignment], moves: &[Move]) -> Vec<BTreeSet<u64>> {
-    let mut all: Vec<_> = assignments.iter().map(holders).collect();
-    for &Move { group, from, to } in moves {
-        all[group].retain(|id| Some(*id) != from);
-        all[group].extend(to);
-    }
-    all
+    let node_ids = |chosen: &BTreeSet<usize>| chosen.iter().map(|at| sites[*at].node_id).collect();
+    problem.solve(replicas).iter().map(node_ids).collect()
 }
 
 /// One of each group's holders to lead it, with equal shares and the fewest changes.

@@ -42,7 +42,7 @@ fn score(
     let copies = before
         .iter()
         .zip(after)
-        .map(|(assignment, all)| all.difference(&holders(assignment)).count());
+        .map(|(assignment, all)| all.iter().filter(|id| !assignment.lists(**id)).count());
     (
         after.iter().map(|nodes| pairs(nodes.iter().map(zone))).sum(),
         pairs(after.iter().flatten()),
@@ -58,7 +58,7 @@ fn any_cluster_ends_even_and_then_stays_as_it_is() {
         let sites = sites(3 * rng.u64(2..5) + if zones == 0 { rng.u64(..3) } else { 0 }, zones);
         let groups = rng.usize(1..40);
         let before = scattered(rng, groups, 16);
-        let after = after(&before, &moves(&sites, &before, replicas));
+        let after = targets(&sites, &before, replicas);
         assert!(
             after.iter().all(
                 |nodes| nodes.len() == replicas && *nodes.last().unwrap() <= sites.len() as u64
@@ -67,7 +67,7 @@ fn any_cluster_ends_even_and_then_stays_as_it_is() {
         assert!(spread_of(&sites, after.iter().flatten().copied()) <= 1, "seed {seed}");
         let crowded = if (zones, replicas) == (3, 5) { 2 * groups } else { 0 };
         assert_eq!(score(&sites, &before, &after).0, crowded, "seed {seed}");
-        assert_eq!(moves(&sites, &assignments(&after), replicas), [], "seed {seed}");
+        assert_eq!(targets(&sites, &assignments(&after), replicas), after, "seed {seed}");
 
         let leading = leaders(&after, &vec![None; groups]);
         assert!(leading.iter().zip(&after).all(|(leader, nodes)| nodes.contains(&leader.unwrap())));
@@ -87,24 +87,22 @@ fn no_other_placement_is_better_or_takes_fewer_moves() {
         let all = (0..1000)
             .map(|at| [at % 10, at / 10 % 10, at / 100].map(|choice| choices[choice].clone()));
         let best = all.map(|after| score(&sites, &before, &after)).min().unwrap();
-        assert_eq!(
-            score(&sites, &before, &after(&before, &moves(&sites, &before, 3))),
-            best,
-            "seed {seed}"
-        );
+        assert_eq!(score(&sites, &before, &targets(&sites, &before, 3)), best, "seed {seed}");
     }
 }
 
 #[test]
 fn the_largest_cluster_moves_only_what_a_change_calls_for() {
     let three = assignments(&vec![[1, 2, 3].into(); 256]);
-    let grown = moves(&sites(64, 0), &three, 3);
-    assert_eq!(grown.len(), 61 * 12);
-    let (even, mut sites) = (assignments(&after(&three, &grown)), sites(64, 0));
+    let mut sites = sites(64, 0);
+    let grown = targets(&sites, &three, 3);
+    assert_eq!(score(&sites, &three, &grown).2, 61 * 12);
+    let even = assignments(&grown);
     sites[63].is_up = false;
-    assert_eq!(moves(&sites, &even, 3), []);
-    let evacuated = moves(&sites[..63], &even, 3);
-    assert!(evacuated.len() == 12 && evacuated.iter().all(|moved| moved.from == Some(64)));
+    assert_eq!(targets(&sites, &even, 3), grown);
+    let evacuated = targets(&sites[..63], &even, 3);
+    assert_eq!(score(&sites, &even, &evacuated).2, 12);
+    assert!(grown.iter().zip(&evacuated).all(|(old, new)| old.contains(&64) == (old != new)));
 }
 
 #[test]

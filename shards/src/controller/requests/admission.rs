@@ -1,12 +1,11 @@
 //! Whether a request can be served now, has to wait, or is refused, given the state of the node.
 
+use super::plan::{Plan, Then};
 use crate::model::RequestError;
 
 /// What a request needs of the node.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need {
-    /// Nothing: any node answers at any time.
-    Nothing,
     /// The state of the cluster.
     Status,
     /// To read the catalog.
@@ -18,17 +17,16 @@ pub enum Need {
 }
 
 impl Need {
-    /// Whether a node that another cluster has claimed may answer: only to show what it has itself.
-    pub fn is_met_alone(self, is_found: bool) -> bool {
-        match self {
-            Self::Nothing => true,
-            Self::Read => is_found,
-            Self::Status | Self::Edit | Self::Order => false,
+    pub fn of(plan: &Plan) -> Self {
+        match plan.then {
+            Then::ClusterStatus => Self::Status,
+            Then::Order(..) | Then::Configure(_) => Self::Order,
+            _ if plan.edits.is_empty() => Self::Read,
+            _ => Self::Edit,
         }
     }
 }
 
-/// The state of the node.
 #[derive(Clone, Copy, Debug)]
 pub enum NodeState {
     Leading {
@@ -53,7 +51,6 @@ pub enum Admission {
 pub fn admit(need: Need, node: NodeState, has_started: bool) -> Admission {
     use NodeState::{Leading, StandingIn};
     match (need, node) {
-        (Need::Nothing, _) => Admission::Serve,
         (_, Leading { reconciled: false, .. })
         | (Need::Order, Leading { reconfiguring: true, .. })
         | (Need::Edit | Need::Order, Leading { takes_edits: false, .. }) => Admission::Wait,
@@ -76,7 +73,6 @@ mod tests {
             |reconciled, takes_edits| Leading { reconciled, takes_edits, reconfiguring: false };
         let frozen = RequestError::MetadataReadOnly;
         for (need, node, started, expected) in [
-            (Need::Nothing, StandingIn, false, Serve),
             (Need::Edit, leading(true, true), true, Serve),
             (Need::Edit, leading(true, false), true, Wait),
             (Need::Read, leading(true, false), true, Serve),

@@ -1,7 +1,7 @@
 //! Keeps a topic's age limit from defeating what its users count on: a time that one has asked for,
 //! or that an unsettled message stays.
 
-use super::planned::Plan;
+use super::plan::Plan;
 use crate::catalog::settings::TopicLimits;
 use crate::catalog::{AdminRequest, Catalog, Edit, Group, Topic};
 use crate::model::RequestError;
@@ -11,8 +11,8 @@ use crate::shard::Command;
 
 /// The edit that ends a topic's default age as a limit, if it is one.
 pub fn end_default_limit(topic: &Topic) -> Option<Edit> {
-    let (id, limits) = (topic.route.topic, topic.limits.without_default_limit());
-    (limits != topic.limits).then_some(Edit::Command(id, Command::ConfigureTopic(id, limits)))
+    let limits = topic.limits.without_default_limit();
+    (limits != topic.limits).then(|| Edit::limits(topic.route.topic, limits))
 }
 
 /// The same for each topic that has a group other than Kafka's, however it came by that.
@@ -26,34 +26,29 @@ pub fn end_default_limits_over_groups(catalog: &Catalog) -> Vec<Edit> {
 /// Adds to a request's plan what the request means for its topic's ages, or refuses it.
 pub fn complete(
     request: &AdminRequest,
-    plan: Plan,
+    plan: &mut Plan,
     catalog: &Catalog,
-) -> Result<Plan, RequestError> {
-    let Plan::Shards(route, edit, then) = plan else { return Ok(plan) };
-    let Some(topic) = catalog.topics.get(&route.topic) else {
-        return Ok(Plan::Shards(route, edit, then));
-    };
-    for (topic, limits) in new_limits(catalog, edit.as_slice()) {
+) -> Result<(), RequestError> {
+    let Some(topic) = plan.topic.and_then(|id| catalog.topics.get(&id)) else { return Ok(()) };
+    for (topic, limits) in new_limits(catalog, &plan.edits) {
         check_limits(catalog, topic, &limits)?;
     }
     let shares_it = match request {
         AdminRequest::Declare { .. } => true,
-        AdminRequest::Join { .. } | AdminRequest::CreateGroup(..) => edit.is_some(),
+        _ if plan.edits.is_empty() => false,
+        AdminRequest::Join { .. } | AdminRequest::CreateGroup(..) => true,
         AdminRequest::Queue(
             QueueRequest::Create(name, change) | QueueRequest::Change(name, change),
         ) => {
-            if edit.is_some() {
-                check_queue(catalog, topic, name, change)?;
-            }
-            edit.is_some()
+            check_queue(catalog, topic, name, change)?;
+            true
         }
         _ => false,
     };
-    let edit = match end_default_limit(topic).filter(|_| shares_it) {
-        Some(end) => Some(Edit::All([end].into_iter().chain(edit).collect())),
-        None => edit,
-    };
-    Ok(Plan::Shards(route, edit, then))
+    if shares_it && let Some(end) = end_default_limit(topic) {
+        plan.edits.insert(0, end);
+    }
+    Ok(())
 }
 
 /// Tells the operator of the topics that some edits stop removing unsettled messages from.
@@ -74,9 +69,9 @@ pub fn log_ended_default_limits(catalog: &Catalog, edits: &[Edit]) {
 
 /// The topics that exist and that some edits give limits to, with those.
 fn new_limits<'a>(catalog: &'a Catalog, edits: &[Edit]) -> Vec<(&'a Topic, TopicLimits)> {
-    let configured = Edit::commands(edits).into_iter().filter_map(|(_, command)| match command {
-        Command::ConfigureTopic(id, limits) => Some((catalog.topics.get(id)?, *limits)),
-        _ => None,
+    let configured = edits.iter().filter_map(|edit| {
+        let Edit::Command(_, Command::ConfigureTopic(id, limits)) = edit else { return None };
+        Some((catalog.topics.get(id)?, *limits))
     });
     configured.collect()
 }
@@ -91,14 +86,11 @@ fn check_limits(catalog: &Catalog, topic: &Topic, new: &TopicLimits) -> Result<(
     {
         return Err(RequestError::RetentionOverLimit(retention_ms, limit_ms));
     }
-    let asked =
-        topic.groups.iter().filter_map(|(name, group)| {
-            match QueueName::of_dlq_subscription(name) {
-                Some(queue) => asked_of(catalog, &queue),
-                None => asked_ms(topic, group),
-            }
-        });
-    check_age(asked.max().filter(|_| is_new_limit), new)
+    let asked_by = |(name, group): (&String, _)| match QueueName::of_dlq_subscription(name) {
+        Some(queue) => asked_of(catalog, &queue),
+        None => asked_ms(topic, group),
+    };
+    check_age(topic.groups.iter().filter_map(asked_by).max().filter(|_| is_new_limit), new)
 }
 
 fn check_queue(
@@ -108,13 +100,11 @@ fn check_queue(
     change: &QueueChange,
 ) -> Result<(), RequestError> {
     let property = change.properties.iter().rfind(|(property, _)| property == AGE_IS_DEFAULT);
-    if let Some(age_ms) =
-        change.max_age_ms.filter(|_| property.is_none_or(|(_, value)| value.is_none()))
-    {
+    if property.is_none_or(|(_, value)| value.is_none()) {
         // A queue's dead letters lie in the dead-letter topics of their sources.
         let sources = catalog.dlq_subscriptions(name).map(|(dlq, _)| dlq);
         for source in sources.chain([topic]) {
-            check_age(Some(age_ms), &source.limits)?;
+            check_age(change.max_age_ms, &source.limits)?;
         }
     }
     match (&change.target, catalog.topics.get(&topic.route.topic.dlq())) {
@@ -140,8 +130,6 @@ fn asked_of(catalog: &Catalog, queue: &QueueName) -> Option<u64> {
 
 fn asked_ms(topic: &Topic, group: &Group) -> Option<u64> {
     let properties = topic.group_properties.get(&group.id);
-    group
-        .rules
-        .max_age_ms
-        .filter(|_| !properties.is_some_and(|properties| properties.contains_key(AGE_IS_DEFAULT)))
+    let is_default = properties.is_some_and(|properties| properties.contains_key(AGE_IS_DEFAULT));
+    group.rules.max_age_ms.filter(|_| !is_default)
 }

@@ -1,9 +1,9 @@
 //! Plans the requests about a dead-letter topic that stands alone.
 
-use super::planned::{Plan, Then};
+use super::plan::{Plan, Then};
 use crate::catalog::settings::TopicLimits;
-use crate::catalog::{AdminAnswer, Catalog, Edit, Topic};
-use crate::model::{RequestError, TopicId};
+use crate::catalog::{Catalog, Edit, Topic};
+use crate::model::RequestError;
 use crate::partition::deliver::Properties;
 use crate::partition::retain::DefaultAge;
 use crate::queues::QueueName;
@@ -15,23 +15,23 @@ pub fn kept_limits(limits: TopicLimits) -> TopicLimits {
     TopicLimits { default_age: DefaultAge::Retention, ..limits }
 }
 
-pub fn keep(id: TopicId, catalog: &Catalog) -> Result<Plan, RequestError> {
-    let dlq = catalog.topics.get(&id.dlq()).ok_or(RequestError::UnknownTopic)?;
-    let limits =
-        Edit::Command(id.dlq(), Command::ConfigureTopic(id.dlq(), kept_limits(dlq.limits)));
-    let edit =
-        (!dlq.stands_alone).then(|| Edit::All(vec![Edit::StandAlone(id.dlq(), true), limits]));
-    Ok(Plan::Shards(dlq.route.clone(), edit, Then::Answer(AdminAnswer::Done)))
+pub fn keep(dlq: &Topic) -> Plan {
+    let id = dlq.route.topic;
+    let edits = match dlq.stands_alone {
+        true => Vec::new(),
+        false => vec![Edit::StandAlone(id, true), Edit::limits(id, kept_limits(dlq.limits))],
+    };
+    Plan::on(&dlq.route, edits, Then::DONE)
 }
 
-/// The edit that deletes a dead-letter topic. While its source exists, it is emptied instead, and
+/// The edits that delete a dead-letter topic. While its source exists, it is emptied instead, and
 /// no longer stands alone.
-pub fn deletion(dlq: &Topic, catalog: &Catalog) -> Result<Edit, RequestError> {
+pub fn deletion(dlq: &Topic, catalog: &Catalog) -> Result<Vec<Edit>, RequestError> {
     let id = dlq.route.topic;
     if !dlq.stands_alone {
         return Err(RequestError::DeadLetterTopic);
     } else if catalog.source_of(id).is_none() {
-        return Ok(Edit::Command(id, Command::DeleteTopic(id)));
+        return Ok(vec![Edit::Command(id, Command::DeleteTopic(id))]);
     }
     // A dead-letter subscription belongs to a queue of the source, which goes on sending dead
     // letters through it.
@@ -41,9 +41,6 @@ pub fn deletion(dlq: &Topic, catalog: &Catalog) -> Result<Edit, RequestError> {
         .map(|(_, group)| Command::DeleteGroup(group.id))
         .chain([Command::ConfigureTopic(id, TopicLimits::default()), Command::Purge(id)]);
     let edits = commands.map(|command| Edit::Command(id, command));
-    Ok(Edit::All(
-        edits
-            .chain([Edit::Properties(id, Properties::new()), Edit::StandAlone(id, false)])
-            .collect(),
-    ))
+    let reset = [Edit::Properties(id, Properties::new()), Edit::StandAlone(id, false)];
+    Ok(edits.chain(reset).collect())
 }

@@ -1,7 +1,6 @@
 //! Plans the requests that only Kafka's clients make.
 
-use super::owners::{catalog_only, with_edit};
-use super::planned::{Plan, Then, change_properties, first_limits};
+use super::plan::{Plan, Then, change_properties, first_limits};
 use crate::catalog::settings::TopicLimits;
 use crate::catalog::{AdminAnswer, Catalog, Definition, Edit, Topic};
 use crate::groups::slots::CoordinatorSlots;
@@ -11,10 +10,6 @@ use crate::partition::deliver::{GroupKind, GroupRules, Properties, Start};
 use crate::partition::publish::Keys;
 use crate::shard::Command;
 
-fn edit(route: &Route, edits: Vec<Edit>, answer: AdminAnswer) -> Plan {
-    Plan::Shards(route.clone(), Some(Edit::All(edits)), Then::Answer(answer))
-}
-
 fn settings(
     id: TopicId,
     definition: &Definition,
@@ -22,10 +17,7 @@ fn settings(
     mut properties: Properties,
 ) -> [Edit; 2] {
     change_properties(&mut properties, &definition.properties);
-    [
-        Edit::Command(id, Command::ConfigureTopic(id, definition.limits.applied_to(limits))),
-        Edit::Properties(id, properties),
-    ]
+    [Edit::limits(id, definition.limits.applied_to(limits)), Edit::Properties(id, properties)]
 }
 
 /// A dead-letter topic may be there already, for its source. It then keeps its dead letters and
@@ -54,32 +46,31 @@ pub fn create(
         edits.extend(settings(id, definition, first_limits(policy), Properties::new()));
     }
     if is_for_queue && dlq.is_none() {
-        edits.push(Edit::Command(route.topic, Command::SetExclusive(route.topic, true)));
+        edits.push(Edit::Command(id, Command::SetExclusive(id, true)));
     }
-    Ok(edit(&route, edits, AdminAnswer::Topic { route: route.clone(), existed: false }))
+    let answer = AdminAnswer::Topic { route: route.clone(), existed: false };
+    Ok(Plan::on(&route, edits, Then::Answer(answer)))
 }
 
 pub fn redefine(definition: &Definition, catalog: &Catalog) -> Result<Plan, RequestError> {
     let Topic { route, limits, properties, .. } = catalog.named(&definition.name)?;
-    let edits = settings(route.topic, definition, *limits, properties.clone());
-    Ok(edit(route, edits.into(), AdminAnswer::Done))
+    Ok(Plan::on(route, settings(route.topic, definition, *limits, properties.clone()), Then::DONE))
 }
 
-pub fn enrol(id: TopicId, name: &str, catalog: &Catalog) -> Result<Plan, RequestError> {
-    let topic = catalog.topics.get(&id).ok_or(RequestError::UnknownTopic)?;
+pub fn enrol(topic: &Topic, name: &str, catalog: &Catalog) -> Result<Plan, RequestError> {
     match topic.groups.get(name) {
         None => {
             let (group, create) = catalog.new_group(topic, name, Start::Earliest)?;
             let rules = Command::ConfigureGroup(group, GroupRules::of(GroupKind::Kafka));
-            let edits = [create, rules].map(|command| Edit::Command(id, command));
-            Ok(edit(&topic.route, edits.into(), AdminAnswer::Done))
+            let edits = [create, rules].map(|command| Edit::Command(topic.route.topic, command));
+            Ok(Plan::on(&topic.route, edits, Then::DONE))
         }
         Some(group) if !group.rules.is_kafka() => Err(RequestError::OtherProtocol),
-        Some(_) => Ok(Plan::Shards(topic.route.clone(), None, Then::Answer(AdminAnswer::Done))),
+        Some(_) => Ok(Plan::on(&topic.route, [], Then::DONE)),
     }
 }
 
 pub fn place_slots(catalog: &Catalog, shards: u16) -> Plan {
     let edit = catalog.slots.is_empty().then(|| Edit::Slots(CoordinatorSlots::over(shards)));
-    with_edit(catalog_only(Then::Answer(AdminAnswer::Done)), edit)
+    Plan::without_shards(edit, Then::DONE)
 }

@@ -1,42 +1,36 @@
 //! Plans the change that follows from a writer's keys, or from an operator's choice of a key hash.
 
-use super::planned::{Plan, Then};
+use super::plan::{Plan, Then};
 use crate::catalog::{AdminAnswer, Catalog, Edit, Topic};
-use crate::model::{Policy, RequestError, Route, TopicId};
+use crate::model::Policy;
 use crate::partition::publish::{KeyEvent, Keys};
 use crate::shard::Command;
 
 /// The catalog takes one edit at a time, so of two first writers, one sees what the other decided.
-pub fn plan(
-    id: TopicId,
-    event: KeyEvent,
-    catalog: &Catalog,
-    policy: &Policy,
-) -> Result<Plan, RequestError> {
-    let topic = catalog.topics.get(&id).ok_or(RequestError::UnknownTopic)?;
-    let (before, mut after) = (topic.keys, topic.keys.after(event));
+///
+/// No shard has to know, so none that lacks a leader holds the writer up.
+pub fn plan(topic: &Topic, event: KeyEvent, policy: &Policy) -> Plan {
+    let (before, mut keys) = (topic.keys, topic.keys.after(event));
     if let KeyEvent::Set { now_ms, .. } = event {
-        after =
-            after.replacing(before, now_ms, policy.dedup_retention_ms.max(topic.limits.dedup_ms()));
+        let window_ms = policy.dedup_retention_ms.max(topic.limits.dedup_ms());
+        keys = keys.replacing(before, now_ms, window_ms);
     }
-    // No shard has to know, so none that lacks a leader holds the writer up.
-    let route = Route { shards: [].into(), ..topic.route.clone() };
-    if after == before {
-        // The writer's node may not have these keys yet, so this answer waits for the snapshots too.
-        let answer = AdminAnswer::Keys { keys: before, begin_to_disagree: false };
-        return Ok(Plan::Shards(route, None, Then::Answer(answer)));
+    // Even with no edit the answer waits for the snapshots: the writer's node may lack these keys.
+    let mut edit = None;
+    if keys != before {
+        keys.version = before.version.saturating_add(1);
+        edit = Some(Edit::Keys(topic.route.topic, keys));
     }
-    let keys = Keys { version: before.version.saturating_add(1), ..after };
-    let answer =
-        AdminAnswer::Keys { keys, begin_to_disagree: keys.disagree() && !before.disagree() };
-    Ok(Plan::Shards(route, Some(Edit::Keys(id, keys)), Then::Answer(answer)))
+    let begin_to_disagree = keys.disagree() && !before.disagree();
+    Plan::without_shards(edit, Then::Answer(AdminAnswer::Keys { keys, begin_to_disagree }))
 }
 
 /// Warns of each topic that begins to rely on order by key while its keys are split. Kafka's and
 /// SQS's answers have no field for a warning.
 pub fn log_split_keys(catalog: &Catalog, edits: &[Edit]) {
-    for (id, command) in Edit::commands(edits) {
-        let Some(topic) = catalog.topics.get(&id) else { continue };
+    for edit in edits {
+        let Edit::Command(id, command) = edit else { continue };
+        let Some(topic) = catalog.topics.get(id) else { continue };
         if topic.keys.may_be_split() && begins_to_rely_on_key_order(topic, command) {
             tracing::warn!(topic = &*topic.route.name, "{}", Keys::SPLIT_WARNING);
         }

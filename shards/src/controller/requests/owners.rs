@@ -2,104 +2,92 @@
 
 use std::sync::Arc;
 
-use super::planned::{Plan, Then};
+use super::plan::{Plan, Then};
+use super::planner::Planner;
 use crate::catalog::{AdminAnswer, AdminRequest, Edit, GroupKey};
 use crate::groups::{OwnerRequest, Owners};
-use crate::model::{Limit, Principal, RequestError, Route, TopicId};
+use crate::model::{Limit, Principal, RequestError};
 use crate::queues::QueueName;
 
 /// As many as there can be groups, and as many again for Kafka's that have not committed yet.
 const OWNERS_MAX: usize = 2 * 65_535;
 
-pub struct Planner<'a> {
+pub struct OwnerPlanner<'a> {
     pub owners: Owners<'a>,
-    /// Whether the catalog can change now.
-    pub can_commit: bool,
-    /// Plans a request whoever makes it.
-    pub plain: &'a dyn Fn(&AdminRequest) -> Result<Plan, RequestError>,
+    pub planner: Planner<'a>,
 }
 
-impl Planner<'_> {
+impl OwnerPlanner<'_> {
     pub fn plan(&self, request: &AdminRequest) -> Result<Plan, RequestError> {
-        match request {
-            AdminRequest::By(principal, bare) => {
-                self.owners.check_request(principal, bare)?;
-                self.permitted(principal, bare)
-            }
-            AdminRequest::Owner(request) => self.change(request),
-            _ => (self.plain)(request),
+        let AdminRequest::By(principal, request) = request else { return self.plan_bare(request) };
+        for key in self.owners.concerned(request) {
+            self.owners.check(principal, &key)?;
         }
+        let mut plan = self.plan_bare(request)?;
+        let edit = self.change_of_owner(principal, request, &mut plan)?;
+        plan.edits.extend(edit);
+        Ok(plan)
     }
 
-    fn permitted(
+    /// What it means for a group's owner that this principal makes a request.
+    fn change_of_owner(
         &self,
         principal: &Arc<Principal>,
         request: &AdminRequest,
-    ) -> Result<Plan, RequestError> {
-        let (owners, catalog) = (self.owners, self.owners.catalog);
-        let mut edit = None;
-        let mut plan = match request {
-            AdminRequest::Owner(OwnerRequest::ClaimKafka(group)) => {
-                edit = self.claim(GroupKey::kafka(group), principal)?;
-                catalog_only(Then::Answer(AdminAnswer::Done))
+        plan: &mut Plan,
+    ) -> Result<Option<Edit>, RequestError> {
+        let owners = self.owners;
+        let find =
+            |topic, group| owners.catalog.named(topic).map(|topic| owners.find(topic, group));
+        match (request, &mut plan.then) {
+            (AdminRequest::Owner(OwnerRequest::ClaimKafka(group)), _) => {
+                self.claim(GroupKey::kafka(group), principal)
             }
-            AdminRequest::Owner(OwnerRequest::Claim(topic, group)) => {
-                let key =
-                    owners.find(catalog.named(topic)?, group).ok_or(RequestError::UnknownGroup)?;
-                edit = self.claim(key, principal)?;
-                catalog_only(Then::Answer(AdminAnswer::Done))
+            (AdminRequest::Owner(OwnerRequest::Claim(topic, group)), _) => {
+                self.claim(find(topic, group)?.ok_or(RequestError::UnknownGroup)?, principal)
             }
-            _ => self.plan(request)?,
-        };
-        match (request, &mut plan) {
-            (AdminRequest::Join { group, .. }, Plan::Shards(route, _, Then::Join(applicant))) => {
-                let key = GroupKey::native(route.topic, group);
+            (AdminRequest::Join { group, .. }, Then::Join(applicant)) => {
+                let key = GroupKey::native(applicant.route.topic, group);
                 applicant.principal = Some((principal.clone(), key.clone()));
                 // Without a majority, reads go on. The group then gets its owner at a later join.
-                if self.can_commit {
-                    edit = self.claim(key, principal)?;
-                }
+                if self.planner.can_commit { self.claim(key, principal) } else { Ok(None) }
             }
             (AdminRequest::DeleteGroup { topic, group }, _) => {
-                let key = owners.find(catalog.named(topic)?, group);
-                if key.is_some_and(|key| key.topic.is_none()) {
-                    edit = self.release(group, 1);
-                }
+                let kafka = find(topic, group)?.filter(|key| key.topic.is_none());
+                Ok(kafka.and_then(|_| self.release(group, 1)))
             }
-            _ => {}
+            _ => Ok(None),
         }
-        Ok(with_edit(plan, edit))
     }
 
-    fn change(&self, request: &OwnerRequest) -> Result<Plan, RequestError> {
-        let done = || catalog_only(Then::Answer(AdminAnswer::Done));
-        Ok(match request {
+    fn plan_bare(&self, request: &AdminRequest) -> Result<Plan, RequestError> {
+        let AdminRequest::Owner(request) = request else { return self.planner.plan(request) };
+        let edit = match request {
             // Only a principal can own a group.
-            OwnerRequest::Claim(..) | OwnerRequest::ClaimKafka(_) => done(),
+            OwnerRequest::Claim(..) | OwnerRequest::ClaimKafka(_) => None,
             OwnerRequest::Set(topic, group, owner) => {
-                with_edit(done(), self.set(self.owners.ownable(topic, group)?, owner.as_deref())?)
+                self.set(self.owners.ownable(topic, group)?, owner.as_deref())?
             }
-            OwnerRequest::Release(group) => with_edit(done(), self.release(group, 0)),
+            OwnerRequest::Release(group) => self.release(group, 0),
             OwnerRequest::Create { topic: name, group, start, owner } => {
                 let topic = self.owners.catalog.named(name)?;
                 let (id, known) = (topic.route.topic, topic.groups.get(group));
-                let mut plan = (self.plain)(&match start {
+                let mut plan = self.planner.plan(&match start {
                     Some(start) => AdminRequest::CreateGroup(name.clone(), group.clone(), *start),
                     None => AdminRequest::Enrol(id, group.clone()),
                 })?;
-                if let Plan::Shards(.., then) = &mut plan {
-                    *then = Then::Answer(AdminAnswer::Group { existed: known.is_some() });
-                }
+                plan.then = Then::Answer(AdminAnswer::Group { existed: known.is_some() });
                 let key = match known.map_or(start.is_none(), |group| group.rules.is_kafka()) {
                     true => GroupKey::kafka(group),
                     false => GroupKey::native(id, group),
                 };
-                match owner {
-                    Some(owner) => with_edit(plan, self.set(key, Some(owner))?),
-                    None => plan,
+                if let Some(owner) = owner {
+                    plan.edits.extend(self.set(key, Some(owner))?);
                 }
+                return Ok(plan);
             }
-        })
+        };
+        Ok(Plan::without_shards(edit, Then::DONE))
     }
 
     fn claim(&self, key: GroupKey, principal: &Principal) -> Result<Option<Edit>, RequestError> {
@@ -133,19 +121,4 @@ impl Planner<'_> {
 
 fn is_default_queue(key: &GroupKey) -> bool {
     key.topic.is_some() && key.name == QueueName::DEFAULT_GROUP
-}
-
-/// A plan that waits for no shard.
-pub fn catalog_only(then: Then) -> Plan {
-    let route = Route { topic: TopicId::default(), wire_id: 0, name: "".into(), shards: [].into() };
-    Plan::Shards(route, None, then)
-}
-
-pub fn with_edit(plan: Plan, edit: Option<Edit>) -> Plan {
-    match (plan, edit) {
-        (Plan::Shards(route, first, then), Some(edit)) => {
-            Plan::Shards(route, Some(Edit::All(first.into_iter().chain([edit]).collect())), then)
-        }
-        (plan, _) => plan,
-    }
 }

@@ -1,21 +1,21 @@
 //! Plans the requests about queues.
 
-use super::planned::{Plan, Then, change_properties};
+use super::plan::{Plan, Then, change_properties};
 use crate::catalog::{AdminAnswer, AdminRequest, Catalog, Definition, Edit, Group, Topic};
-use crate::model::{GroupId, RequestError, Route, ShardId, TopicId};
+use crate::model::{GroupId, RequestError, ShardId, TopicId};
 use crate::partition::deliver::{GroupKind, GroupRules, Start};
 use crate::queues::{MADE_FOR_QUEUE, QueueChange, QueueName, QueueRequest};
 use crate::shard::Command;
 
 /// The edits of one request.
-struct Draft<'a> {
+struct QueueDraft<'a> {
     catalog: &'a Catalog,
     edits: Vec<Edit>,
     last_group: GroupId,
 }
 
 pub fn plan(request: &QueueRequest, catalog: &Catalog, shards: u16) -> Result<Plan, RequestError> {
-    let mut draft = Draft { catalog, edits: Vec::new(), last_group: catalog.last_group };
+    let mut draft = QueueDraft { catalog, edits: Vec::new(), last_group: catalog.last_group };
     let (topic, answer) = match request {
         QueueRequest::Create(name, change) => {
             let topic = catalog.named(&name.topic)?;
@@ -34,10 +34,9 @@ pub fn plan(request: &QueueRequest, catalog: &Catalog, shards: u16) -> Result<Pl
         }
         QueueRequest::Purge(name) => {
             let queue = catalog.queue(name)?;
-            catalog
-                .dlq_subscriptions(name)
-                .chain([queue])
-                .for_each(|(topic, group)| draft.command(topic, Command::PurgeGroup(group.id)));
+            for (topic, group) in catalog.dlq_subscriptions(name).chain([queue]) {
+                draft.command(topic, Command::PurgeGroup(group.id));
+            }
             draft.command(queue.0, Command::ForgetQueueIds(queue.1.id));
             (queue.0, AdminAnswer::Done)
         }
@@ -45,43 +44,27 @@ pub fn plan(request: &QueueRequest, catalog: &Catalog, shards: u16) -> Result<Pl
         QueueRequest::Retire(id) => (draft.retire(*id)?, AdminAnswer::Done),
     };
     // Dead-letter subscriptions lie in other topics, so the answer waits for every shard.
-    let route = Route { shards: (0..shards).map(ShardId).collect(), ..topic.route.clone() };
-    let edit = (!draft.edits.is_empty()).then_some(Edit::All(draft.edits));
-    Ok(Plan::Shards(route, edit, Then::Answer(answer)))
+    let shards = (0..shards).map(ShardId).collect();
+    Ok(Plan { shards, ..Plan::on(&topic.route, draft.edits, Then::Answer(answer)) })
 }
 
 /// Any request but a queue's own that makes or changes something about a topic is a use of it. The
 /// topic is then no longer deleted with its queue.
-pub fn keep_topic(request: &AdminRequest, plan: Plan, catalog: &Catalog) -> Plan {
+pub fn keep_topic(request: &AdminRequest, plan: &mut Plan, catalog: &Catalog) {
     let is_use = match request {
-        AdminRequest::Queue(_) | AdminRequest::AwaitShards(_) | AdminRequest::Keys(..) => false,
+        AdminRequest::Queue(_) | AdminRequest::AwaitShards(_) => false,
         AdminRequest::CreateDefined(definition, ..) => !is_for_queue(definition),
         _ => true,
     };
-    match plan {
-        Plan::Shards(route, edit, then)
-            if is_use && catalog.exclusive.contains(&route.topic.declared()) =>
-        {
-            // It goes first, since a request's counts are those of its last command.
-            let topic = route.topic.declared();
-            let keep = Edit::Command(topic, Command::SetExclusive(topic, false));
-            Plan::Shards(route, Some(Edit::All([keep].into_iter().chain(edit).collect())), then)
-        }
-        other => other,
+    let Some(topic) = plan.topic.map(TopicId::declared) else { return };
+    if is_use && catalog.exclusive.contains(&topic) {
+        // It goes first, since a request's counts are those of its last command.
+        plan.edits.insert(0, Edit::Command(topic, Command::SetExclusive(topic, false)));
     }
 }
 
 pub fn is_for_queue(definition: &Definition) -> bool {
     definition.properties.iter().any(|(name, _)| name == MADE_FOR_QUEUE)
-}
-
-/// Purges a topic, and so each of its queues, which forget their dedup ids.
-pub fn purge_topic(topic: &Topic) -> Edit {
-    let queues = topic.queues();
-    let commands = queues
-        .map(|(_, group)| Command::ForgetQueueIds(group.id))
-        .chain([Command::Purge(topic.route.topic)]);
-    Edit::All(commands.map(|command| Edit::Command(topic.route.topic, command)).collect())
 }
 
 /// A dead-letter subscription has the same age limit and ordering as its queue.
@@ -95,7 +78,7 @@ fn dlq_subscription_rules(GroupRules { max_age_ms, ordered, .. }: GroupRules) ->
     }
 }
 
-impl<'a> Draft<'a> {
+impl<'a> QueueDraft<'a> {
     fn command(&mut self, topic: &Topic, command: Command) {
         self.edits.push(Edit::Command(topic.route.topic, command));
     }
@@ -146,9 +129,9 @@ impl<'a> Draft<'a> {
         let known =
             topic.groups.get(&name.group).map_or_else(GroupRules::default, |known| known.rules);
         self.rule(topic, Group { rules: known, ..group }, rules);
-        self.catalog.dlq_subscriptions(name).for_each(|(dlq, dlq_subscription)| {
-            self.rule(dlq, dlq_subscription, dlq_subscription_rules(rules))
-        });
+        for (dlq, subscription) in self.catalog.dlq_subscriptions(name) {
+            self.rule(dlq, subscription, dlq_subscription_rules(rules));
+        }
 
         let before = topic.group_properties.get(&group.id);
         let mut properties = change.first_properties.clone();
@@ -168,25 +151,21 @@ impl<'a> Draft<'a> {
             self.command(topic, Command::PurgeGroup(group.id));
         }
         self.command(topic, Command::DeleteGroup(group.id));
-        for (dlq, dlq_subscription) in self.catalog.dlq_subscriptions(name) {
-            self.command(dlq, Command::PurgeGroup(dlq_subscription.id));
+        for (dlq, subscription @ Group { id, rules }) in self.catalog.dlq_subscriptions(name) {
+            self.command(dlq, Command::PurgeGroup(id));
             let source = self.catalog.source_of(dlq.route.topic);
             let mut sources = source.into_iter().flat_map(|source| source.groups.values());
             // Later dead letters wait for a new queue of this name.
-            match sources.any(|source| source.rules.letters_to == Some(dlq_subscription.id)) {
-                true => self.rule(
-                    dlq,
-                    dlq_subscription,
-                    GroupRules { max_age_ms: None, ..dlq_subscription.rules },
-                ),
-                false => self.command(dlq, Command::DeleteGroup(dlq_subscription.id)),
+            match sources.any(|source| source.rules.letters_to == Some(id)) {
+                true => self.rule(dlq, subscription, GroupRules { max_age_ms: None, ..rules }),
+                false => self.command(dlq, Command::DeleteGroup(id)),
             }
         }
         Ok(topic)
     }
 
     fn retire(&mut self, id: TopicId) -> Result<&'a Topic, RequestError> {
-        let topic = self.catalog.topics.get(&id).ok_or(RequestError::UnknownTopic)?;
+        let topic = self.catalog.topic(id)?;
         let mut readers = self.catalog.topics[&id.dlq()].groups.keys();
         if self.catalog.exclusive.contains(&id)
             && topic.groups.is_empty()

@@ -1,19 +1,18 @@
 //! Joins the shards' figures to the catalog's names, a slice at a time. The catalog can change
 //! between two slices, so the draft remembers its position by name.
 
+use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::part::ShardFigures;
 use crate::catalog::{Catalog, Group, Topic};
-use crate::cluster::Health;
 use crate::controller::ShardViews;
 use crate::groups::table::GroupTable;
 use crate::groups::{Memberships, Owners};
 use crate::messages::TopicFigures;
-use crate::model::{MemberId, Policy, TopicId};
+use crate::model::{MAX_PARTITIONS, MemberId, PartitionId, Policy, TopicId};
 use crate::partition::deliver::Window;
 use crate::reports::latency::Estimator;
 use crate::reports::report::{
@@ -38,9 +37,18 @@ pub struct ReportContext<'a> {
     pub now_ms: u64,
 }
 
+/// One shard's part of a report, put together from its slices.
+pub(super) struct ShardFigures {
+    /// By their first partition.
+    pub topics: BTreeMap<PartitionId, TopicFigures>,
+    pub shard: ShardReport,
+    /// Samples of end-to-end latency, each with its count.
+    pub e2e: Vec<(u64, u64)>,
+}
+
 pub(super) struct ReportDraft {
     parts: Vec<Rc<ShardFigures>>,
-    report: Report,
+    pub report: Report,
     /// The name of the last topic that was looked at.
     passed: Option<Arc<str>>,
     /// That topic, while it has groups to come.
@@ -55,25 +63,17 @@ impl ReportDraft {
         current: bool,
     ) -> Self {
         let (parts, fresh): (Vec<_>, Vec<_>) = parts.unzip();
-        let shards = parts.iter().zip(fresh).filter_map(|(part, fresh)| {
-            part.shard().map(|shard| ShardReport { stalled: shard.stalled || !fresh, ..shard })
-        });
+        // The node that asks puts in its own health, and its own disk's figure.
+        let mut report = Report { current, ..Report::default() };
         let mut e2e: Option<Estimator> = None;
-        for &(us, count) in parts.iter().flat_map(|part| part.e2e()) {
-            e2e.get_or_insert_default().insert(us, count, node.now_ms);
+        for (part, fresh) in parts.iter().zip(fresh) {
+            let stalled = part.shard.stalled || !fresh;
+            report.shards.push(ShardReport { stalled, ..part.shard.clone() });
+            for &(us, count) in &part.e2e {
+                e2e.get_or_insert_default().insert(us, count, node.now_ms);
+            }
         }
-        let report = Report {
-            // The node that asks puts in its own health, and its own disk's figure.
-            health: Health::STARTING,
-            current,
-            topics: Vec::new(),
-            groups: Vec::new(),
-            kafka_topics: Default::default(),
-            shards: shards.collect(),
-            leaders: Vec::new(),
-            disk_used_ratio: 0.0,
-            e2e_latency: e2e.and_then(|mut e2e| e2e.query(node.now_ms)),
-        };
+        report.e2e_latency = e2e.and_then(|mut e2e| e2e.query(node.now_ms));
         Self { parts, report, passed: None, open: None }
     }
 
@@ -94,10 +94,6 @@ impl ReportDraft {
             weight += NAME_WEIGHT + rows;
         }
         false
-    }
-
-    pub fn finish(self) -> Report {
-        self.report
     }
 
     /// Looks at the next topic, if there is one, and returns how many partitions that added.
@@ -152,7 +148,9 @@ impl ReportDraft {
     }
 
     fn figures(&self, topic: TopicId) -> impl Iterator<Item = &TopicFigures> {
-        self.parts.iter().flat_map(move |part| part.of(topic))
+        let partitions = topic.partition(0)..=topic.partition(MAX_PARTITIONS - 1);
+        let slices = self.parts.iter().flat_map(move |part| part.topics.range(partitions.clone()));
+        slices.map(|(_, figures)| figures)
     }
 }
 
@@ -174,28 +172,17 @@ fn remaining<'a>(
 }
 
 fn topic_report<'a>(topic: &Topic, all: impl Iterator<Item = &'a TopicFigures>) -> TopicReport {
-    let blank = |(number, &shard)| PartitionReport {
-        number,
-        shard,
-        first_sequence: 1,
-        ..Default::default()
-    };
+    let empty = PartitionReport { first_sequence: 1, ..PartitionReport::default() };
+    let blank = |(number, &shard)| PartitionReport { number, shard, ..empty };
     let mut report = TopicReport {
         name: topic.route.name.to_string(),
         wire_id: topic.route.wire_id,
         created_epoch: topic.created_epoch,
-        ready: false,
-        counters: Default::default(),
-        deduplicated: 0,
-        disk_bytes: 0,
-        unsettled_bytes: 0,
-        scheduled: 0,
-        unread: 0,
         limits: topic.limits,
         keys: topic.keys,
         stands_alone: topic.stands_alone,
-        damaged: Vec::new(),
         partitions: (0..).zip(topic.route.shards.iter()).map(blank).collect(),
+        ..TopicReport::default()
     };
     let mut reported = 0;
     for figures in all {

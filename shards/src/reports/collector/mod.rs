@@ -2,20 +2,18 @@
 //! report. All who ask for the same thing while it is being collected share the next one.
 
 mod draft;
-mod part;
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
 pub use self::draft::ReportContext;
-use self::draft::ReportDraft;
-use self::part::ShardFigures;
+use self::draft::{ReportDraft, ShardFigures};
 use super::report::Filter;
 use crate::catalog::AdminAnswer;
 use crate::controller::Outgoing;
-use crate::messages::{Figures, Scope, ShardMessage};
-use crate::model::{ConnectionId, ShardId, TopicId};
+use crate::messages::{Figures, Rest, Scope, ShardMessage, TopicFigures};
+use crate::model::{ConnectionId, PartitionId, ShardId, TopicId};
 
 /// If a shard takes longer over one slice, the report uses its last figures.
 const PATIENCE_MS: u64 = 1000;
@@ -37,8 +35,8 @@ struct Collection {
     askers: Vec<ConnectionId>,
     /// Whether the node was current when it began.
     current: bool,
-    /// The shards that have yet to send a slice, each with its deadline.
-    awaited: BTreeMap<ShardId, (ShardFigures, u64)>,
+    /// The shards that have yet to send a slice, each with what it has sent, and its deadline.
+    awaited: BTreeMap<ShardId, (BTreeMap<PartitionId, TopicFigures>, u64)>,
     complete: BTreeMap<ShardId, Rc<ShardFigures>>,
     /// Begun once no shard is awaited.
     draft: Option<ReportDraft>,
@@ -58,12 +56,18 @@ impl Collector {
         out: &mut Outgoing,
     ) {
         let Some(collection) = self.running.get_mut(&correlation_id) else { return };
-        let Some((mut part, _)) = collection.awaited.remove(&shard) else { return };
-        if let Some(rest) = part.add(figures) {
-            collection.awaited.insert(shard, (part, now_ms + PATIENCE_MS));
-            return out.tell_shard(shard, ShardMessage::Collect(correlation_id, rest));
-        }
-        let part = Rc::new(part);
+        let Some((mut topics, _)) = collection.awaited.remove(&shard) else { return };
+        topics.extend(figures.topics.into_iter().map(|topic| (topic.first, topic)));
+        let part = match figures.rest {
+            Rest::More(rest) => {
+                collection.awaited.insert(shard, (topics, now_ms + PATIENCE_MS));
+                return out.tell_shard(shard, ShardMessage::Collect(correlation_id, rest));
+            }
+            Rest::End(mut report, e2e) => {
+                report.produced = topics.values().map(|topic| topic.counters.produced).sum();
+                Rc::new(ShardFigures { topics, shard: *report, e2e })
+            }
+        };
         if collection.filter.is_all() {
             self.last.insert(shard, part.clone());
         }
@@ -78,10 +82,8 @@ impl Collector {
         };
         for (filter, askers) in self.waiting.extract_if(.., is_free).collect::<Vec<_>>() {
             let correlation_id = out.correlation_id();
-            self.running.insert(
-                correlation_id,
-                Collection::begin(correlation_id, filter, askers, node, out),
-            );
+            let collection = Collection::begin(correlation_id, filter, askers, node, out);
+            self.running.insert(correlation_id, collection);
         }
         self.running.values().any(|collection| collection.awaited.is_empty())
     }
@@ -102,17 +104,17 @@ impl Collection {
             None => {}
         }
         let mut awaited = BTreeMap::new();
-        for (shard, status) in node.shards.ids().zip(node.shards.fresh_statuses()) {
+        for shard in node.shards.ids() {
+            let status = node.shards.fresh_status(shard);
             // A replica that has ceased to lead may be behind what its successor has shown.
             if status.is_some_and(|status| status.serving.is_some() || status.stands_in) {
                 out.tell_shard(shard, ShardMessage::Collect(correlation_id, scope.clone()));
-                awaited.insert(shard, (ShardFigures::default(), node.now_ms + PATIENCE_MS));
+                awaited.insert(shard, (BTreeMap::new(), node.now_ms + PATIENCE_MS));
             }
         }
-        let mut stand_ins = node.shards.statuses().flatten().filter(|status| status.stands_in);
-        let current = node.current && stand_ins.all(|status| status.current);
-        let complete = BTreeMap::new();
-        Self { filter, askers, current, awaited, complete, draft: None }
+        let mut statuses = node.shards.ids().filter_map(|shard| node.shards.status(shard));
+        let current = node.current && statuses.all(|status| !status.stands_in || status.current);
+        Self { filter, askers, current, awaited, complete: BTreeMap::new(), draft: None }
     }
 
     /// Says whether the report has been sent. A shard that is late counts with its `last` part.
@@ -137,7 +139,7 @@ impl Collection {
             self.draft = Some(draft);
             return false;
         }
-        let report = Arc::new(draft.finish());
+        let report = Arc::new(draft.report);
         for asker in &self.askers {
             out.answer(*asker, Ok(AdminAnswer::Report(report.clone())));
         }

@@ -1,12 +1,12 @@
-//! Adapts the catalog leader's report to this node: it adds the node's
-//! replicas, and keeps every figure from going back.
+//! Adapts the catalog leader's report to this node: it adds the node's replicas, and keeps every
+//! figure from going back.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::report::{Filter, Report, ShardReport, TopicReport};
 use crate::catalog::AdminAnswer;
-use crate::cluster::{Health, Replicas, Role};
+use crate::cluster::{DiskSpace, Health, Replicas, Role};
 use crate::controller::Outgoing;
 use crate::messages::ShardMessage;
 use crate::messages::internal::Envelope;
@@ -20,9 +20,9 @@ const PATIENCE_MS: u64 = 1000;
 type Counter = (String, Option<(String, u16)>);
 
 #[derive(Default)]
-pub struct RemoteStats {
+pub struct LocalReports {
     /// By correlation id.
-    waiting: BTreeMap<u64, Asked>,
+    waiting: BTreeMap<u64, PendingReport>,
     /// What each replica last said, with the correlation id that it answered.
     described: BTreeMap<ShardId, (u64, ShardReport)>,
     /// The last report that left nothing out.
@@ -32,19 +32,11 @@ pub struct RemoteStats {
     carried: BTreeMap<Counter, (u64, u64)>,
 }
 
-struct Asked {
+struct PendingReport {
     asker: ConnectionId,
     filter: Filter,
     heard: Option<Arc<Report>>,
     deadline_ms: u64,
-}
-
-/// What only this node knows.
-pub struct Here<'a> {
-    pub replicas: &'a Replicas,
-    pub health: Health,
-    pub disk_used_ratio: &'a dyn Fn() -> f64,
-    pub now_ms: u64,
 }
 
 fn is_behind(new: &TopicReport, old: &TopicReport) -> bool {
@@ -56,7 +48,7 @@ fn is_behind(new: &TopicReport, old: &TopicReport) -> bool {
             }))
 }
 
-impl RemoteStats {
+impl LocalReports {
     pub fn ask(
         &mut self,
         asker: ConnectionId,
@@ -69,46 +61,45 @@ impl RemoteStats {
         for (shard, _) in replicas.running().filter(|(_, local)| local.fresh().is_some()) {
             out.push(Envelope::Shard(shard, ShardMessage::Describe(correlation_id)));
         }
-        self.waiting.insert(
-            correlation_id,
-            Asked { asker, filter, heard, deadline_ms: now_ms + PATIENCE_MS },
-        );
+        let deadline_ms = now_ms + PATIENCE_MS;
+        self.waiting.insert(correlation_id, PendingReport { asker, filter, heard, deadline_ms });
     }
 
     pub fn on_described(&mut self, correlation_id: u64, report: ShardReport) {
         self.described.insert(report.shard, (correlation_id, report));
     }
 
-    pub fn advance(&mut self, here: &Here<'_>, out: &mut Outgoing) {
-        while let Some((&correlation_id, asked)) = self.waiting.first_key_value() {
-            let mut awaited = here.replicas.running().filter(|(_, local)| local.fresh().is_some());
+    pub fn advance(
+        &mut self,
+        replicas: &Replicas,
+        health: Health,
+        disk: &DiskSpace,
+        now_ms: u64,
+        out: &mut Outgoing,
+    ) {
+        while let Some(first) = self.waiting.first_entry() {
+            let correlation_id = *first.key();
+            let mut awaited = replicas.running().filter(|(_, local)| local.fresh().is_some());
             let has_answered = |shard| {
                 self.described.get(&shard).is_some_and(|(answered, _)| *answered >= correlation_id)
             };
-            if here.now_ms < asked.deadline_ms && !awaited.all(|(shard, _)| has_answered(shard)) {
+            if now_ms < first.get().deadline_ms && !awaited.all(|(shard, _)| has_answered(shard)) {
                 return;
             }
-            let (_, Asked { asker, filter, heard, .. }) =
-                self.waiting.pop_first().expect("there is one");
+            let PendingReport { asker, filter, heard, .. } = first.remove();
             let mut report = match heard.filter(|report| report.current) {
                 Some(heard) => self.smooth(Arc::unwrap_or_clone(heard), &filter),
                 None => self.recall(&filter),
             };
             let shard_report = |(shard, _)| {
                 let (answered, described) = self.described.get(&shard)?;
-                let produced = report
-                    .leaders
-                    .iter()
-                    .find(|led| led.shard == shard)
-                    .map_or(0, |led| led.produced);
-                Some(ShardReport {
-                    stalled: described.stalled || *answered < correlation_id,
-                    produced,
-                    ..described.clone()
-                })
+                let stalled = described.stalled || *answered < correlation_id;
+                let leader = report.leaders.iter().find(|leader| leader.shard == shard);
+                let produced = leader.map_or(0, |leader| leader.produced);
+                Some(ShardReport { stalled, produced, ..described.clone() })
             };
-            report.shards = here.replicas.running().filter_map(shard_report).collect();
-            (report.health, report.disk_used_ratio) = (here.health, (here.disk_used_ratio)());
+            report.shards = replicas.running().filter_map(shard_report).collect();
+            (report.health, report.disk_used_ratio) = (health, disk.used_ratio());
             let report = Arc::new(report);
             if filter.is_all() && report.current {
                 self.last = Some(report.clone());
@@ -119,8 +110,7 @@ impl RemoteStats {
 
     /// The last full report, filtered. It is used while no leader answers.
     fn recall(&self, filter: &Filter) -> Report {
-        let mut report =
-            self.last.as_deref().cloned().unwrap_or_else(|| Report::empty(Health::STARTING));
+        let mut report = self.last.as_deref().cloned().unwrap_or_default();
         let passes = |wanted: &Option<String>, name: &String| {
             wanted.as_ref().is_none_or(|wanted| wanted == name)
         };
@@ -145,15 +135,13 @@ impl RemoteStats {
             seen.extend((count + carried > 0).then_some((key, (count, carried))));
             carried
         };
-        report.topics.iter_mut().for_each(|topic| {
-            topic.deduplicated += carry((topic.name.clone(), None), topic.deduplicated)
-        });
+        for topic in &mut report.topics {
+            topic.deduplicated += carry((topic.name.clone(), None), topic.deduplicated);
+        }
         for group in &mut report.groups {
             for progress in &mut group.partitions {
-                progress.retries += carry(
-                    (group.topic.clone(), Some((group.name.clone(), progress.number))),
-                    progress.retries,
-                );
+                let key = (group.topic.clone(), Some((group.name.clone(), progress.number)));
+                progress.retries += carry(key, progress.retries);
             }
         }
         self.carried.retain(|_, _| !filter.is_all());
@@ -164,24 +152,19 @@ impl RemoteStats {
         let has_stalled =
             report.leaders.iter().any(|leader| leader.stalled || leader.role != Role::Leader);
         let Some(last) = &self.last else { return report };
+        let mut kept = BTreeSet::new();
         for topic in report.topics.iter_mut().filter(|topic| has_stalled || !topic.ready) {
-            let old = last
-                .topics
-                .binary_search_by_key(&&topic.name, |topic| &topic.name)
-                .map(|at| &last.topics[at]);
-            let Some(old) = old.ok().filter(|old| is_behind(topic, old)) else { continue };
-            *topic = old.clone();
-            let first = report.groups.partition_point(|group| group.topic < old.name);
-            for group in
-                report.groups[first..].iter_mut().take_while(|group| group.topic == old.name)
+            if let Ok(at) = last.topics.binary_search_by_key(&&topic.name, |old| &old.name)
+                && is_behind(topic, &last.topics[at])
             {
-                if let Ok(at) =
-                    last.groups.binary_search_by_key(&(&group.topic, &group.name), |known| {
-                        (&known.topic, &known.name)
-                    })
-                {
-                    group.partitions.clone_from(&last.groups[at].partitions);
-                }
+                topic.clone_from(&last.topics[at]);
+                kept.insert(&last.topics[at].name);
+            }
+        }
+        for group in report.groups.iter_mut().filter(|group| kept.contains(&group.topic)) {
+            let before = &last.groups[last.groups_of(&group.topic)];
+            if let Ok(at) = before.binary_search_by_key(&&group.name, |old| &old.name) {
+                group.partitions.clone_from(&before[at].partitions);
             }
         }
         report
