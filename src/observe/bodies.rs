@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use hyper::body::{Frame, SizeHint};
 
-use super::chunks::Chunks;
+use super::chunks::ChunkedText;
 use mortarmq_shards::runtime::sleep;
 
 /// No new body is made while those that are still being read take more than this.
@@ -97,7 +97,7 @@ impl hyper::body::Body for Body {
 pub struct Bodies(Vec<Weak<BodyChunks>>);
 
 impl Bodies {
-    pub fn hold(&mut self, text: Chunks) -> Body {
+    pub fn hold(&mut self, text: ChunkedText) -> Body {
         let body = Body::new(text.into_chunks());
         self.0.push(Rc::downgrade(&body.shared));
         body
@@ -134,7 +134,7 @@ mod tests {
     use super::*;
 
     fn hold(bodies: &mut Bodies) -> Body {
-        let mut text = Chunks::default();
+        let mut text = ChunkedText::default();
         text.push(&vec![0; HELD_MAX_BYTES / 2 + 1]);
         bodies.hold(text)
     }

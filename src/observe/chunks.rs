@@ -7,13 +7,13 @@ use bytes::Bytes;
 const CHUNK_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
-pub struct Chunks {
+pub struct ChunkedText {
     full: Vec<Bytes>,
     full_bytes: usize,
     open: Vec<u8>,
 }
 
-impl Chunks {
+impl ChunkedText {
     pub fn push(&mut self, bytes: &[u8]) {
         if self.open.len() + bytes.len() > CHUNK_BYTES && !self.open.is_empty() {
             self.full_bytes += self.open.len();
@@ -42,14 +42,14 @@ impl Chunks {
     }
 }
 
-impl fmt::Write for Chunks {
+impl fmt::Write for ChunkedText {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         self.push(text.as_bytes());
         Ok(())
     }
 }
 
-impl io::Write for Chunks {
+impl io::Write for ChunkedText {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.push(bytes);
         Ok(bytes.len())

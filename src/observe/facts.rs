@@ -14,12 +14,11 @@ pub struct NodeFacts {
     /// Open client connections.
     pub connections: u64,
     pub certificate_expires_unix_s: Option<i64>,
-    /// The tier and the leader.
     pub health: Health,
 }
 
 /// Gives the current facts of a node that has this health.
-pub type ReadFacts = Arc<dyn Fn(Health) -> NodeFacts + Send + Sync>;
+pub type ReadNodeFacts = Arc<dyn Fn(Health) -> NodeFacts + Send + Sync>;
 
 /// One client connection. Only its own task writes here.
 #[derive(Debug)]

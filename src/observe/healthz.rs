@@ -1,10 +1,10 @@
 //! `/healthz`, from the health that the controller last announced.
 
 use hyper::StatusCode;
-use mortarmq_shards::cluster::{Health, Tier};
+use mortarmq_shards::cluster::Health;
 use serde::Serialize;
 
-use super::page::{Page, error, json};
+use super::page::{HttpPage, error, json};
 
 #[derive(Serialize)]
 struct HealthBody {
@@ -18,17 +18,15 @@ struct HealthBody {
     serving: bool,
 }
 
-pub fn page(health: Health, query: &[(String, String)]) -> Page {
-    let passes =
-        match query.iter().find(|(name, _)| name == "for").map(|(_, purpose)| purpose.as_str()) {
-            None => !matches!(health.tier, Tier::ReadOnly(_)),
-            Some("writes") => health.wants_producers(),
-            Some("reads") => health.serves_reads,
-            Some("live") => true,
-            Some(_) => {
-                return error(StatusCode::BAD_REQUEST, "`for` must be writes, reads or live");
-            }
-        };
+pub fn page(health: Health, query: &[(String, String)]) -> HttpPage {
+    let purpose = query.iter().find(|(name, _)| name == "for");
+    let passes = match purpose.map(|(_, purpose)| purpose.as_str()) {
+        None => health.tier.takes_writes(),
+        Some("writes") => health.wants_producers(),
+        Some("reads") => health.serves_reads,
+        Some("live") => true,
+        Some(_) => return error(StatusCode::BAD_REQUEST, "`for` must be writes, reads or live"),
+    };
     let body = HealthBody {
         state: health.tier.name(),
         quorum_state: health.tier.quorum_state(),

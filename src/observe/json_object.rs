@@ -2,10 +2,10 @@
 
 use serde::Serialize;
 
-use super::chunks::Chunks;
+use super::chunks::ChunkedText;
 
 pub struct JsonObject {
-    text: Chunks,
+    text: ChunkedText,
     max_bytes: usize,
 }
 
@@ -17,7 +17,7 @@ impl JsonObject {
     /// An object that takes no more rows once it is over this size. The caller must then discard
     /// it.
     pub fn up_to(max_bytes: usize) -> Self {
-        Self { text: Chunks::default(), max_bytes }
+        Self { text: ChunkedText::default(), max_bytes }
     }
 
     pub fn field(mut self, name: &str, value: impl Serialize) -> Self {
@@ -42,7 +42,7 @@ impl JsonObject {
         self
     }
 
-    pub fn finish(mut self) -> Chunks {
+    pub fn finish(mut self) -> ChunkedText {
         self.text.push(if self.text.len() == 0 { b"{}" } else { b"}" });
         self.text
     }

@@ -1,17 +1,16 @@
 //! `/metrics`: the registry of the 15 families, and their text exposition.
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
 
 use glommio::yield_if_needed;
 use mortarmq_shards::reports::{GroupReport, PartitionReport, Report, TopicReport};
 
-use super::chunks::Chunks;
-use super::exposition::{self, describe};
+use super::chunks::ChunkedText;
+use super::exposition::{self, Exposition};
 use super::facts::NodeFacts;
 
 /// Where a family's samples come from, which also fixes its labels.
-enum Source {
+enum FamilySource {
     Node(fn(&NodeFacts, &Report) -> Option<u64>),
     Topic(fn(&TopicReport) -> u64),
     Partition(fn(&PartitionReport) -> u64),
@@ -20,42 +19,42 @@ enum Source {
     Latency,
 }
 
-use Source::{Group, Latency, Node, Partition, Topic};
+use FamilySource::{Group, Latency, Node, Partition, Topic};
 
 const SUM: fn(u64, u64) -> u64 = u64::saturating_add;
 
-/// Each family's name after `mortarmq_`, its type, its help and its source.
+/// Each family's name after `mortarmq_`, its help and its source.
 #[rustfmt::skip]
-const REGISTRY: [(&str, &str, &str, Source); 15] = [
-    ("broker_uptime_seconds", "gauge", "Seconds since this process started.",
+const REGISTRY: [(&str, &str, FamilySource); 15] = [
+    ("broker_uptime_seconds", "Seconds since this process started.",
         Node(|node, _| Some(node.uptime_s))),
-    ("connections", "gauge", "Client connections that are open now.",
+    ("connections", "Client connections that are open now.",
         Node(|node, _| Some(node.connections))),
-    ("leader_epoch", "gauge", "The term of the catalog's leader. It never falls.",
+    ("leader_epoch", "The term of the catalog's leader. It never falls.",
         Node(|node, report| report.current.then_some(node.health.leader_epoch))),
-    ("quorum_state", "gauge", "The health tier: 0 healthy, 1 soft, 2 read_only.",
+    ("quorum_state", "The health tier: 0 healthy, 1 soft, 2 read_only.",
         Node(|node, _| Some(node.health.tier.quorum_state().into()))),
-    ("topic_messages_produced_total", "counter", "Messages committed to the topic.",
+    ("topic_messages_produced_total", "Messages committed to the topic.",
         Topic(|topic| topic.counters.produced)),
-    ("topic_messages_delivered_total", "counter", "Messages below the ack floor that were acknowledged.",
+    ("topic_messages_delivered_total", "Messages below the ack floor that were acknowledged.",
         Topic(|topic| topic.counters.delivered)),
-    ("topic_messages_dropped_total", "counter", "Messages below the ack floor that were given up without a copy.",
+    ("topic_messages_dropped_total", "Messages below the ack floor that were given up without a copy.",
         Topic(|topic| topic.counters.dropped)),
-    ("topic_messages_dlq_total", "counter", "Messages below the ack floor that some group dead-lettered.",
+    ("topic_messages_dlq_total", "Messages below the ack floor that some group dead-lettered.",
         Topic(|topic| topic.counters.dlq)),
-    ("topic_bytes_total", "counter", "Bytes of the topic's records as stored, without block padding.",
+    ("topic_bytes_total", "Bytes of the topic's records as stored, without block padding.",
         Topic(|topic| topic.counters.bytes)),
-    ("partition_depth", "gauge", "The partition's last sequence, less its ack floor.",
-        Partition(|partition| partition.last_sequence - partition.ack_floor)),
-    ("partition_last_seq", "gauge", "The partition's highest committed sequence. It never falls.",
+    ("partition_depth", "The partition's last sequence, less its ack floor.",
+        Partition(PartitionReport::depth)),
+    ("partition_last_seq", "The partition's highest committed sequence. It never falls.",
         Partition(|partition| partition.last_sequence)),
-    ("group_lag", "gauge", "How far the group's floor is behind in its worst partition.",
+    ("group_lag", "How far the group's floor is behind in its worst partition.",
         Group(GroupReport::lag, u64::max)),
-    ("group_in_flight", "gauge", "Deliveries that the group's members hold unsettled.",
+    ("group_in_flight", "Deliveries that the group's members hold unsettled.",
         Group(GroupReport::in_flight, SUM)),
-    ("group_retries_total", "counter", "Redeliveries to the group by this node, or by any if the cluster is spread.",
+    ("group_retries_total", "Redeliveries to the group by this node, or by any if the cluster is spread.",
         Group(GroupReport::retries, SUM)),
-    ("e2e_latency_ms", "gauge", "Milliseconds from append to ACK, over the last minute.",
+    ("e2e_latency_ms", "Milliseconds from append to ACK, over the last minute.",
         Latency),
 ];
 
@@ -82,58 +81,42 @@ async fn by_labels<'a, T: 'a>(
 }
 
 /// Renders a scrape, and yields often enough not to hold up its executor.
-pub async fn render(report: &Report, node: &NodeFacts) -> Chunks {
+pub async fn render(report: &Report, node: &NodeFacts) -> ChunkedText {
     // A topic with a partition that has not reported would show less than it has.
     let ready = report.topics.iter().filter(|topic| topic.ready);
     let topics = by_labels(ready, |topic| label("topic", &topic.name)).await;
-    let groups = by_labels(report.groups.iter(), |group| {
+    let labels = |group: &GroupReport| {
         format!("{},{}", label("topic", &group.topic), label("group", &group.name))
-    })
-    .await;
-    let mut text = Chunks::default();
-    for (name, kind, help, source) in &REGISTRY {
-        describe(&mut text, &format!("mortarmq_{name}"), kind, help);
+    };
+    let groups = by_labels(report.groups.iter(), labels).await;
+    let mut page = Exposition::new("mortarmq_");
+    for (name, help, source) in &REGISTRY {
+        page.open(name, help);
         match source {
-            Node(value) => {
-                if let Some(value) = value(node, report) {
-                    _ = writeln!(text, "mortarmq_{name} {value}");
-                }
-            }
+            Node(value) => page.single(value(node, report)),
             Topic(value) => {
                 for (labels, topics) in &topics {
-                    let value = topics.iter().map(|topic| value(topic)).fold(0, SUM);
-                    _ = writeln!(text, "mortarmq_{name}{{{labels}}} {value}");
+                    page.sample(labels, topics.iter().map(|topic| value(topic)).fold(0, SUM));
                     yield_if_needed().await;
                 }
             }
             Partition(value) => {
                 for (labels, topics) in &topics {
-                    let start = format!("mortarmq_{name}{{{labels},partition=");
-                    for (number, value) in merge_partitions(topics, *value).into_iter().enumerate()
-                    {
-                        _ = writeln!(text, "{start}\"{number}\"}} {value}");
+                    for (number, sum) in merge_partitions(topics, *value).iter().enumerate() {
+                        page.sample(format_args!("{labels},partition=\"{number}\""), sum);
                         yield_if_needed().await;
                     }
                 }
             }
             Group(value, merge) => {
                 for (labels, groups) in &groups {
-                    let value = groups.iter().map(|group| value(group)).fold(0, merge);
-                    _ = writeln!(text, "mortarmq_{name}{{{labels}}} {value}");
+                    page.sample(labels, groups.iter().map(|group| value(group)).fold(0, merge));
                     yield_if_needed().await;
                 }
             }
             Latency => {
-                let quantiles = report
-                    .e2e_latency
-                    .map(|q| [("p50", q.p50_us), ("p90", q.p90_us), ("p99", q.p99_us)]);
-                for (quantile, us) in quantiles.into_iter().flatten() {
-                    _ = writeln!(
-                        text,
-                        "mortarmq_{name}{{{}}} {}",
-                        label("quantile", quantile),
-                        us as f64 / 1000.0
-                    );
+                for (percent, us) in report.e2e_latency.into_iter().flatten() {
+                    page.sample(format_args!("quantile=\"p{percent}\""), us as f64 / 1000.0);
                 }
             }
         }
@@ -142,7 +125,7 @@ pub async fn render(report: &Report, node: &NodeFacts) -> Chunks {
     for _ in topics.into_keys().chain(groups.into_keys()) {
         yield_if_needed().await;
     }
-    text
+    page.text
 }
 
 /// The sum over these topics for each partition number.
@@ -189,7 +172,4 @@ mod tests {
         assert_eq!(text.matches("# TYPE ").count(), 15);
         assert!(!text.contains("\nmortarmq_leader_epoch"));
     }
-
-    #[test]
-    fn a_label_escapes_what_the_format_reserves() {}
 }

@@ -7,14 +7,14 @@ use super::bodies::Body;
 pub const JSON: &str = "application/json";
 
 /// A status, a content type and a body.
-pub type Page = (StatusCode, &'static str, Body);
+pub type HttpPage = (StatusCode, &'static str, Body);
 
-pub fn json(status: StatusCode, value: &impl serde::Serialize) -> Page {
+pub fn json(status: StatusCode, value: &impl serde::Serialize) -> HttpPage {
     let mut body = serde_json::to_vec(value).expect("plain data always encodes");
     body.push(b'\n');
     (status, JSON, body.into())
 }
 
-pub fn error(status: StatusCode, message: &str) -> Page {
+pub fn error(status: StatusCode, message: &str) -> HttpPage {
     json(status, &serde_json::json!({ "error": message }))
 }

@@ -3,39 +3,53 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use hyper::StatusCode;
 use mortarmq_shards::reports::{Filter, Report};
 use mortarmq_shards::runtime::Core;
 use tokio::sync::{Semaphore, oneshot};
 
 use super::bodies::{Bodies, Body};
-use super::chunks::Chunks;
-use super::facts::ReadFacts;
+use super::chunks::ChunkedText;
+use super::facts::ReadNodeFacts;
+use super::page::{HttpPage, JSON, error};
 use super::report_queue::{ReportQueue, ReportQueues};
-use super::selection::{Format, Selection};
-use super::{metrics, stats, stats_families};
+use super::selection::{Format, StatsSelection};
+use super::{exposition, metrics, stats, stats_families};
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub enum Scrape {
     Metrics,
-    Stats(Selection),
+    Stats(StatsSelection),
 }
 
-type Request = (Scrape, oneshot::Sender<Body>);
+type ScrapeRequest = (Scrape, oneshot::Sender<Body>);
 
 pub struct Scrapes {
-    queues: ReportQueues<Request>,
+    queues: ReportQueues<ScrapeRequest>,
     /// A request holds one until its body is ready.
     permits: Semaphore,
 }
 
 impl Scrapes {
-    pub fn start(core: &Core, facts: &ReadFacts, waiting_max: usize) -> Self {
+    pub fn start(core: &Core, facts: &ReadNodeFacts, waiting_max: usize) -> Self {
         let queues = ReportQueues::start(core, |queue| serve(queue, core.clone(), facts.clone()));
         Self { queues, permits: Semaphore::new(waiting_max) }
     }
 
+    pub async fn page(&self, scrape: Scrape) -> HttpPage {
+        let content_type = match &scrape {
+            Scrape::Stats(selection) if selection.format == Format::Json => JSON,
+            Scrape::Stats(_) | Scrape::Metrics => exposition::CONTENT_TYPE,
+        };
+        let busy = "too many scrapes are waiting; retry shortly, and scrape less often";
+        match self.body(scrape).await {
+            Some(body) => (StatusCode::OK, content_type, body),
+            None => error(StatusCode::SERVICE_UNAVAILABLE, busy),
+        }
+    }
+
     /// The body of a page, unless too many requests are waiting already.
-    pub async fn body(&self, scrape: Scrape) -> Option<Body> {
+    async fn body(&self, scrape: Scrape) -> Option<Body> {
         let _permit = self.permits.try_acquire().ok()?;
         let filter = match &scrape {
             Scrape::Metrics => Filter::default(),
@@ -47,7 +61,7 @@ impl Scrapes {
     }
 }
 
-async fn serve(queue: Rc<ReportQueue<Request>>, core: Core, facts: ReadFacts) {
+async fn serve(queue: Rc<ReportQueue<ScrapeRequest>>, core: Core, facts: ReadNodeFacts) {
     let mut bodies = Bodies::default();
     loop {
         // Wait for memory before taking the requests, so that any that arrive meanwhile share this
@@ -67,7 +81,12 @@ async fn serve(queue: Rc<ReportQueue<Request>>, core: Core, facts: ReadFacts) {
     }
 }
 
-async fn render(scrape: &Scrape, report: &Report, core: &Core, facts: &ReadFacts) -> Chunks {
+async fn render(
+    scrape: &Scrape,
+    report: &Report,
+    core: &Core,
+    facts: &ReadNodeFacts,
+) -> ChunkedText {
     let node = facts(report.health);
     let Scrape::Stats(selection) = scrape else { return metrics::render(report, &node).await };
     // A shard's `produced` counts all its topics, and a filtered report has only some.

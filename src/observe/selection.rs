@@ -4,7 +4,7 @@ use hyper::StatusCode;
 use mortarmq_shards::reports::{Filter, ShardReport};
 use serde_json::json;
 
-use super::page::{self, Page};
+use super::page::{self, HttpPage};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Format {
@@ -14,16 +14,15 @@ pub enum Format {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Selection {
+pub struct StatsSelection {
     pub filter: Filter,
     pub format: Format,
-    has_topics: bool,
     /// `None` asks for no shard, and `Some(None)` for all of them.
     shard: Option<Option<u64>>,
 }
 
-impl Selection {
-    pub fn parse(query: &[(String, String)]) -> Result<Self, Page> {
+impl StatsSelection {
+    pub fn parse(query: &[(String, String)]) -> Result<Self, HttpPage> {
         let usage = |problem: &str| {
             let filters = ["topic=NAME", "group=NAME", "shard=N", "shard=all"];
             let error = format!("{problem}; add {}", filters.join(" or "));
@@ -39,30 +38,27 @@ impl Selection {
                     let shard = value.parse().map_err(|_| usage("the shard is not a number"))?;
                     selection.shard = Some(Some(shard));
                 }
-                ("format", _) if value.eq_ignore_ascii_case("json") => {
-                    selection.format = Format::Json
-                }
-                ("format", _) if value.eq_ignore_ascii_case("prometheus") => {
-                    selection.format = Format::Prometheus;
-                }
                 ("format", _) => {
                     let problem = "there is no such format; use json or prometheus";
-                    return Err(page::error(StatusCode::BAD_REQUEST, problem));
+                    selection.format = match value.to_ascii_lowercase().as_str() {
+                        "json" => Format::Json,
+                        "prometheus" => Format::Prometheus,
+                        _ => return Err(page::error(StatusCode::BAD_REQUEST, problem)),
+                    };
                 }
                 _ => {}
             }
-            selection.has_topics |= name == "topic" || name == "group";
+            selection.filter.ages |= name == "topic" || name == "group";
         }
-        selection.filter.ages = selection.has_topics;
-        if !selection.has_shards() && !selection.has_topics {
+        if !selection.has_shards() && !selection.has_topics() {
             return Err(usage("a filter is required"));
         }
         Ok(selection)
     }
 
-    /// Whether it asks for topics and groups.
+    /// Whether it asks for topics and groups, which always come with their ages.
     pub fn has_topics(&self) -> bool {
-        self.has_topics
+        self.filter.ages
     }
 
     pub fn has_shards(&self) -> bool {

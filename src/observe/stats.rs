@@ -12,10 +12,10 @@ use mortarmq_shards::reports::{
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::chunks::Chunks;
+use super::chunks::ChunkedText;
 use super::error_codes::error_code;
 use super::json_object::JsonObject;
-use super::selection::Selection;
+use super::selection::StatsSelection;
 use super::states;
 
 /// How many of the topics that pin the most bytes are named.
@@ -23,14 +23,14 @@ const PINNED_MAX: usize = 10;
 
 /// The partitions are structs because a `Value` for each of thousands would be slow.
 #[derive(Serialize)]
-pub struct TopicRow {
+pub struct TopicStats {
     #[serde(flatten)]
     totals: Value,
-    partitions: Vec<PartitionRow>,
+    partitions: Vec<PartitionStats>,
 }
 
 #[derive(Serialize)]
-struct PartitionRow {
+struct PartitionStats {
     ack_floor: u64,
     depth: u64,
     first_seq: u64,
@@ -39,7 +39,11 @@ struct PartitionRow {
     shard: u16,
 }
 
-pub async fn render(report: &Report, shards: &[ShardReport], selection: &Selection) -> Chunks {
+pub async fn render(
+    report: &Report,
+    shards: &[ShardReport],
+    selection: &StatsSelection,
+) -> ChunkedText {
     let (shards, named) = (selection.choose(shards), selection.has_topics());
     let pinned = if named || !shards.is_empty() { pinned(report).await } else { Vec::new() };
     let groups = report.groups.iter().take_while(|_| named).map(group);
@@ -51,16 +55,16 @@ pub async fn render(report: &Report, shards: &[ShardReport], selection: &Selecti
     text
 }
 
-pub fn topic(topic: &TopicReport) -> TopicRow {
-    let partitions = topic.partitions.iter().map(|partition| PartitionRow {
+pub fn topic(topic: &TopicReport) -> TopicStats {
+    let partitions = topic.partitions.iter().map(|partition| PartitionStats {
         ack_floor: partition.ack_floor,
-        depth: partition.last_sequence - partition.ack_floor,
+        depth: partition.depth(),
         first_seq: partition.first_sequence,
         last_seq: partition.last_sequence,
         partition: partition.number,
         shard: partition.shard.0,
     });
-    TopicRow { totals: topic_totals(topic), partitions: partitions.collect() }
+    TopicStats { totals: topic_totals(topic), partitions: partitions.collect() }
 }
 
 pub fn topic_totals(topic: &TopicReport) -> Value {
@@ -87,13 +91,8 @@ pub fn topic_totals(topic: &TopicReport) -> Value {
         "full": topic.is_full(),
         "limits": limits(&topic.limits),
         "damaged": damaged.collect::<Vec<_>>(),
-        "depth": depth(topic),
+        "depth": topic.depth(),
     })
-}
-
-/// The messages above the ack floors.
-pub(super) fn depth(topic: &TopicReport) -> u64 {
-    topic.partitions.iter().map(|each| each.last_sequence - each.ack_floor).sum()
 }
 
 pub fn limits(limits: &TopicLimits) -> Value {
@@ -123,7 +122,7 @@ pub fn rules(rules: &GroupRules) -> Value {
         "shared": rules.is_shared(),
         "kafka": rules.is_kafka(),
         "max_backoff_ms": rules.max_backoff_ms,
-    "max_age_ms": rules.max_age_ms,
+        "max_age_ms": rules.max_age_ms,
     })
 }
 
@@ -162,10 +161,6 @@ fn member((member, holding): (&MemberReport, Holding)) -> Value {
 }
 
 pub fn shard(shard: &ShardReport) -> Value {
-    let followers = shard
-        .followers
-        .iter()
-        .map(|f| json!({ "node_id": f.node_id, "lag_entries": f.lag_entries, "lag_ms": f.lag_ms }));
     json!({
         "shard": shard.shard.0,
         "node_id": shard.node_id,
@@ -174,19 +169,14 @@ pub fn shard(shard: &ShardReport) -> Value {
         "stalled": shard.stalled,
         "commit_index": shard.commit_index,
         "produced": shard.produced,
-        "followers": followers.collect::<Vec<_>>(),
-        "sync_latency_us": shard.sync_latency.map(|q| {
-            json!({ "p50": q.p50_us, "p90": q.p90_us, "p99": q.p99_us })
+        "followers": shard.followers,
+        "sync_latency_us": shard.sync_latency.map(|[(_, p50), (_, p90), (_, p99)]| {
+            json!({ "p50": p50, "p90": p90, "p99": p99 })
         }),
         "disk_bytes": shard.disk_bytes,
         "disk_free_bytes": shard.disk_free_bytes,
         "refusals": refusals(shard),
-        "dedup": {
-            "windows": shard.dedup.windows,
-            "bytes": shard.dedup.bytes,
-            "ids": shard.dedup.ids,
-            "disk_searches": shard.dedup.disk_searches,
-        },
+        "dedup": shard.dedup,
     })
 }
 
@@ -204,18 +194,16 @@ pub(super) fn refusals(shard: &ShardReport) -> BTreeMap<String, u64> {
 async fn pinned(report: &Report) -> Vec<Value> {
     let mut pins = BTreeSet::new();
     for topic in report.topics.iter().filter(|topic| topic.disk_bytes > 0) {
-        let sum = |of: fn(&PartitionReport) -> u64| topic.partitions.iter().map(of).sum::<u64>();
-        let first = report.groups.partition_point(|group| group.topic < topic.name);
         let mut slowest = None;
-        for group in report.groups[first..].iter().take_while(|group| group.topic == topic.name) {
-            let lag = group.partitions.iter().map(|p| p.lag).sum::<u64>();
+        for group in &report.groups[report.groups_of(&topic.name)] {
+            let lag = group.partitions.iter().map(|partition| partition.lag).sum::<u64>();
             slowest = slowest.max(Some((lag, &group.name)));
             glommio::yield_if_needed().await;
         }
-        let unsettled =
-            sum(|p| p.last_sequence - p.ack_floor).max(slowest.map_or(0, |(lag, _)| lag));
+        let unsettled = topic.depth().max(slowest.map_or(0, |(lag, _)| lag));
+        let retained = |part: &PartitionReport| part.last_sequence + 1 - part.first_sequence;
         let share =
-            unsettled as f64 / sum(|p| p.last_sequence + 1 - p.first_sequence).max(1) as f64;
+            unsettled as f64 / topic.partitions.iter().map(retained).sum::<u64>().max(1) as f64;
         let bytes = (topic.disk_bytes as f64 * share.min(1.0)) as u64;
         pins.extend((bytes > 0).then_some((bytes, &topic.name, slowest.map(|(_, name)| name))));
         if pins.len() > PINNED_MAX {

@@ -1,20 +1,17 @@
 //! `/stats?format=prometheus`: the figures to alert on, as families named `mortarmq_stats_*`. The
 //! names and labels must not change.
 
-use std::fmt::Write;
-
 use glommio::yield_if_needed;
 use mortarmq_shards::cluster::Role;
 use mortarmq_shards::reports::{GroupReport, Report, ShardReport, TopicReport};
 
-use super::chunks::Chunks;
-use super::exposition::{describe, label};
+use super::chunks::ChunkedText;
+use super::exposition::{Exposition, label};
 use super::facts::NodeFacts;
-use super::selection::Selection;
+use super::selection::StatsSelection;
 use super::stats;
 
-/// A name after the prefix, a help text, and how to get a sample. A name that ends in `_total` is a
-/// counter's.
+/// A name after the prefix, a help text, and how to get a sample.
 type Family<T> = (&'static str, &'static str, fn(&T) -> Option<f64>);
 
 #[rustfmt::skip]
@@ -42,7 +39,7 @@ const TOPICS: [Family<TopicReport>; 8] = [
     ("topic_quota_bytes", "The size of unsettled messages at which publishes are refused.",
         |topic| count(topic.limits.quota_bytes()?)),
     ("topic_depth", "The messages above the topic's ack floors.",
-        |topic| count(stats::depth(topic))),
+        |topic| count(topic.depth())),
     ("topic_unread", "Messages that wait for their first reader, since no group starts before them.",
         |topic| count(topic.unread)),
     ("topic_scheduled", "Messages that are not due yet.",
@@ -80,27 +77,25 @@ fn flag(value: bool) -> Option<f64> {
 pub async fn render(
     report: &Report,
     shards: &[ShardReport],
-    selection: &Selection,
+    selection: &StatsSelection,
     node: &NodeFacts,
-) -> Chunks {
-    let mut page = MetricsText::default();
+) -> ChunkedText {
+    let mut page = Exposition::new("mortarmq_stats_");
     if selection.has_shards() {
-        page.node(report, shards, node);
+        add_node(&mut page, report, shards, node);
         let shards = selection.choose(shards);
-        page.families(&SHARDS, &shards, shard_label).await;
-        page.followers(&shards);
-        page.syncs(&shards);
-        page.refusals(&shards);
+        add_families(&mut page, &SHARDS, &shards, shard_label).await;
+        add_shard_details(&mut page, &shards);
     }
     if selection.has_topics() {
         // A topic with a partition that has not reported would show less than it has.
         let topics: Vec<_> = report.topics.iter().filter(|topic| topic.ready).collect();
-        page.families(&TOPICS, &topics, |topic| label("topic", &topic.name)).await;
+        add_families(&mut page, &TOPICS, &topics, |topic| label("topic", &topic.name)).await;
         let groups: Vec<_> = report.groups.iter().collect();
         let labels = |group: &GroupReport| {
             format!("{},{}", label("topic", &group.topic), label("group", &group.name))
         };
-        page.families(&GROUPS, &groups, labels).await;
+        add_families(&mut page, &GROUPS, &groups, labels).await;
     }
     page.text
 }
@@ -109,88 +104,57 @@ fn shard_label(shard: &ShardReport) -> String {
     label("shard", &shard.shard.0.to_string())
 }
 
-#[derive(Default)]
-struct MetricsText {
-    text: Chunks,
-    /// The name of the family that is being written.
-    family: String,
+async fn add_families<T>(
+    page: &mut Exposition,
+    families: &[Family<T>],
+    all: &[&T],
+    labels: fn(&T) -> String,
+) {
+    for (name, help, value) in families {
+        page.open(name, help);
+        for each in all {
+            if let Some(value) = value(each) {
+                page.sample(labels(each), value);
+            }
+            yield_if_needed().await;
+        }
+    }
 }
 
-impl MetricsText {
-    fn open(&mut self, name: &str, kind: &str, help: &str) {
-        self.family = format!("mortarmq_stats_{name}");
-        describe(&mut self.text, &self.family, kind, help);
-    }
+fn add_node(page: &mut Exposition, report: &Report, shards: &[ShardReport], node: &NodeFacts) {
+    let free_bytes = shards.iter().map(|shard| shard.disk_free_bytes).min();
+    page.open("disk_free_bytes", "The free space for data_dir.");
+    page.single(free_bytes);
+    page.open("disk_used_ratio", "How full the disk is. At 1, publishes are refused.");
+    page.single(free_bytes.map(|_| report.disk_used_ratio));
+    let help = "When the certificate in use expires, in Unix time.";
+    page.open("certificate_expiry_timestamp_seconds", help);
+    page.single(node.certificate_expires_unix_s);
+}
 
-    fn sample(&mut self, labels: &str, value: f64) {
-        _ = writeln!(self.text, "{}{{{labels}}} {value}", self.family);
-    }
-
-    async fn families<T>(&mut self, families: &[Family<T>], all: &[&T], labels: fn(&T) -> String) {
-        for (name, help, value) in families {
-            self.open(name, if name.ends_with("_total") { "counter" } else { "gauge" }, help);
-            for each in all {
-                if let Some(value) = value(each) {
-                    self.sample(&labels(each), value);
-                }
-                yield_if_needed().await;
-            }
+/// The families that have several samples for each shard.
+fn add_shard_details(page: &mut Exposition, shards: &[&ShardReport]) {
+    let labelled = || shards.iter().map(|shard| (shard_label(shard), shard));
+    page.open("follower_lag_seconds", "How long the follower has been behind.");
+    for (labels, shard) in labelled() {
+        for follower in &shard.followers {
+            let labels = format!("{labels},follower=\"{}\"", follower.node_id);
+            page.sample(labels, follower.lag_ms as f64 / 1e3);
         }
     }
-
-    fn node(&mut self, report: &Report, shards: &[ShardReport], node: &NodeFacts) {
-        let free_bytes = shards.iter().map(|shard| shard.disk_free_bytes).min();
-        for (name, help, value) in [
-            ("disk_free_bytes", "The free space for data_dir.", free_bytes.and_then(count)),
-            (
-                "disk_used_ratio",
-                "How full the disk is. At 1, publishes are refused.",
-                free_bytes.map(|_| report.disk_used_ratio),
-            ),
-            (
-                "certificate_expiry_timestamp_seconds",
-                "When the certificate in use expires, in Unix time.",
-                node.certificate_expires_unix_s.map(|unix_s| unix_s as f64),
-            ),
-        ] {
-            self.open(name, "gauge", help);
-            if let Some(value) = value {
-                _ = writeln!(self.text, "{} {value}", self.family);
-            }
+    page.open_as("summary", "sync_latency_seconds", "Durable writes. Quantiles cover a minute.");
+    for (labels, shard) in labelled() {
+        for (percent, us) in shard.sync_latency.into_iter().flatten() {
+            let quantile = f64::from(percent) / 100.0;
+            page.sample(format!("{labels},quantile=\"{quantile}\""), us as f64 / 1e6);
         }
+        page.suffixed("_sum", &labels, shard.sync_totals.sum_us as f64 / 1e6);
+        page.suffixed("_count", &labels, shard.sync_totals.count);
     }
-
-    fn followers(&mut self, shards: &[&ShardReport]) {
-        self.open("follower_lag_seconds", "gauge", "How long the follower has been behind.");
-        for shard in shards {
-            for follower in &shard.followers {
-                let labels = format!("{},follower=\"{}\"", shard_label(shard), follower.node_id);
-                self.sample(&labels, follower.lag_ms as f64 / 1e3);
-            }
-        }
-    }
-
-    fn syncs(&mut self, shards: &[&ShardReport]) {
-        self.open("sync_latency_seconds", "summary", "Durable writes. Quantiles cover a minute.");
-        for shard in shards {
-            let labels = shard_label(shard);
-            let quantiles = shard.sync_latency.map(|q| [q.p50_us, q.p90_us, q.p99_us]);
-            for (quantile, us) in [0.5, 0.9, 0.99].into_iter().zip(quantiles.into_iter().flatten())
-            {
-                self.sample(&format!("{labels},quantile=\"{quantile}\""), us as f64 / 1e6);
-            }
-            let (name, totals) = (&self.family, shard.sync_totals);
-            _ = writeln!(self.text, "{name}_sum{{{labels}}} {}", totals.sum_us as f64 / 1e6);
-            _ = writeln!(self.text, "{name}_count{{{labels}}} {}", totals.count);
-        }
-    }
-
-    fn refusals(&mut self, shards: &[&ShardReport]) {
-        self.open("refusals_total", "counter", "Requests that the shard refused, by error code.");
-        for shard in shards {
-            for (code, count) in stats::refusals(shard) {
-                self.sample(&format!("{},code=\"{code}\"", shard_label(shard)), count as f64);
-            }
+    page.open("refusals_total", "Requests that the shard refused, by error code.");
+    for (labels, shard) in labelled() {
+        for (code, count) in stats::refusals(shard) {
+            page.sample(format!("{labels},code=\"{code}\""), count);
         }
     }
 }
