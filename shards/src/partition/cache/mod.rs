@@ -7,12 +7,13 @@ mod tail;
 
 use std::collections::VecDeque;
 
+use mortarmq_storage::Error;
 use mortarmq_storage::record::StreamId;
 
 pub use self::tail::Tail;
 use super::deliver::{Cursor, ReadResult};
 use crate::messages::ReplyTo;
-use crate::model::{BucketId, ConnectionId, PartitionId, TopicId};
+use crate::model::{BucketId, ConnectionId, PartitionId, RequestError, TopicId};
 use crate::shard::CursorKey;
 
 const READ_BYTES: std::ops::RangeInclusive<u64> = 16 << 10..=512 << 10;
@@ -25,6 +26,18 @@ pub struct Read {
     pub from: u64,
     pub max_bytes: usize,
     pub purpose: Purpose,
+}
+
+impl Read {
+    /// What a client is told if this read has failed.
+    pub fn refusal<T>(result: &Result<T, Error>) -> RequestError {
+        match result {
+            Err(Error::Corrupt(damage)) if let Some(lost) = damage.items => {
+                RequestError::Damaged(lost.first, lost.last)
+            }
+            _ => RequestError::Busy,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -180,7 +193,7 @@ mod tests {
         let (mut cache, mut cursors) = (BatchCache::new(1000), [cursor(1)]);
         cache.request(&mut cursors[0], 1);
         cache.poll_read(cursors.iter_mut(), 0, 10).unwrap();
-        cache.loaded(Some(&mut cursors[0]), 1, Err(Some((1, 1))), 10);
+        cache.loaded(Some(&mut cursors[0]), 1, Err(RequestError::Damaged(1, 1)), 10);
         cache.request(&mut cursors[0], 1);
         assert!(cursors[0].read_ahead.is_damaged && !cache.is_reading());
         assert_eq!(cursors[0].due_ms(), Some(260));

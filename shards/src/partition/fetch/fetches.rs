@@ -123,7 +123,7 @@ impl Fetches {
             (Ok(batches), Ok(slice), Some(known)) => {
                 (slice.trimmed, slice.last, slice.batches) = (known.trimmed, known.last, batches);
             }
-            (Err(Some((first, last))), ..) => *slice = Err(RequestError::Damaged(first, last)),
+            (Err(error), ..) => *slice = Err(error),
             _ => *slice = Err(RequestError::Busy),
         }
         *reads -= 1;

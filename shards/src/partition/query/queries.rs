@@ -77,15 +77,14 @@ impl Queries {
         if self.interrupted.remove(&reply_to) {
             return Err(proposal.err().unwrap_or(RequestError::Busy));
         }
-        match (result, self.redrives.remove(&reply_to)) {
-            (Ok(batches), None) => {
+        match (self.redrives.remove(&reply_to), result?) {
+            (None, batches) => {
                 Ok(page(state.partitions.get(&id).unwrap_or(&Partition::default()), from, batches))
             }
-            (Ok(batches), Some(redrive)) if !batches.is_empty() => {
+            (Some(_), batches) if batches.is_empty() => Err(RequestError::Busy),
+            (Some(redrive), batches) => {
                 Ok(self.redrive(reply_to, redrive, &batches, state, proposal?))
             }
-            (Err(Some((first, last))), _) => Err(RequestError::Damaged(first, last)),
-            _ => Err(RequestError::Busy),
         }
     }
 

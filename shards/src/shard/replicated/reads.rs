@@ -74,7 +74,7 @@ impl ReplicatedShard {
         match done {
             DiskResult::Read(read, _) if is_stale => {
                 self.reads_in_flight -= 1;
-                self.shard.loaded(read, Err(None));
+                self.shard.loaded(read, Err(RequestError::Busy));
             }
             DiskResult::Recalled(recall, _) if is_stale => self.shard.recalled(recall.discarded()),
             DiskResult::Located(reply_to, _) if is_stale => {
@@ -83,12 +83,8 @@ impl ReplicatedShard {
             DiskResult::Read(read, batches) => {
                 self.reads_in_flight -= 1;
                 let batches = batches.and_then(|batches| self.check_end(read, batches));
-                let lost = match &batches {
-                    Err(Error::Corrupt(damage)) => damage.items.map(|lost| (lost.first, lost.last)),
-                    _ => None,
-                };
-                let batches = self.replica.tolerate(batches)?;
-                self.shard.loaded(read, batches.ok_or(lost));
+                let refusal = Read::refusal(&batches);
+                self.shard.loaded(read, self.replica.tolerate(batches)?.ok_or(refusal));
             }
             DiskResult::Recalled(mut recall, searched) => {
                 recall.failed = self.replica.tolerate(searched)?.is_none();

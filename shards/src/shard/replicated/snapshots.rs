@@ -5,10 +5,11 @@ use std::rc::Rc;
 use std::task::Context;
 
 use bytes::Bytes;
-use mortarmq_storage::{Error, Range, Result, View};
+use mortarmq_storage::{Range, Result, View};
 
 use crate::messages::{FromShard, SnapshotMessage};
 use crate::model::RequestError;
+use crate::partition::Read;
 use crate::replication::{Background, Machine, Replica, Tasks};
 
 /// Answers are held back no longer than this, which is less than a failover takes.
@@ -103,14 +104,9 @@ impl PinnedSnapshots {
             self.messages.push(FromShard::Confirmed(id, leads_in(term)));
         }
         for (correlation_id, read) in self.reads.poll(context) {
-            let lost = match &read {
-                Err(Error::Corrupt(damage)) => damage.items,
-                _ => None,
-            };
-            let error = lost
-                .map_or(RequestError::Busy, |lost| RequestError::Damaged(lost.first, lost.last));
-            self.messages
-                .push(FromShard::Batches(correlation_id, replica.tolerate(read)?.ok_or(error)));
+            let refusal = Read::refusal(&read);
+            let batches = replica.tolerate(read)?.ok_or(refusal);
+            self.messages.push(FromShard::Batches(correlation_id, batches));
         }
         Ok(std::mem::take(&mut self.messages))
     }

@@ -4,14 +4,15 @@ use std::collections::VecDeque;
 
 use mortarmq_storage::record::Batch;
 
+use crate::model::RequestError;
+
 const CHUNKS: usize = 4;
 /// When the budget is spent, what a cursor has not used for this long is evicted.
 const UNUSED_MS: u64 = 100;
 /// A read that failed is tried again after this long.
 const RETRY_MS: u64 = 250;
 
-/// The batches of a read; or else the first and last damaged message, if that is why it failed.
-pub type ReadResult = Result<Vec<Batch>, Option<(u64, u64)>>;
+pub type ReadResult = Result<Vec<Batch>, RequestError>;
 
 #[derive(Debug, Default)]
 pub struct ReadAhead {
@@ -66,7 +67,7 @@ impl ReadAhead {
     /// Takes the result of a read that began at `from`. The cursor now `needs` that sequence.
     pub fn finish_read(&mut self, from: u64, result: ReadResult, needs: u64, now_ms: u64) {
         (self.is_loading, self.is_fresh, self.used_ms) = (false, true, now_ms);
-        self.is_damaged = matches!(result, Err(Some(_)));
+        self.is_damaged = matches!(result, Err(RequestError::Damaged(..)));
         match result {
             Ok(batches) if batches.first().is_some_and(|batch| batch.header.first <= from) => {
                 let weight = |batch: &Batch| (batch.record().len() + size_of::<Batch>()) as u64;

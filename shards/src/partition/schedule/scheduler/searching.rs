@@ -98,10 +98,8 @@ impl Scheduler {
         search.is_reading = false;
         let batches = match result {
             Ok(batches) => batches,
-            Err(lost) => {
+            Err(error) => {
                 self.searches.remove(&reply_to);
-                let error = lost
-                    .map_or(RequestError::Busy, |(first, last)| RequestError::Damaged(first, last));
                 return self.ended.push((reply_to, Err(error)));
             }
         };

@@ -136,7 +136,7 @@ fn a_read_that_failed_is_tried_again_after_a_pause() {
     let mut rig = Rig::with(&[(1, 100)]);
     rig.commit();
     let read = rig.scheduler.poll_read(&rig.state, at(200)).unwrap();
-    rig.finish(read, Err(None), 200);
+    rig.finish(read, Err(RequestError::Busy), 200);
     assert_eq!(rig.run(200 + RETRY_MS - 10), [0; 0]);
     assert_eq!(rig.run(200 + RETRY_MS), [1]);
 }
