@@ -4,14 +4,14 @@
 //! A dead letter is written in the same entry that settles its message. So a dead-letter topic has
 //! at least its source's partitions, on the same shards, and a later source is placed to match.
 
-use super::state::{self, Catalog};
+use super::state::{Catalog, Topic};
 use crate::model::{PartitionId, Route, TopicId};
 use crate::partition::deliver::Start;
-use crate::shard::{Change, Command, CursorKey, ShardState, Topic};
+use crate::shard::{Change, Command, CursorKey, ShardState, ShardTopic};
 
 impl Catalog {
     /// The topic whose dead letters a dead-letter topic takes.
-    pub fn source_of(&self, dlq: TopicId) -> Option<&state::Topic> {
+    pub fn source_of(&self, dlq: TopicId) -> Option<&Topic> {
         let later =
             || self.topics.range(TopicId::LATER_SOURCES..).find(|(id, _)| id.dlq() == dlq.dlq());
         self.topics.get(&dlq.declared()).or_else(|| Some(later()?.1))
@@ -73,7 +73,7 @@ impl ShardState {
             }
         }
         let limits = self.topics.get(&id).map(|known| known.limits).unwrap_or_default();
-        self.topics.insert(id, Topic { numbers, total, limits });
+        self.topics.insert(id, ShardTopic { numbers, total, limits });
     }
 }
 

@@ -15,7 +15,7 @@ use crate::groups::messages::GroupNews;
 use crate::model::{ConnectionId, GroupId, MemberId, PartitionId, RequestError, ShardId, TopicId};
 use crate::replication::{ElectionPolicy, GroupStatus};
 use crate::reports::{Counters, PartitionReport, ProgressReport, ShardReport};
-use crate::shard::{Command, Group, Tally, Topic};
+use crate::shard::{Command, ShardGroup, ShardTopic, Tally};
 
 /// Anything that a shard gets, but for the packets of its Raft group.
 #[derive(Debug, Serialize, Deserialize)]
@@ -226,10 +226,10 @@ impl FromShard {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Inventory {
     pub serial: u64,
-    pub topics: BTreeMap<TopicId, Topic>,
+    pub topics: BTreeMap<TopicId, ShardTopic>,
     /// The topics that it has messages of, though a salvage lost the command that created them.
-    pub strays: BTreeMap<TopicId, Topic>,
-    pub groups: BTreeMap<GroupId, Group>,
+    pub strays: BTreeMap<TopicId, ShardTopic>,
+    pub groups: BTreeMap<GroupId, ShardGroup>,
     /// How many times its log has been salvaged since this node started.
     pub salvages: u64,
 }

@@ -1,7 +1,7 @@
 //! What each control record and command does to a shard's state.
 
 use super::record::{Command, ControlRecord, CursorKey};
-use super::state::{Change, Group, ShardState, Tally, Topic};
+use super::state::{Change, ShardGroup, ShardState, ShardTopic, Tally};
 use crate::catalog::settings::TopicLimits;
 use crate::groups::state::GroupStates;
 use crate::model::{BucketId, GroupId, PartitionId, StreamKind, TopicId};
@@ -187,7 +187,7 @@ impl ShardState {
                         partition.drops_unread = !self.keeps_unread;
                     }
                     let (numbers, limits) = (numbers.clone(), TopicLimits::default());
-                    self.topics.insert(topic, Topic { numbers, total, limits });
+                    self.topics.insert(topic, ShardTopic { numbers, total, limits });
                 }
             }
             Command::ExtendDlq { topic, numbers, total } => {
@@ -199,7 +199,7 @@ impl ShardState {
             }
             Command::DeleteSource(topic) => self.delete_topic(topic, changes),
             Command::CreateGroup { topic, group, name, start } => {
-                self.groups.insert(group, Group { name, topic, rules: GroupRules::default() });
+                self.groups.insert(group, ShardGroup { name, topic, rules: GroupRules::default() });
                 self.each_partition(topic, |_, partition| partition.add_group(group, start));
             }
             Command::DeleteGroup(group) => {
@@ -290,7 +290,7 @@ impl ShardState {
         changes: &mut Vec<Change>,
         mut change: impl FnMut(PartitionId, &mut Partition) -> bool,
     ) {
-        let Some(&Group { topic, .. }) = self.groups.get(&group) else { return };
+        let Some(&ShardGroup { topic, .. }) = self.groups.get(&group) else { return };
         self.each_partition(topic, |id, partition| {
             if change(id, partition) {
                 changes.push(Change::AckState(CursorKey { partition: id, group }));

@@ -35,4 +35,4 @@ pub use self::machine::Shard;
 pub use self::outgoing::Outgoing;
 pub use self::record::{Command, ControlRecord, CursorKey, GroupReading};
 pub use self::replicated::ReplicatedShard;
-pub use self::state::{Change, Group, ShardState, Tally, Topic};
+pub use self::state::{Change, ShardGroup, ShardState, ShardTopic, Tally};

@@ -22,16 +22,16 @@ use crate::replication::Configuration;
 
 /// A topic or a dead-letter topic, as far as it lies on this shard.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Topic {
+pub struct ShardTopic {
     pub numbers: Vec<u16>,
     /// Its partitions on all shards.
     pub total: u16,
     pub limits: TopicLimits,
 }
 
-layout! { struct Topic { numbers: Vec<u16>, total: u16, limits: TopicLimits } }
+layout! { struct ShardTopic { numbers: Vec<u16>, total: u16, limits: TopicLimits } }
 
-impl Topic {
+impl ShardTopic {
     /// The size beyond which a partition drops its oldest messages.
     pub fn share_bytes(&self) -> Option<u64> {
         let max_bytes =
@@ -41,14 +41,14 @@ impl Topic {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Group {
+pub struct ShardGroup {
     /// For the headers of its dead letters.
     pub name: String,
     pub topic: TopicId,
     pub rules: GroupRules,
 }
 
-layout! { struct Group { name: String, topic: TopicId, rules: GroupRules } }
+layout! { struct ShardGroup { name: String, topic: TopicId, rules: GroupRules } }
 
 /// What applying a control record changed outside the state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,8 +87,8 @@ pub struct ShardState {
     pub leader_epoch: u64,
     /// The serial of the catalog's last command.
     pub serial: u64,
-    pub topics: BTreeMap<TopicId, Topic>,
-    pub groups: BTreeMap<GroupId, Group>,
+    pub topics: BTreeMap<TopicId, ShardTopic>,
+    pub groups: BTreeMap<GroupId, ShardGroup>,
     pub partitions: FnvHashMap<PartitionId, Partition>,
     /// The memory of all dedup windows.
     pub producers: Footprint,
@@ -116,10 +116,11 @@ impl ShardState {
 
     /// The declared topics of which only messages remain, reconstructed from those messages'
     /// partitions.
-    pub fn strays(&self) -> BTreeMap<TopicId, Topic> {
+    pub fn strays(&self) -> BTreeMap<TopicId, ShardTopic> {
         let mut strays = BTreeMap::new();
         for id in self.partitions.keys().filter(|id| !self.topics.contains_key(&id.topic())) {
-            let empty = || Topic { numbers: Vec::new(), total: 0, limits: TopicLimits::default() };
+            let empty =
+                || ShardTopic { numbers: Vec::new(), total: 0, limits: TopicLimits::default() };
             let topic = strays.entry(id.topic().declared()).or_insert_with(empty);
             topic.numbers.push(id.number());
             topic.total = topic.total.max(id.number() + 1);

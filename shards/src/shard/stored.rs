@@ -9,7 +9,7 @@ use mortarmq_storage::record::StreamId;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::record::{Command, ControlRecord, CursorKey, GroupReading};
-use super::state::{Group, ShardState, Topic};
+use super::state::{ShardGroup, ShardState, ShardTopic};
 use crate::catalog::settings::TopicLimits;
 use crate::groups::messages::GenerationId;
 use crate::groups::state::{GroupChange, GroupStates};
@@ -95,8 +95,8 @@ layout! {
     struct ShardState {
         leader_epoch: u64,
         serial: u64,
-        topics: BTreeMap<TopicId, Topic>,
-        groups: BTreeMap<GroupId, Group>,
+        topics: BTreeMap<TopicId, ShardTopic>,
+        groups: BTreeMap<GroupId, ShardGroup>,
         partitions: FnvHashMap<PartitionId, Partition>,
         clock: Readings,
         schedule: Schedule,

@@ -146,10 +146,10 @@ impl Tail {
 pub fn shard_state(bytes: &[u8]) -> Option<ShardState> {
     let (head, mut tail): (Head, Tail) = head_and_tail(bytes)?;
     let topics = head.topics.into_iter().map(|(id, Topic { numbers, total, limits })| {
-        (id, crate::shard::Topic { numbers, total, limits: tail.settings.limits(id, limits) })
+        (id, crate::shard::ShardTopic { numbers, total, limits: tail.settings.limits(id, limits) })
     });
     let groups = head.groups.into_iter().map(|(id, Group { name, topic, rules })| {
-        (id, crate::shard::Group { name, topic, rules: tail.settings.rules(id, rules) })
+        (id, crate::shard::ShardGroup { name, topic, rules: tail.settings.rules(id, rules) })
     });
     let (topics, groups) = (topics.collect(), groups.collect());
     let partitions = head.partitions.into_iter().map(|(id, head)| (id, tail.partition(id, head)));
