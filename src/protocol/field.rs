@@ -2,8 +2,6 @@
 
 use bytes::BufMut;
 
-use super::op::Op;
-
 /// A decoded field, or the text of the layout fault.
 pub(super) type Layout<T> = Result<T, &'static str>;
 
@@ -56,10 +54,6 @@ impl<'a> Reader<'a> {
         require(self.u32()? == 0, "a reserved field is not zero; send 0")
     }
 
-    pub(super) fn op(&mut self) -> Layout<Op> {
-        Op::from_u8(self.u8()?).ok_or("the answer names an op that this client never sends")
-    }
-
     pub(super) fn rest(&mut self) -> &'a [u8] {
         std::mem::take(&mut self.0)
     }
@@ -106,15 +100,6 @@ pub(super) fn len32(len: usize) -> u32 {
 pub(super) fn put_str16(out: &mut Vec<u8>, bytes: &[u8]) {
     out.put_u16(len16(bytes.len()));
     out.extend_from_slice(bytes);
-}
-
-/// Appends a frame whose payload `write` produces, and fills in its length afterwards.
-pub(super) fn put_frame(out: &mut Vec<u8>, op: Op, write: impl FnOnce(&mut Vec<u8>)) {
-    let start = out.len();
-    out.extend_from_slice(&[0, 0, 0, 0, op as u8]);
-    write(out);
-    let length = len32(out.len() - start - 4);
-    out[start..start + 4].copy_from_slice(&length.to_be_bytes());
 }
 
 /// Appends integers that take `$len` bytes together, with one capacity check for them all.

@@ -1,6 +1,7 @@
 //! Cuts a byte stream into frames: `length:u32 | op:u8 | payload`.
 
 use super::code::{ErrorCode, Fault};
+use super::field::len32;
 use super::limits::{FRAME_HEAD_BYTES, MAX_FRAME_BYTES_BEFORE_CONNECT};
 use super::op::Op;
 
@@ -38,6 +39,15 @@ impl<'a> Frame<'a> {
     pub fn wire_bytes(&self) -> usize {
         FRAME_HEAD_BYTES + self.payload.len()
     }
+}
+
+/// Appends a frame whose payload `write` produces, and fills in its length afterwards.
+pub(super) fn put_frame(out: &mut Vec<u8>, op: Op, write: impl FnOnce(&mut Vec<u8>)) {
+    let start = out.len();
+    out.extend_from_slice(&[0, 0, 0, 0, op as u8]);
+    write(out);
+    let length = len32(out.len() - start - 4);
+    out[start..start + 4].copy_from_slice(&length.to_be_bytes());
 }
 
 const UNKNOWN_OP: Fault = Fault {

@@ -27,9 +27,9 @@
 //! Decoding never panics. Encoding panics if a field does not fit its own length prefix, such as a
 //! 70,000-byte key. It does not apply the protocol's lower caps: the receiver does.
 
-mod byte_enum;
 mod code;
 mod field;
+mod fixed;
 mod frame;
 mod headers;
 mod limits;

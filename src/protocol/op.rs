@@ -1,6 +1,7 @@
 //! The byte that says what a frame is.
 
-use super::byte_enum::byte_enum;
+use super::field::{Layout, Reader};
+use super::fixed::{Fixed, byte_enum};
 
 byte_enum! {
     /// What a frame is.
@@ -38,4 +39,5 @@ byte_enum! {
         /// Runs an operator's command.
         Admin = 0x80,
     }
+    else "the answer names an op that this client never sends"
 }

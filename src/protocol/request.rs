@@ -3,7 +3,9 @@
 use bytes::BufMut;
 
 use super::code::Fault;
-use super::field::{Reader, len32, put_frame};
+use super::field::{Reader, len32};
+use super::fixed::Fixed;
+use super::frame::put_frame;
 use super::op::Op;
 use super::publish::Publish;
 use super::session::{Connect, Declare};
@@ -72,7 +74,9 @@ impl<'a> Request<'a> {
             Op::Pull => Pull::read(r).map(Self::Pull),
             Op::Heartbeat => Heartbeat::read(r).map(Self::Heartbeat),
             Op::ControlAck => ControlAck::read(r).map(Self::ControlAck),
-            Op::Credit => Credit::read(r).map(Self::Credit),
+            Op::Credit => {
+                Credit::read(r).and_then(|credit| r.reserved().map(|()| Self::Credit(credit)))
+            }
             Op::Admin => r.bytes32().map(Self::Admin),
             _ => Err("only the broker sends OK, ERR, MSG and NOTICE; send a request"),
         })
@@ -116,7 +120,10 @@ impl<'a> Request<'a> {
             Self::Pull(pull) => put_frame(out, op, |out| pull.write(out)),
             Self::Heartbeat(heartbeat) => put_frame(out, op, |out| heartbeat.write(out)),
             Self::ControlAck(answer) => put_frame(out, op, |out| answer.write(out)),
-            Self::Credit(credit) => put_frame(out, op, |out| credit.write(out)),
+            Self::Credit(credit) => put_frame(out, op, |out| {
+                credit.write(out);
+                out.put_u32(0);
+            }),
             Self::Admin(json) => put_frame(out, op, |out| {
                 out.put_u32(len32(json.len()));
                 out.extend_from_slice(json);

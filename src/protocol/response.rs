@@ -1,7 +1,9 @@
 //! Every frame that the broker sends.
 
 use super::code::{ErrorCode, Fault};
-use super::field::{Layout, Reader, len32, put_fixed, put_frame, put_str16};
+use super::field::{Layout, Reader, len32, put_fixed, put_str16};
+use super::fixed::Fixed;
+use super::frame::put_frame;
 use super::limits::MAX_ERROR_TEXT_BYTES;
 use super::message::Msg;
 use super::op::Op;
@@ -74,7 +76,7 @@ pub enum Reply<'a> {
 impl<'a> Reply<'a> {
     #[inline(always)]
     fn read(r: &mut Reader<'a>) -> Layout<Self> {
-        let op = r.op()?;
+        let op = Op::read(r)?;
         Reader::whole(r.bytes32()?, |r| match op {
             Op::Publish => Published::read(r).map(Self::Published),
             Op::Declare => Declared::read(r).map(Self::Declared),
@@ -142,7 +144,7 @@ pub struct Refusal<'a> {
 
 impl<'a> Refusal<'a> {
     fn read(r: &mut Reader<'a>) -> Layout<Self> {
-        let (code, request_op) = (ErrorCode(r.u16()?), r.op()?);
+        let (code, request_op) = (ErrorCode(r.u16()?), Op::read(r)?);
         // The code matters more than the text, so bad UTF-8 only shortens the text.
         let message = r.str16()?.utf8_chunks().next().map_or("", |chunk| chunk.valid());
         Ok(Self { code, request_op, message })

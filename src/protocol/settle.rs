@@ -2,8 +2,8 @@
 
 use bytes::BufMut;
 
-use super::byte_enum::byte_enum;
 use super::field::{Layout, Reader, pack, put_fixed, put_str16, require};
+use super::fixed::{Fixed, byte_enum};
 use super::limits::MAX_DETAIL_BYTES;
 use super::op::Op;
 use super::options::{AckOptions, NackOptions};
@@ -92,6 +92,7 @@ byte_enum! {
         /// The message cannot be understood: dead-letter it now.
         Poison = 2,
     }
+    else "the reason is unknown; send 0 (retry), 1 (terminal) or 2 (poison)"
 }
 
 /// NACK: gives a delivery back.
@@ -108,8 +109,7 @@ pub struct Nack {
 impl Nack {
     pub(super) fn read<'a>(r: &mut Reader<'a>) -> Layout<(Self, Option<&'a [u8]>)> {
         let delivery = DeliveryRef::read(r)?;
-        let reason = NackReason::from_u8(r.u8()?)
-            .ok_or("the reason is unknown; send 0 (retry), 1 (terminal) or 2 (poison)")?;
+        let reason = NackReason::read(r)?;
         let [has_delay, release, has_detail] = r.flags()?;
         let delay_ms = if has_delay { Some(r.u32()?) } else { None };
         let detail = has_detail.then(|| r.str16()).transpose()?;

@@ -1,7 +1,7 @@
 //! The frames of a subscription's life: joining, pulling, credit, rebalancing and leaving.
 
-use super::byte_enum::byte_enum;
 use super::field::{Layout, Reader, len16, pack, put_fixed, put_str16, require};
+use super::fixed::{Fixed, byte_enum, fixed_struct};
 use super::limits::{ANY_PARTITION, MAX_NAME_BYTES};
 use super::options::SubscribeOptions;
 
@@ -13,6 +13,7 @@ byte_enum! {
         /// At the next new message.
         Latest = 1,
     }
+    else "the start is unknown; send 0 (earliest) or 1 (latest)"
 }
 
 /// SUB: joins a group, and creates it if need be.
@@ -37,8 +38,7 @@ impl<'a> Subscribe<'a> {
         let (group, topic_id) = (r.str16()?, r.u16()?);
         require(group.len() <= MAX_NAME_BYTES, "the group name is over 255 bytes; shorten it")?;
         require(r.u16()? == ANY_PARTITION, "the broker assigns partitions; send partition 0xFFFF")?;
-        let start = Start::from_u8(r.u8()?)
-            .ok_or("the start is unknown; send 0 (earliest) or 1 (latest)")?;
+        let start = Start::read(r)?;
         let (credit_count, credit_bytes) = (r.u16()?, r.u32()?);
         let [stream, shared] = r.flags()?;
         let options = SubscribeOptions { stream, shared };
@@ -54,33 +54,17 @@ impl<'a> Subscribe<'a> {
     }
 }
 
-/// The result of SUB.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Subscribed {
-    /// Names the subscription on this connection.
-    pub subscription_id: u16,
-    /// Names the member in its group.
-    pub member_id: u64,
-    /// Rises when a member joins or leaves.
-    pub membership_epoch: u32,
-    /// Rises when partitions move.
-    pub assignment_epoch: u32,
-}
-
-impl Subscribed {
-    pub(super) fn read(r: &mut Reader<'_>) -> Layout<Self> {
-        Ok(Self {
-            subscription_id: r.u16()?,
-            member_id: r.u64()?,
-            membership_epoch: r.u32()?,
-            assignment_epoch: r.u32()?,
-        })
-    }
-
-    pub(super) fn write(&self, out: &mut Vec<u8>) {
-        put_fixed!(out, 18;
-            self.subscription_id, self.member_id, self.membership_epoch, self.assignment_epoch,
-        );
+fixed_struct! {
+    /// The result of SUB.
+    Subscribed {
+        /// Names the subscription on this connection.
+        subscription_id: u16,
+        /// Names the member in its group.
+        member_id: u64,
+        /// Rises when a member joins or leaves.
+        membership_epoch: u32,
+        /// Rises when partitions move.
+        assignment_epoch: u32,
     }
 }
 
@@ -131,29 +115,16 @@ byte_enum! {
         /// The member leaves, and releases its deliveries.
         Leave = 1,
     }
+    else "the state is unknown; send 0 (active) or 1 (leave)"
 }
 
-/// HEARTBEAT: stays in a group, or leaves it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Heartbeat {
-    /// From SUB. Only its `subscription_id` is checked.
-    pub member: Subscribed,
-    /// Staying or leaving.
-    pub state: MemberState,
-}
-
-impl Heartbeat {
-    pub(super) fn read(r: &mut Reader<'_>) -> Layout<Self> {
-        Ok(Self {
-            member: Subscribed::read(r)?,
-            state: MemberState::from_u8(r.u8()?)
-                .ok_or("the state is unknown; send 0 (active) or 1 (leave)")?,
-        })
-    }
-
-    pub(super) fn write(&self, out: &mut Vec<u8>) {
-        self.member.write(out);
-        out.push(self.state as u8);
+fixed_struct! {
+    /// HEARTBEAT: stays in a group, or leaves it.
+    Heartbeat {
+        /// From SUB. Only its `subscription_id` is checked.
+        member: Subscribed,
+        /// Staying or leaving.
+        state: MemberState,
     }
 }
 
@@ -165,31 +136,31 @@ byte_enum! {
         /// Away from this member.
         Revoke = 1,
     }
+    else "the notice kind is unknown; send 0 (assign) or 1 (revoke)"
 }
 
-const UNKNOWN_KIND: &str = "the notice kind is unknown; send 0 (assign) or 1 (revoke)";
-
-/// NOTICE: a partition changes owner.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Notice {
-    /// What CONTROL_ACK repeats.
-    pub notice_id: u64,
-    /// Which way the partition moves.
-    pub kind: NoticeKind,
-    /// The broker's number for the group.
-    pub group_id: u16,
-    /// Rises when a member joins or leaves.
-    pub membership_epoch: u32,
-    /// Rises when partitions move.
-    pub assignment_epoch: u32,
-    /// The epoch that begins, or ends.
-    pub ownership_epoch: u64,
-    /// The partition's topic.
-    pub topic_id: u16,
-    /// The partition that moves.
-    pub partition: u16,
-    /// The member that gains or loses it.
-    pub member_id: u64,
+fixed_struct! {
+    /// NOTICE: a partition changes owner.
+    Notice {
+        /// What CONTROL_ACK repeats.
+        notice_id: u64,
+        /// Which way the partition moves.
+        kind: NoticeKind,
+        /// The broker's number for the group.
+        group_id: u16,
+        /// Rises when a member joins or leaves.
+        membership_epoch: u32,
+        /// Rises when partitions move.
+        assignment_epoch: u32,
+        /// The epoch that begins, or ends.
+        ownership_epoch: u64,
+        /// The partition's topic.
+        topic_id: u16,
+        /// The partition that moves.
+        partition: u16,
+        /// The member that gains or loses it.
+        member_id: u64,
+    }
 }
 
 impl Notice {
@@ -205,28 +176,6 @@ impl Notice {
             result,
         }
     }
-
-    pub(super) fn read(r: &mut Reader<'_>) -> Layout<Self> {
-        Ok(Self {
-            notice_id: r.u64()?,
-            kind: NoticeKind::from_u8(r.u8()?).ok_or(UNKNOWN_KIND)?,
-            group_id: r.u16()?,
-            membership_epoch: r.u32()?,
-            assignment_epoch: r.u32()?,
-            ownership_epoch: r.u64()?,
-            topic_id: r.u16()?,
-            partition: r.u16()?,
-            member_id: r.u64()?,
-        })
-    }
-
-    pub(super) fn write(&self, out: &mut Vec<u8>) {
-        put_fixed!(out, 39;
-            self.notice_id, self.kind as u8, self.group_id,
-            self.membership_epoch, self.assignment_epoch, self.ownership_epoch,
-            self.topic_id, self.partition, self.member_id,
-        );
-    }
 }
 
 byte_enum! {
@@ -239,46 +188,26 @@ byte_enum! {
         /// It failed.
         Error = 2,
     }
+    else "the result is unknown; send 0 (ok), 1 (stale) or 2 (error)"
 }
 
-/// CONTROL_ACK: answers a notice. For a revoke, it releases the partition's deliveries.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ControlAck {
-    /// From NOTICE.
-    pub notice_id: u64,
-    /// From NOTICE.
-    pub kind: NoticeKind,
-    /// From NOTICE.
-    pub group_id: u16,
-    /// From NOTICE.
-    pub membership_epoch: u32,
-    /// From NOTICE.
-    pub assignment_epoch: u32,
-    /// From NOTICE.
-    pub ownership_epoch: u64,
-    /// How the member took it.
-    pub result: ControlResult,
-}
-
-impl ControlAck {
-    pub(super) fn read(r: &mut Reader<'_>) -> Layout<Self> {
-        Ok(Self {
-            notice_id: r.u64()?,
-            kind: NoticeKind::from_u8(r.u8()?).ok_or(UNKNOWN_KIND)?,
-            group_id: r.u16()?,
-            membership_epoch: r.u32()?,
-            assignment_epoch: r.u32()?,
-            ownership_epoch: r.u64()?,
-            result: ControlResult::from_u8(r.u8()?)
-                .ok_or("the result is unknown; send 0 (ok), 1 (stale) or 2 (error)")?,
-        })
-    }
-
-    pub(super) fn write(&self, out: &mut Vec<u8>) {
-        put_fixed!(out, 28;
-            self.notice_id, self.kind as u8, self.group_id,
-            self.membership_epoch, self.assignment_epoch, self.ownership_epoch, self.result as u8,
-        );
+fixed_struct! {
+    /// CONTROL_ACK: answers a notice. For a revoke, it releases the partition's deliveries.
+    ControlAck {
+        /// From NOTICE.
+        notice_id: u64,
+        /// From NOTICE.
+        kind: NoticeKind,
+        /// From NOTICE.
+        group_id: u16,
+        /// From NOTICE.
+        membership_epoch: u32,
+        /// From NOTICE.
+        assignment_epoch: u32,
+        /// From NOTICE.
+        ownership_epoch: u64,
+        /// How the member took it.
+        result: ControlResult,
     }
 }
 
@@ -290,78 +219,39 @@ byte_enum! {
         /// By these values, saturating.
         Add = 1,
     }
+    else "the mode is unknown; send 0 (set) or 1 (add)"
 }
 
-/// CREDIT: resizes a subscription's window.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Credit {
-    /// From SUB.
-    pub subscription_id: u16,
-    /// The broker accepts any value.
-    pub membership_epoch: u32,
-    /// The broker accepts any value.
-    pub ownership_epoch: u64,
-    /// Set or add.
-    pub mode: CreditMode,
-    /// Messages.
-    pub count: u16,
-    /// Value bytes.
-    pub bytes: u32,
-}
-
-impl Credit {
-    pub(super) fn read(r: &mut Reader<'_>) -> Layout<Self> {
-        let credit = Self {
-            subscription_id: r.u16()?,
-            membership_epoch: r.u32()?,
-            ownership_epoch: r.u64()?,
-            mode: CreditMode::from_u8(r.u8()?)
-                .ok_or("the mode is unknown; send 0 (set) or 1 (add)")?,
-            count: r.u16()?,
-            bytes: r.u32()?,
-        };
-        r.reserved()?;
-        Ok(credit)
-    }
-
-    pub(super) fn write(&self, out: &mut Vec<u8>) {
-        put_fixed!(out, 25;
-            self.subscription_id, self.membership_epoch, self.ownership_epoch,
-            self.mode as u8, self.count, self.bytes, 0u32,
-        );
+fixed_struct! {
+    /// CREDIT: resizes a subscription's window.
+    Credit {
+        /// From SUB.
+        subscription_id: u16,
+        /// The broker accepts any value.
+        membership_epoch: u32,
+        /// The broker accepts any value.
+        ownership_epoch: u64,
+        /// Set or add.
+        mode: CreditMode,
+        /// Messages.
+        count: u16,
+        /// Value bytes.
+        bytes: u32,
     }
 }
 
-/// The result of CREDIT: the window after the change.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct CreditWindow {
-    /// Messages that may still be delivered.
-    pub free_count: u16,
-    /// Value bytes that may still be delivered.
-    pub free_bytes: u32,
-    /// Messages delivered, whose credit has not come back.
-    pub in_flight_count: u16,
-    /// The value bytes of those messages.
-    pub in_flight_bytes: u32,
-    /// Rises with each change of the window.
-    pub credit_epoch: u64,
-}
-
-impl CreditWindow {
-    pub(super) fn read(r: &mut Reader<'_>) -> Layout<Self> {
-        Ok(Self {
-            free_count: r.u16()?,
-            free_bytes: r.u32()?,
-            in_flight_count: r.u16()?,
-            in_flight_bytes: r.u32()?,
-            credit_epoch: r.u64()?,
-        })
-    }
-
-    pub(super) fn write(&self, out: &mut Vec<u8>) {
-        put_fixed!(out, 20;
-            self.free_count, self.free_bytes,
-            self.in_flight_count, self.in_flight_bytes, self.credit_epoch,
-        );
+fixed_struct! {
+    /// The result of CREDIT: the window after the change.
+    CreditWindow {
+        /// Messages that may still be delivered.
+        free_count: u16,
+        /// Value bytes that may still be delivered.
+        free_bytes: u32,
+        /// Messages delivered, whose credit has not come back.
+        in_flight_count: u16,
+        /// The value bytes of those messages.
+        in_flight_bytes: u32,
+        /// Rises with each change of the window.
+        credit_epoch: u64,
     }
 }
