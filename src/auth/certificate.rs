@@ -122,7 +122,7 @@ fn check(
                  tls_ca_file, put any intermediates after it, and issue it with CA:FALSE"
             )
         });
-    if let Some(this_node) = config.peers.iter().find(|peer| peer.node_id == config.node_id) {
+    if let Some(this_node) = config.own_entry() {
         trusted.and(is_for(&this_node.peer))?;
         return Ok((expires, is_for(&this_node.client).err()));
     }

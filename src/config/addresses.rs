@@ -14,21 +14,18 @@ pub type Addresses = Arc<MemberList>;
 /// The addresses in `peers`. A node that has none is known by the addresses that it has bound.
 pub fn addresses(config: &Config, client: SocketAddr, peer: Option<SocketAddr>) -> Addresses {
     let member = |peer, client| Member { peer, client, ..Member::default() };
-    let listed = config
-        .peers
-        .iter()
-        .map(|entry| (entry.node_id, member(Some(entry.peer.clone()), entry.client.clone())));
-    let bound =
-        [(config.node_id, member(peer.map(|address| address.to_string()), client.to_string()))];
-    let [listed, bound] =
-        [listed.collect(), bound.into()].map(|nodes| Members { nodes, ..Members::default() });
+    let (mut listed, mut bound) = (Members::default(), Members::default());
+    for entry in &config.peers {
+        listed.nodes.insert(entry.node_id, member(Some(entry.peer.clone()), entry.client.clone()));
+    }
+    let peer = peer.map(|address| address.to_string());
+    bound.nodes.insert(config.node_id, member(peer, client.to_string()));
     Arc::new(MemberList::new(listed, bound))
 }
 
 /// Where Kafka's clients are told to connect, given the address that the listener has `bound`.
 pub fn kafka_address(config: &Config, bound: SocketAddr) -> String {
-    let this_node = config.peers.iter().find(|entry| entry.node_id == config.node_id);
-    let listed = this_node.and_then(|entry| Some(entry.client.rsplit_once(':')?.0));
+    let listed = config.own_entry().and_then(|entry| Some(entry.client.rsplit_once(':')?.0));
     let ip = [bound.ip(), config.listen_client.ip()].into_iter().find(|ip| !ip.is_unspecified());
     config.advertise_kafka.clone().unwrap_or_else(|| match (listed, ip) {
         (Some(host), _) => format!("{host}:{}", bound.port()),

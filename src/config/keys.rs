@@ -5,8 +5,8 @@ use mortarmq_shards::model::MAX_SHARDS;
 use toml::Value;
 use tracing::level_filters::LevelFilter;
 
-use super::duration::DURATION_MAX_MS;
 use super::settings::{Config, LogFormat};
+use super::units::DURATION_MAX_MS;
 use super::value::{
     self, Parsed, address, address_or_off, flag, list, millis, number, path, size, string, word,
 };

@@ -80,15 +80,12 @@ impl Loader {
     fn set(&mut self, key: &str, value: &Value, location: String) -> Result<(), String> {
         let Some(&(key, set)) = KEYS.iter().find(|(known, _)| *known == key) else {
             let likeness = |known: &&str| strsim::jaro_winkler(known, &key.to_lowercase());
-            let nearest = KEYS
-                .iter()
-                .map(|(known, _)| *known)
-                .max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+            let known = KEYS.iter().map(|(known, _)| *known);
+            let nearest =
+                known.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default();
             let sections = if value.is_table() { ", and there are no [sections]" } else { "" };
-            return Err(format!(
-                "{location}: unknown key {key:?}; the nearest valid key is {}{sections}",
-                nearest.unwrap_or_default()
-            ));
+            let hint = format!("the nearest valid key is {nearest}{sections}");
+            return Err(format!("{location}: unknown key {key:?}; {hint}"));
         };
         set(&mut self.config, value)
             .map_err(|expected| format!("{location}: {key}: {expected}"))?;

@@ -6,20 +6,18 @@
 mod addresses;
 mod checks;
 mod cpus;
-mod duration;
 mod keys;
 mod load;
 mod settings;
-mod size;
 #[cfg(test)]
 mod tests;
 pub mod text;
+mod units;
 mod value;
 
 pub use self::addresses::{Addresses, addresses, kafka_address};
 pub use self::cpus::cpu_quota;
-pub use self::duration::{DURATION_MAX_MS, is_ambiguous_duration, parse_duration};
 pub use self::load::{load, tokens_file};
 pub use self::settings::{Config, LogFormat};
-pub use self::size::parse_size;
+pub use self::units::{DURATION_MAX_MS, is_ambiguous_duration, parse_duration, parse_size};
 pub use self::value::{host_of, is_unspecified, origin, reachable, size};

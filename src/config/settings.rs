@@ -102,6 +102,11 @@ impl Default for Config {
 }
 
 impl Config {
+    /// This node's entry in `peers`.
+    pub fn own_entry(&self) -> Option<&PeerEntry> {
+        self.peers.iter().find(|peer| peer.node_id == self.node_id)
+    }
+
     /// Where it listens for other nodes, if it does.
     pub fn peer_listener(&self) -> Option<SocketAddr> {
         self.listen_peer.filter(|_| self.peer_secret.is_some())

@@ -7,8 +7,7 @@ use std::path::PathBuf;
 use serde::Deserialize;
 use toml::Value;
 
-use super::duration::parse_duration;
-use super::size::parse_size;
+use super::units::{parse_duration, parse_size};
 
 pub type Parsed<T> = Result<T, String>;
 
@@ -44,14 +43,11 @@ pub fn millis(value: &Value, range: RangeInclusive<u64>) -> Parsed<u64> {
 
 pub fn size(value: &Value, range: RangeInclusive<u64>) -> Parsed<u64> {
     let bytes = parse_size(&value.as_str().map_or_else(|| value.to_string(), str::to_owned))?;
+    let (least, most) = range.into_inner();
     match bytes {
-        0 if *range.start() == 1 => {
-            Err("expected more than 0; for no limit, leave it out".to_owned())
-        }
-        _ if bytes < *range.start() => {
-            Err(format!("expected at least {} MiB", range.start() >> 20))
-        }
-        _ if bytes > *range.end() => Err(format!("expected at most {} MiB", range.end() >> 20)),
+        0 if least == 1 => Err("expected more than 0; for no limit, leave it out".to_owned()),
+        _ if bytes < least => Err(format!("expected at least {} MiB", least >> 20)),
+        _ if bytes > most => Err(format!("expected at most {} MiB", most >> 20)),
         _ => Ok(bytes),
     }
 }
@@ -61,10 +57,7 @@ pub fn flag(value: &Value) -> Parsed<bool> {
 }
 
 pub fn string(value: &Value) -> Parsed<&str> {
-    value
-        .as_str()
-        .filter(|text| !text.is_empty())
-        .ok_or_else(|| "expected some text, in quotes".to_owned())
+    Ok(value.as_str().filter(|text| !text.is_empty()).ok_or("expected some text, in quotes")?)
 }
 
 /// Expands `~`, and refuses what else only a shell would expand. A path that exists as it is
@@ -76,26 +69,21 @@ pub fn path(value: &Value) -> Parsed<PathBuf> {
         return Ok(path);
     }
     let home = path.strip_prefix("~").ok().filter(|_| !text.contains("/$"));
-    home.and_then(|rest| Some(std::env::home_dir()?.join(rest))).ok_or_else(|| {
-        "variables and other users' homes are not expanded; write the path in full".to_owned()
-    })
+    let unexpanded = "variables and other users' homes are not expanded; write the path in full";
+    Ok(home.and_then(|rest| Some(std::env::home_dir()?.join(rest))).ok_or(unexpanded)?)
 }
 
 pub fn word<T: Copy>(value: &Value, words: &[(&str, T)]) -> Parsed<T> {
-    let entry = words.iter().find(|(word, _)| {
-        value.as_str().is_some_and(|text| word.eq_ignore_ascii_case(text.trim()))
-    });
+    let text = value.as_str().unwrap_or_default().trim();
+    let entry = words.iter().find(|(word, _)| word.eq_ignore_ascii_case(text));
     let names = || words.iter().map(|(word, _)| format!("{word:?}")).collect::<Vec<_>>().join(", ");
     entry.map(|(_, meaning)| *meaning).ok_or_else(|| format!("expected one of {}", names()))
 }
 
 pub fn address(value: &Value) -> Parsed<SocketAddr> {
-    let resolved = value
-        .as_str()
-        .and_then(|text| text.trim().to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6));
-    resolved.ok_or_else(|| {
-        "expected an address of this host with a port, such as \"127.0.0.1:7188\"".to_owned()
-    })
+    let resolved = value.as_str().and_then(|text| text.trim().to_socket_addrs().ok());
+    let expected = "expected an address of this host with a port, such as \"127.0.0.1:7188\"";
+    Ok(resolved.and_then(|all| all.min_by_key(SocketAddr::is_ipv6)).ok_or(expected)?)
 }
 
 pub fn address_or_off(value: &Value) -> Parsed<Option<SocketAddr>> {

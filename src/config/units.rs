@@ -1,6 +1,29 @@
-//! Sizes in bytes, as the configuration and the command line spell them.
+//! Durations and sizes, as the configuration and the command line spell them.
+
+use std::time::Duration;
 
 use bytesize::ByteSize;
+
+/// The longest duration, a hundred years. Adding it to a time cannot overflow.
+pub const DURATION_MAX_MS: u64 = 100 * 365 * 86_400_000;
+
+/// Reads `500ms`, `30S` or `1h 30m`.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    if is_ambiguous_duration(text) {
+        return Err("`M` could mean minutes or months; write `m` or `months`".to_owned());
+    }
+    let expected =
+        "expected a duration with its unit, such as 500ms, 30s, 10m or 7d, of at most 100 years";
+    match humantime::parse_duration(&text.trim().to_lowercase()) {
+        Ok(duration) if duration.as_millis() <= DURATION_MAX_MS.into() => Ok(duration),
+        _ => Err(expected.to_owned()),
+    }
+}
+
+/// Whether it has the unit `M`.
+pub fn is_ambiguous_duration(text: &str) -> bool {
+    text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M")
+}
 
 /// Reads `4096`, `64 MiB` or `1.5GB`.
 pub fn parse_size(text: &str) -> Result<u64, String> {
@@ -21,7 +44,23 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_released_spelling_keeps_its_value() {
+    fn a_unit_is_read_in_any_case() {
+        for (text, ms) in
+            [("30S", 30_000), ("500MS", 500), (" 2 Min ", 120_000), ("1H 30m", 5_400_000)]
+        {
+            assert_eq!(parse_duration(text), Ok(Duration::from_millis(ms)), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_capital_m_alone_is_neither_minutes_nor_months() {
+        for text in ["10M", "1H30M", "10 M 5s"] {
+            assert!(parse_duration(text).unwrap_err().contains("minutes or months"), "{text}");
+        }
+    }
+
+    #[test]
+    fn every_released_spelling_of_a_size_keeps_its_value() {
         for (text, bytes) in [
             ("0", 0),
             ("4096", 4096),
@@ -59,7 +98,7 @@ mod tests {
     }
 
     #[test]
-    fn anything_else_is_refused() {
+    fn any_other_size_is_refused() {
         for text in [
             "",
             "MiB",
