@@ -31,7 +31,6 @@ mod subscribe;
 mod times;
 mod tokens;
 mod top;
-mod units;
 
 use std::io;
 use std::process::ExitCode;

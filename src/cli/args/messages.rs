@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, Subcommand};
 
-use crate::cli::{times, units};
+use crate::cli::times;
 use crate::commands::flags::GroupStart;
 use crate::commands::grammar::Point;
 use crate::config::parse_duration;
@@ -23,13 +23,13 @@ pub struct PubArgs {
     #[arg(long, conflicts_with = "key_separator")]
     pub key: Option<OsString>,
     /// A header for every message; may be repeated
-    #[arg(long, value_name = "NAME=VALUE", value_parser = units::header)]
+    #[arg(long, value_name = "NAME=VALUE", value_parser = name_and_value)]
     pub header: Vec<(String, String)>,
     /// Publish this whole file as one message
     #[arg(long, conflicts_with = "key_separator")]
     pub file: Option<PathBuf>,
     /// What comes before the first S in a message is its key; `\t` stands for a tab
-    #[arg(long, value_name = "S", value_parser = units::separator)]
+    #[arg(long, value_name = "S", value_parser = separator)]
     pub key_separator: Option<String>,
     /// Schedule the messages: they join the topic only after this long
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, conflicts_with = "at")]
@@ -69,7 +69,7 @@ pub struct SubArgs {
     pub idle_exit: Option<Duration>,
     /// Run this under `sh -c` for each message, with the value on standard input and the rest in
     /// MQ_* variables. Exit 0 acknowledges the message, and any other exit fails it
-    #[arg(long, value_name = "COMMAND", value_parser = OsStringValueParser::new().try_map(units::command))]
+    #[arg(long, value_name = "COMMAND", value_parser = OsStringValueParser::new().try_map(shell_command))]
     pub exec: Option<OsString>,
     /// If the group is new, let any member take the next message of any partition
     #[arg(long)]
@@ -188,4 +188,25 @@ pub enum ScheduledVerb {
         #[arg(long)]
         key: OsString,
     },
+}
+
+/// The shell takes an empty command for a success, which would acknowledge every message.
+fn shell_command(text: OsString) -> Result<OsString, &'static str> {
+    match text.as_encoded_bytes().trim_ascii() {
+        [] => Err("the command is empty; is a variable unset?"),
+        _ => Ok(text),
+    }
+}
+
+fn name_and_value(text: &str) -> Result<(String, String), String> {
+    let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
+    Ok((name.to_owned(), value.to_owned()))
+}
+
+fn separator(text: &str) -> Result<String, String> {
+    match text {
+        "" => Err("expected at least one character".to_owned()),
+        "\\t" => Ok("\t".to_owned()),
+        _ => Ok(text.to_owned()),
+    }
 }

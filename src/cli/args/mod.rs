@@ -16,8 +16,7 @@ pub use self::manage::{BrokerVerb, Confirm, ConnectionsVerb, GroupsVerb, LeaderV
 pub use self::messages::{
     DlqVerb, ExplainArgs, LetterFilter, MessageFilter, PeekArgs, PubArgs, ScheduledVerb, SubArgs,
 };
-use super::units;
-use crate::config::parse_duration;
+use crate::config::{host_of, parse_duration};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -44,7 +43,7 @@ pub struct Cli {
 pub struct Global {
     /// The broker, or several nodes of a cluster
     #[arg(long, global = true, env = "MORTARMQ_SERVER", default_value = "127.0.0.1:7188")]
-    #[arg(value_name = "HOST:PORT[,...]", value_parser = units::servers)]
+    #[arg(value_name = "HOST:PORT[,...]", value_parser = servers)]
     pub server: String,
     /// The secret to authenticate with
     #[arg(long, global = true, env = "MORTARMQ_TOKEN", hide_env_values = true)]
@@ -159,4 +158,11 @@ pub enum Remote {
         #[arg(long)]
         count: Option<u64>,
     },
+}
+
+fn servers(text: &str) -> Result<String, &'static str> {
+    match text.split(',').all(|server| host_of(server.trim()).is_some()) {
+        true => Ok(text.to_owned()),
+        false => Err("expected HOST:PORT, such as 127.0.0.1:7188"),
+    }
 }
