@@ -45,7 +45,7 @@ impl Printer {
         let (report, taken_bytes) = watch::channel(0);
         // On another thread, so that a slow reader stops neither the ACKs nor the leases' renewal.
         let writer = tokio::task::spawn_blocking(move || {
-            Writer { is_pipe, written_bytes: 0, taken_bytes: report }.run(&inbox)
+            OutputThread { is_pipe, written_bytes: 0, taken_bytes: report }.run(&inbox)
         });
         Self {
             is_pipe,
@@ -118,13 +118,13 @@ impl Printer {
 }
 
 /// Writes to standard output, and reports how much of that has been taken.
-struct Writer {
+struct OutputThread {
     is_pipe: bool,
     written_bytes: u64,
     taken_bytes: watch::Sender<u64>,
 }
 
-impl Writer {
+impl OutputThread {
     fn run(mut self, texts: &mpsc::Receiver<Vec<u8>>) -> io::Result<()> {
         while let Some(text) = self.next_text(texts)? {
             let written = self.write(&text);

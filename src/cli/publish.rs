@@ -17,7 +17,7 @@ use super::lines::Lines;
 use super::output::{Style, progress, tell};
 use super::stop_signals::StopSignals;
 
-struct Publisher<'a> {
+struct InputPublisher<'a> {
     producer: Producer,
     args: &'a PubArgs,
     headers: HeadersBuf,
@@ -43,7 +43,7 @@ pub async fn run(client: &Client, args: PubArgs, style: Style) -> Outcome {
     } else if args.at.is_some() && delay(&args).is_zero() {
         tell("warning: that time has passed, so the message is published now");
     }
-    let mut publisher = Publisher {
+    let mut publisher = InputPublisher {
         producer: client.producer(&args.topic).await?,
         args: &args,
         headers,
@@ -67,7 +67,7 @@ pub async fn run(client: &Client, args: PubArgs, style: Style) -> Outcome {
     // right.
     if let Err(failure) = unless_stopped(&mut signals, publisher.take_all()).await.and(sent) {
         if single.is_none() {
-            let Publisher { stored_line: stored, sent_line: sent, .. } = publisher;
+            let InputPublisher { stored_line: stored, sent_line: sent, .. } = publisher;
             let doubt = (sent > stored).then(|| format!(", and some up to line {sent} may be"));
             tell(&format!("the first {stored} lines are stored{}", doubt.unwrap_or_default()));
         }
@@ -107,7 +107,7 @@ fn read_file(path: &std::path::Path) -> Outcome<Vec<u8>> {
     Ok(bytes)
 }
 
-impl Publisher<'_> {
+impl InputPublisher<'_> {
     async fn send(&mut self, text: &[u8]) -> Outcome {
         let split = self.args.key_separator.as_ref().map(String::as_bytes).and_then(|separator| {
             let at = text.windows(separator.len()).position(|window| window == separator)?;

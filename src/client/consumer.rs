@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::consumer_state::{Shared, State};
+use super::consumer_state::{ConsumerShared, State};
 use super::delivery::Delivery;
 use super::error::Error;
 use super::lock::lock;
@@ -19,12 +19,12 @@ use super::lock::lock;
 /// the runtime to make progress, so a handler must not block the only thread.
 #[derive(Debug)]
 pub struct Consumer {
-    shared: Arc<Shared>,
+    shared: Arc<ConsumerShared>,
     failed: bool,
 }
 
 impl Consumer {
-    pub(super) fn new(shared: Arc<Shared>) -> Self {
+    pub(super) fn new(shared: Arc<ConsumerShared>) -> Self {
         Self { shared, failed: false }
     }
 

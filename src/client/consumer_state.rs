@@ -41,7 +41,7 @@ pub(super) struct State {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Shared {
+pub(super) struct ConsumerShared {
     pub state: Mutex<State>,
     /// Wakes the receiver.
     pub wake_receiver: Notify,
@@ -49,7 +49,7 @@ pub(super) struct Shared {
     pub answered: Notify,
 }
 
-impl Shared {
+impl ConsumerShared {
     pub fn queue_ack(&self, received: &Received, kind: AckKind, detail: Option<Box<str>>) {
         let mut state = lock(&self.state);
         if let Some(text) = detail {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use super::acks::AckKind;
-use super::consumer_state::{Received, Shared};
+use super::consumer_state::{ConsumerShared, Received};
 use crate::protocol::{Headers, MAX_DETAIL_BYTES};
 
 /// A message that is leased to this consumer until it is settled.
@@ -14,12 +14,12 @@ use crate::protocol::{Headers, MAX_DETAIL_BYTES};
 #[must_use = "a delivery that is dropped comes again"]
 pub struct Delivery {
     received: Received,
-    shared: Option<Arc<Shared>>,
+    shared: Option<Arc<ConsumerShared>>,
     detail: Option<Box<str>>,
 }
 
 impl Delivery {
-    pub(super) fn new(received: Received, shared: Arc<Shared>) -> Self {
+    pub(super) fn new(received: Received, shared: Arc<ConsumerShared>) -> Self {
         Self { received, shared: Some(shared), detail: None }
     }
 

@@ -7,10 +7,10 @@ use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use super::connection::{Connection, Duplex};
+use super::connection::{Connection, Transport};
 use super::error::Error;
 use super::lock::lock;
-use super::members::Members;
+use super::members::KnownMembers;
 use super::options::ClientOptions;
 use super::socket;
 use crate::protocol::{Connect, ConnectOptions, ErrorCode, MAX_TOKEN_BYTES, Request, VERSION};
@@ -24,7 +24,7 @@ const STAGGER: Duration = Duration::from_millis(50);
 
 pub(super) struct Dialer {
     pub options: ClientOptions,
-    pub members: Mutex<Members>,
+    pub members: Mutex<KnownMembers>,
     #[cfg(feature = "tls")]
     tls: Option<tokio_rustls::TlsConnector>,
 }
@@ -116,7 +116,7 @@ impl Dialer {
     }
 
     #[cfg_attr(not(feature = "tls"), allow(unused_variables))]
-    async fn secure(&self, address: &str, socket: TcpStream) -> Result<Box<dyn Duplex>, Error> {
+    async fn secure(&self, address: &str, socket: TcpStream) -> Result<Box<dyn Transport>, Error> {
         #[cfg(feature = "tls")]
         if let Some(connector) = &self.tls {
             return super::tls::connect(connector, address, socket).await;

@@ -10,13 +10,13 @@ use tokio::time::Instant;
 pub(super) const REFRESH: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub(super) struct Members {
+pub(super) struct KnownMembers {
     cluster_id: Option<String>,
     servers: Vec<String>,
     asked: Option<Instant>,
 }
 
-impl Members {
+impl KnownMembers {
     pub fn servers(&self) -> &[String] {
         &self.servers
     }

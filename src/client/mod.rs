@@ -13,12 +13,10 @@ mod error;
 mod lock;
 mod members;
 mod options;
-mod pipeline;
 mod producer;
 mod receiver;
 mod retry;
 mod router;
-mod routes;
 mod socket;
 #[cfg(feature = "tls")]
 mod tls;

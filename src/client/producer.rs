@@ -89,15 +89,15 @@ pub struct Receipt {
 
 /// The results of a chunk's messages, which become known all at once.
 #[derive(Debug, Default)]
-pub(super) struct Results {
-    results: OnceLock<Vec<Answer>>,
+pub(super) struct ChunkResults {
+    results: OnceLock<Vec<SendResult>>,
     wakers: Mutex<Vec<Waker>>,
 }
 
 /// A receipt on its way. The message is sent whether or not this is awaited.
 #[derive(Debug)]
 pub struct PendingReceipt {
-    chunk: Arc<Results>,
+    chunk: Arc<ChunkResults>,
     at: usize,
 }
 
@@ -128,11 +128,11 @@ pub(super) struct Chunk {
     pub ends: Vec<usize>,
     /// Whether the topic's key hash decides the partition of any of them.
     pub has_keys: bool,
-    pub results: Arc<Results>,
+    pub results: Arc<ChunkResults>,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Queue {
+pub(super) struct SendQueue {
     /// Not yet taken by the sender.
     pub chunks: VecDeque<Chunk>,
     last_seq: u64,
@@ -146,26 +146,26 @@ pub(super) struct Queue {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Shared {
-    pub queue: Mutex<Queue>,
+pub(super) struct ProducerShared {
+    pub queue: Mutex<SendQueue>,
     /// Wakes the sender.
     pub queued: Notify,
     finished: Notify,
 }
 
 /// What became of one message.
-pub(super) type Answer = Result<Receipt, Box<Error>>;
+pub(super) type SendResult = Result<Receipt, Box<Error>>;
 
-impl Results {
-    pub fn resolve(&self, results: Vec<Answer>) {
+impl ChunkResults {
+    pub fn resolve(&self, results: Vec<SendResult>) {
         _ = self.results.set(results);
         std::mem::take(&mut *lock(&self.wakers)).into_iter().for_each(Waker::wake);
     }
 }
 
-impl Shared {
+impl ProducerShared {
     /// Makes room for more, once the oldest chunk is resolved.
-    pub fn finish(&self, chunk: &Results, bytes: usize) {
+    pub fn finish(&self, chunk: &ChunkResults, bytes: usize) {
         let results = chunk.results.get().map_or(&[][..], Vec::as_slice);
         {
             let mut queue = lock(&self.queue);
@@ -185,7 +185,7 @@ impl Shared {
 /// runs. Call [`Producer::flush`] before the program ends.
 #[derive(Debug)]
 pub struct Producer {
-    pub(super) shared: Arc<Shared>,
+    pub(super) shared: Arc<ProducerShared>,
     id: u64,
     topic: Topic,
     /// This handle has been told of the failures up to this seq.
@@ -196,8 +196,8 @@ impl Producer {
     pub(super) fn new(topic: Topic) -> Result<Self, Error> {
         let id = getrandom::u64()
             .map_err(|error| Error::Protocol(format!("no random producer id: {error}")))?;
-        let queue = Mutex::new(Queue { handles: 1, ..Queue::default() });
-        let shared = Arc::new(Shared { queue, ..Shared::default() });
+        let queue = Mutex::new(SendQueue { handles: 1, ..SendQueue::default() });
+        let shared = Arc::new(ProducerShared { queue, ..ProducerShared::default() });
         Ok(Self { shared, id: id.max(1), topic, told_seq: AtomicU64::new(0) })
     }
 

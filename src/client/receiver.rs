@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::acks::{AckKind, fold};
 use super::connection::{Connection, json_of, responses};
 use super::consumer::Consumer;
-use super::consumer_state::{Received, Shared, State};
+use super::consumer_state::{ConsumerShared, Received, State};
 use super::dialer::{Dialer, LEADER_GET, epoch_of};
 use super::error::Error;
 use super::lock::lock;
@@ -29,7 +29,7 @@ const RULES_EVERY_CHECKS: u32 = 10;
 const LEAVE_WAIT: Duration = Duration::from_millis(50);
 
 struct Receiver {
-    shared: Arc<Shared>,
+    shared: Arc<ConsumerShared>,
     dialer: Arc<Dialer>,
     topic: String,
     group: String,
@@ -52,7 +52,7 @@ enum Awaited {
 }
 
 /// One subscription on one connection.
-struct Session {
+struct GroupSession {
     connection: Connection,
     member: Subscribed,
     since: Instant,
@@ -67,7 +67,7 @@ struct Session {
     details: HashMap<DeliveryRef, String>,
 }
 
-impl Session {
+impl GroupSession {
     fn send(&mut self, request: Request<'_>, awaited: Awaited) {
         request.encode(&mut self.connection.output);
         self.awaited.push_back(awaited);
@@ -109,7 +109,7 @@ pub(super) async fn start(
 }
 
 impl Receiver {
-    async fn subscribe(&mut self) -> Result<Session, Error> {
+    async fn subscribe(&mut self) -> Result<GroupSession, Error> {
         let mut retry = Retry::new(self.dialer.options.retry_for);
         loop {
             match self.try_subscribe().await {
@@ -119,7 +119,7 @@ impl Receiver {
         }
     }
 
-    async fn try_subscribe(&mut self) -> Result<Session, Error> {
+    async fn try_subscribe(&mut self) -> Result<GroupSession, Error> {
         let (mut connection, topic) = reach(&self.dialer, &self.topic, self.topic_id).await?;
         let request = Request::Subscribe(Subscribe {
             group: self.group.as_bytes(),
@@ -134,7 +134,7 @@ impl Receiver {
         };
         let member = watched_call(&self.dialer, &mut connection, request, true, take).await?;
         (self.topic_id, self.generation) = (Some(topic.id), self.generation + 1);
-        Ok(Session {
+        Ok(GroupSession {
             connection,
             member,
             since: Instant::now(),
@@ -148,7 +148,7 @@ impl Receiver {
         })
     }
 
-    async fn run(mut self, mut session: Session) {
+    async fn run(mut self, mut session: GroupSession) {
         let ended = loop {
             let Err(error) = self.run_connection(&mut session).await else {
                 break Error::runtime_gone();
@@ -173,7 +173,7 @@ impl Receiver {
     }
 
     /// Returns once it has left the group.
-    async fn run_connection(&mut self, session: &mut Session) -> Result<(), Error> {
+    async fn run_connection(&mut self, session: &mut GroupSession) -> Result<(), Error> {
         let (mut watchdog, shared) = (Watchdog::new(self.dialer.clone()), self.shared.clone());
         let mut check = tokio::time::interval(CHECK);
         check.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
@@ -209,7 +209,7 @@ impl Receiver {
         Ok(())
     }
 
-    async fn leave(&self, session: &mut Session) -> Result<(), Error> {
+    async fn leave(&self, session: &mut GroupSession) -> Result<(), Error> {
         session.heartbeat(MemberState::Leave, Awaited::Leave);
         while !session.left {
             session.connection.exchange().await?;
@@ -220,7 +220,7 @@ impl Receiver {
 
     fn send_queued_acks(
         &mut self,
-        session: &mut Session,
+        session: &mut GroupSession,
         acks: &mut Vec<(DeliveryRef, u32, AckKind)>,
         closing: &mut bool,
     ) {
@@ -265,7 +265,7 @@ impl Receiver {
         }
     }
 
-    fn check(&self, session: &mut Session) {
+    fn check(&self, session: &mut GroupSession) {
         if session.checks.is_multiple_of(RULES_EVERY_CHECKS) {
             let rules = serde_json::json!({
                 "command": "groups rules",
@@ -283,13 +283,13 @@ impl Receiver {
 
     /// Only what waits in the buffer is renewed, so that a handler that hangs still loses its
     /// lease.
-    fn renew(&self, session: &mut Session) {
+    fn renew(&self, session: &mut GroupSession) {
         session.renewed = Instant::now();
         let buffer = &lock(&self.shared.state).buffer;
         session.send_acks(buffer.iter().map(|received| (received.reference, AckKind::Progress)));
     }
 
-    fn read(&self, session: &mut Session) -> Result<(), Error> {
+    fn read(&self, session: &mut GroupSession) -> Result<(), Error> {
         let frames = session.connection.frames()?;
         let mut state = lock(&self.shared.state);
         for response in responses(&frames) {
@@ -327,7 +327,7 @@ impl Receiver {
 
     fn answered(
         &self,
-        session: &mut Session,
+        session: &mut GroupSession,
         state: &mut State,
         answer: Result<Reply<'_>, Error>,
     ) -> Result<(), Error> {

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::flags::GroupRef;
 use super::grammar::{self, Command};
-use super::listing::{View, list};
+use super::listing::{ReportView, list};
 use super::query::ask;
 use super::rejected::Outcome;
 use super::replies::reply;
@@ -87,7 +87,8 @@ async fn dispatch(port: &Port, command: Command) -> Outcome {
         Command::GroupsConfigure(configure) => groups::configure(port, configure).await,
         Command::GroupsSeek(seek) => replay::seek(port, seek).await,
         Command::Top {} => {
-            list(port, None, None, async move |view: &View| replies::top(view, &node).await).await
+            list(port, None, None, async move |view: &ReportView| replies::top(view, &node).await)
+                .await
         }
         Command::Peek(page) | Command::DlqList(page) => peek::page(port, &page).await,
         Command::DlqRedrive { topic, partition, sequences } => {

@@ -8,7 +8,7 @@ use mortarmq_shards::queues::QueueName;
 use mortarmq_shards::reports::{GroupReport, Holding, MemberReport, ProgressReport};
 use serde_json::{Value, json};
 
-use super::listing::View;
+use super::listing::ReportView;
 use super::query::{mismatch, query};
 use super::rejected::Outcome;
 use super::replies;
@@ -81,7 +81,7 @@ fn stage(stage: Stage) -> Value {
     }
 }
 
-pub async fn groups(view: &View) -> Outcome {
+pub async fn groups(view: &ReportView) -> Outcome {
     let topic = view.topics().next().ok_or(RequestError::UnknownGroup)?;
     let row = |group: &GroupReport| {
         let full =

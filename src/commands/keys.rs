@@ -13,17 +13,17 @@ use super::replies;
 use crate::listener::{Port, stored_keys};
 
 /// A topic, before a command changes it.
-pub struct Inspected {
+pub struct TopicKeys {
     pub topic: Topic,
     /// It is empty, or has a single partition.
     is_harmless: bool,
 }
 
 /// The keys of an unread topic are read first.
-pub async fn inspect(port: &Port, name: &str) -> Outcome<Inspected> {
+pub async fn inspect(port: &Port, name: &str) -> Outcome<TopicKeys> {
     let mut topic = port.topic(name).await?;
     if topic.route.shards.len() == 1 || topic.route.topic.is_dlq() {
-        return Ok(Inspected { topic, is_harmless: true });
+        return Ok(TopicKeys { topic, is_harmless: true });
     }
     let is_harmless = !holds_message(port, &topic.route).await?;
     // Damage must not stand in the way of a setting. The topic then stays unread.
@@ -33,7 +33,7 @@ pub async fn inspect(port: &Port, name: &str) -> Outcome<Inspected> {
         let request = AdminRequest::Keys(topic.route.topic, event);
         topic.keys = ask!(port, request, AdminAnswer::Keys { keys, .. } => keys);
     }
-    Ok(Inspected { topic, is_harmless })
+    Ok(TopicKeys { topic, is_harmless })
 }
 
 /// It reads one page at a time.
@@ -49,7 +49,7 @@ async fn holds_message(port: &Port, route: &Route) -> Outcome<bool> {
     Ok(false)
 }
 
-impl Inspected {
+impl TopicKeys {
     /// Refuses to split the keys of a compacted topic. Where the two sides disagree already, a new
     /// hash is how one of them gets to write again.
     pub fn check_compacted(&self, hash: KeyHash) -> Result<(), Rejected> {

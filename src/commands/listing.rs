@@ -14,14 +14,14 @@ use crate::auth::{Grant, Token};
 use crate::listener::Port;
 
 /// What a token may see of a report.
-pub struct View {
+pub struct ReportView {
     report: Arc<Report>,
     token: Arc<Token>,
     /// The Kafka groups that the token may use. Each is in the report once for each of its topics.
     kafka_groups: BTreeSet<String>,
 }
 
-impl View {
+impl ReportView {
     fn new(report: Arc<Report>, token: Arc<Token>) -> Self {
         let kafka = report.groups.iter().filter(|group| group.rules.is_kafka());
         let owners: BTreeMap<_, _> = kafka.map(|group| (&group.name, &group.owner)).collect();
@@ -85,7 +85,7 @@ pub async fn list(
     port: &Port,
     topic: Option<String>,
     group: Option<String>,
-    then: impl AsyncFnOnce(&View) -> Outcome + 'static,
+    then: impl AsyncFnOnce(&ReportView) -> Outcome + 'static,
 ) -> Outcome {
     let whole_topic = topic.is_some() && group.is_none();
     let (names_group, token) = (group.is_some(), port.token());
@@ -97,7 +97,7 @@ pub async fn list(
         } else if whole_topic && report.topics.is_empty() {
             return Err(RequestError::UnknownTopic.into());
         }
-        let view = View::new(report, token);
+        let view = ReportView::new(report, token);
         if names_group && view.groups().next().is_none() && view.withholds_group() {
             return Err(RequestError::NotOwner.into());
         }

@@ -2,6 +2,7 @@
 //!
 //! Each is an async function that reaches the rest of the broker through its connection's port. A
 //! new command needs a variant in `grammar.rs`, and an arm in `permission.rs` and in `dispatch.rs`.
+//! If its fields are just its flags, one struct in `flags.rs` serves the CLI too.
 
 mod backup;
 mod cluster;

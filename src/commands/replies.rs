@@ -8,7 +8,7 @@ use mortarmq_shards::cluster::Health;
 use mortarmq_shards::model::RequestError;
 use serde_json::{Value, json};
 
-use super::listing::View;
+use super::listing::ReportView;
 use super::rejected::{Outcome, Rejected};
 use crate::config::{Addresses, is_unspecified};
 use crate::observe::{ConnectionFacts, JsonObject, NodeFacts, states, stats};
@@ -63,7 +63,7 @@ pub fn creation(existed: bool) -> &'static str {
     if existed { "existed" } else { "created" }
 }
 
-pub async fn topics(view: &View) -> Outcome {
+pub async fn topics(view: &ReportView) -> Outcome {
     let declared = view.topics().filter(|topic| topic.stands_alone);
     let rows = declared.map(|topic| {
         json!({
@@ -78,7 +78,7 @@ pub async fn topics(view: &View) -> Outcome {
 }
 
 /// The one topic of a view, as `/stats` has it, with its groups.
-pub async fn topic(view: &View) -> Outcome {
+pub async fn topic(view: &ReportView) -> Outcome {
     let topic = view.topics().next().ok_or(RequestError::UnknownTopic)?;
     let object = JsonObject::up_to(REPLY_MAX_BYTES).field("topic", stats::topic(topic));
     // In a topic that has no group, waiting is nothing unusual.
@@ -89,7 +89,7 @@ pub async fn topic(view: &View) -> Outcome {
     sized(object.list("groups", view.groups().map(stats::group)).await.finish().into_vec().await)
 }
 
-pub async fn groups(view: &View) -> Outcome {
+pub async fn groups(view: &ReportView) -> Outcome {
     let rows = view.groups().map(|group| {
         json!({
             "group": group.name,
@@ -102,7 +102,7 @@ pub async fn groups(view: &View) -> Outcome {
     table("groups", rows).await
 }
 
-pub async fn assignment(view: &View) -> Outcome {
+pub async fn assignment(view: &ReportView) -> Outcome {
     if view.groups().next().is_none() {
         return Err(RequestError::UnknownGroup.into());
     }
@@ -128,7 +128,7 @@ pub async fn assignment(view: &View) -> Outcome {
     table("partitions", rows).await
 }
 
-pub async fn top(view: &View, node: &NodeFacts) -> Outcome {
+pub async fn top(view: &ReportView, node: &NodeFacts) -> Outcome {
     let health = view.health();
     let object = JsonObject::up_to(REPLY_MAX_BYTES)
         .field("node_id", node.node_id)

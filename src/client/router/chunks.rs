@@ -7,19 +7,19 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use crate::client::lock::lock;
-use crate::client::producer::{Answer, Chunk, Results, Shared};
+use crate::client::producer::{Chunk, ChunkResults, ProducerShared, SendResult};
 use crate::client::{Error, Receipt};
 use crate::protocol::{ANY_PARTITION, Frame, KeyHash, Publish, Published};
 
 /// Consecutive messages of one chunk that have no result yet.
-pub struct Run {
+pub struct MessageRun {
     /// The shard in whose stream they travel. `None` if all messages travel in one.
     pub shard: Option<u16>,
     chunk: u64,
     messages: Range<usize>,
 }
 
-impl Run {
+impl MessageRun {
     pub fn len(&self) -> usize {
         self.messages.len()
     }
@@ -31,17 +31,17 @@ impl Run {
     }
 }
 
-struct Open {
+struct OpenChunk {
     frames: Bytes,
     ends: Vec<usize>,
     /// Each message's partition under the default key hash.
     partitions: Vec<u16>,
-    results: Arc<Results>,
-    answers: Vec<Option<Answer>>,
+    results: Arc<ChunkResults>,
+    answers: Vec<Option<SendResult>>,
     left: usize,
 }
 
-impl Open {
+impl OpenChunk {
     fn new(Chunk { frames, partitions, ends, results, .. }: Chunk) -> Self {
         let (answers, left) = (vec![None; ends.len()], ends.len());
         Self { frames: frames.into(), ends, partitions, results, answers, left }
@@ -73,17 +73,17 @@ impl Open {
     }
 }
 
-pub struct Chunks {
-    pub shared: Arc<Shared>,
+pub struct OpenChunks {
+    pub shared: Arc<ProducerShared>,
     /// How many the topic has.
     partitions: u16,
-    open: VecDeque<Open>,
+    open: VecDeque<OpenChunk>,
     /// The number of the first of those.
     first: u64,
 }
 
-impl Chunks {
-    pub fn new(shared: Arc<Shared>, partitions: u16) -> Self {
+impl OpenChunks {
+    pub fn new(shared: Arc<ProducerShared>, partitions: u16) -> Self {
         Self { shared, partitions, open: VecDeque::new(), first: 0 }
     }
 
@@ -97,29 +97,29 @@ impl Chunks {
         &mut self,
         chunk: Chunk,
         split: Option<(&[u16], KeyHash)>,
-        mut each: impl FnMut(Run),
+        mut each: impl FnMut(MessageRun),
     ) {
-        let (open, chunk) = (Open::new(chunk), self.first + self.open.len() as u64);
+        let (open, chunk) = (OpenChunk::new(chunk), self.first + self.open.len() as u64);
         match split {
-            None => each(Run { shard: None, chunk, messages: 0..open.left }),
+            None => each(MessageRun { shard: None, chunk, messages: 0..open.left }),
             Some((shards, hash)) => (0..open.left).for_each(|at| {
                 let partition = open.partition(at, hash, self.partitions);
                 // One that does not exist can go anywhere, for the broker to refuse.
                 let shard = shards.get(usize::from(partition)).copied().unwrap_or_default();
-                each(Run { shard: Some(shard), chunk, messages: at..at + 1 });
+                each(MessageRun { shard: Some(shard), chunk, messages: at..at + 1 });
             }),
         }
         self.open.push_back(open);
     }
 
     /// A run's chunk, and the place of its frames there.
-    pub fn frames(&self, run: &Run) -> (&Bytes, Range<usize>) {
+    pub fn frames(&self, run: &MessageRun) -> (&Bytes, Range<usize>) {
         let open = &self.open[(run.chunk - self.first) as usize];
         (&open.frames, open.bytes(&run.messages))
     }
 
     /// Gives every message of a run this answer.
-    pub fn answer(&mut self, run: Run, answer: Result<Published, &Error>) {
+    pub fn answer(&mut self, run: MessageRun, answer: Result<Published, &Error>) {
         let open = &mut self.open[(run.chunk - self.first) as usize];
         open.left -= run.len();
         for at in run.messages {
@@ -143,11 +143,11 @@ impl Chunks {
 }
 
 /// If the runtime shuts down first, this fails the pending receipts so that nothing waits for ever.
-impl Drop for Chunks {
+impl Drop for OpenChunks {
     fn drop(&mut self) {
         let mut queue = lock(&self.shared.queue);
         queue.ended = true;
-        self.open.extend(queue.chunks.drain(..).map(Open::new));
+        self.open.extend(queue.chunks.drain(..).map(OpenChunk::new));
         drop(queue);
         for mut open in self.open.drain(..) {
             open.resolve();

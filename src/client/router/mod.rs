@@ -5,6 +5,8 @@
 //! stream to a single node, and to a cluster until the topic's routes and key hash are known.
 
 mod chunks;
+mod pipeline;
+mod routes;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -14,15 +16,15 @@ use tokio::sync::{Notify, mpsc};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep_until};
 
-use self::chunks::{Chunks, Run};
+use self::chunks::{MessageRun, OpenChunks};
+use self::pipeline::Frames;
+use self::routes::{RouterEvent, Routes};
 use super::Error;
 use super::dialer::{Dialer, SUSPICION};
 use super::lock::lock;
 use super::members::REFRESH;
-use super::pipeline::{self, Frames};
 use super::producer::{Chunk, Producer};
 use super::retry::Retry;
-use super::routes::{self, Event, Routes};
 use super::topic::{Topic, reach};
 use crate::protocol::KeyHash;
 
@@ -33,13 +35,13 @@ const TICK: Duration = Duration::from_millis(20);
 const IDLE: Duration = Duration::from_secs(30);
 
 /// The messages of one shard.
-struct Stream {
-    waiting: VecDeque<Run>,
+struct ShardStream {
+    waiting: VecDeque<MessageRun>,
     /// The pipeline that has some of them in flight, and how many.
     pipeline: u64,
     in_flight: usize,
     /// Those to send again before the others, once none is in flight, and why.
-    again: Vec<Run>,
+    again: Vec<MessageRun>,
     failure: Option<Error>,
     retry: Retry,
     not_before: Instant,
@@ -51,7 +53,7 @@ struct Pipeline {
     is_connected: bool,
     /// It may have a retry fence, so it takes nothing more.
     is_spent: bool,
-    sent: VecDeque<Run>,
+    sent: VecDeque<MessageRun>,
     unwritten: (Vec<u8>, usize),
     heard: Instant,
     input: mpsc::UnboundedSender<Frames>,
@@ -62,7 +64,7 @@ struct Router {
     dialer: Arc<Dialer>,
     /// The topic's name and id.
     topic: (String, u16),
-    chunks: Chunks,
+    chunks: OpenChunks,
     routes: Option<Routes>,
     /// The hash by which the unanswered messages were put in their streams, unless they are in one.
     key_hash: Option<KeyHash>,
@@ -70,12 +72,12 @@ struct Router {
     asked: Instant,
     wanted: Arc<Notify>,
     /// By shard.
-    streams: BTreeMap<Option<u16>, Stream>,
+    streams: BTreeMap<Option<u16>, ShardStream>,
     pipelines: BTreeMap<u64, Pipeline>,
     last_pipeline: u64,
     /// The leaders whose connections have failed, each with when to call it again.
     shunned: BTreeMap<String, Instant>,
-    events: (mpsc::UnboundedSender<Event>, mpsc::UnboundedReceiver<Event>),
+    events: (mpsc::UnboundedSender<RouterEvent>, mpsc::UnboundedReceiver<RouterEvent>),
     tasks: JoinSet<()>,
 }
 
@@ -85,7 +87,7 @@ pub(super) fn start(dialer: Arc<Dialer>, name: String, topic: Topic) -> Result<P
     let mut router = Router {
         dialer: dialer.clone(),
         topic: (name.clone(), topic.id),
-        chunks: Chunks::new(producer.shared.clone(), topic.partitions),
+        chunks: OpenChunks::new(producer.shared.clone(), topic.partitions),
         routes: None,
         key_hash: None,
         has_had_keys: false,
@@ -149,7 +151,7 @@ impl Router {
     }
 
     fn add(&mut self, chunk: Chunk) {
-        let stream = || Stream {
+        let stream = || ShardStream {
             waiting: VecDeque::new(),
             pipeline: 0,
             in_flight: 0,
@@ -222,7 +224,7 @@ impl Router {
     }
 
     fn dispatch(&mut self, now: Instant) {
-        let is_due = |stream: &Stream| {
+        let is_due = |stream: &ShardStream| {
             !stream.waiting.is_empty() && stream.failure.is_none() && stream.not_before <= now
         };
         let due = self.streams.iter().filter(|(_, stream)| is_due(stream));
@@ -293,24 +295,26 @@ impl Router {
         }
     }
 
-    fn handle(&mut self, event: Event) {
+    fn handle(&mut self, event: RouterEvent) {
         match event {
             // A topic that was made again has other partitions, and refuses this producer anyway.
-            Event::Routes(routes)
+            RouterEvent::Routes(routes)
                 if self.routes.as_ref().is_some_and(|known| known.shards != routes.shards) => {}
-            Event::Routes(routes) => self.routes = Some(routes),
-            Event::Connected(number) => {
+            RouterEvent::Routes(routes) => self.routes = Some(routes),
+            RouterEvent::Connected(number) => {
                 if let Some(pipeline) = self.pipelines.get_mut(&number) {
                     pipeline.is_connected = true;
                     pipeline.address.as_ref().map(|address| self.shunned.remove(address));
                 }
             }
-            Event::Failed(number, error) => self.fail(number, error),
-            Event::Answers(number, answers) => {
+            RouterEvent::Failed(number, error) => self.fail(number, error),
+            RouterEvent::Answers(number, answers) => {
                 let Some(pipeline) = self.pipelines.get_mut(&number) else { return };
                 pipeline.heard = Instant::now();
                 for answer in answers {
-                    let Some(run) = pipeline.sent.front_mut().and_then(Run::pop) else { return };
+                    let Some(run) = pipeline.sent.front_mut().and_then(MessageRun::pop) else {
+                        return;
+                    };
                     pipeline.sent.pop_front_if(|rest| rest.len() == 0);
                     let stream = self.streams.get_mut(&run.shard).expect("a stream never ends");
                     stream.in_flight -= 1;

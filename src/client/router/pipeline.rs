@@ -5,11 +5,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tokio::sync::mpsc;
 
-use super::Error;
-use super::connection::{Connection, responses};
-use super::dialer::Dialer;
-use super::routes::Event;
-use super::watchdog::Watchdog;
+use super::routes::RouterEvent;
+use crate::client::Error;
+use crate::client::connection::{Connection, responses};
+use crate::client::dialer::Dialer;
+use crate::client::watchdog::Watchdog;
 use crate::protocol::{Op, Published, Reply, Response};
 
 /// PUB frames, and how many.
@@ -21,12 +21,12 @@ pub(super) async fn run(
     dialer: Arc<Dialer>,
     connect: impl Future<Output = Result<Connection, Error>>,
     mut input: mpsc::UnboundedReceiver<Frames>,
-    events: mpsc::UnboundedSender<Event>,
+    events: mpsc::UnboundedSender<RouterEvent>,
 ) {
     let carry = async {
         let (mut connection, mut in_flight) = (connect.await?, 0);
         let (mut watchdog, epoch) = (Watchdog::new(dialer), connection.epoch);
-        _ = events.send(Event::Connected(number));
+        _ = events.send(RouterEvent::Connected(number));
         loop {
             tokio::select! {
                 biased;
@@ -42,7 +42,7 @@ pub(super) async fn run(
                     let mut answers = Vec::new();
                     let read = exchanged.and_then(|()| read(&mut connection, &mut answers));
                     in_flight = in_flight.checked_sub(answers.len()).ok_or_else(Error::unexpected)?;
-                    _ = events.send(Event::Answers(number, answers));
+                    _ = events.send(RouterEvent::Answers(number, answers));
                     read?;
                     watchdog.reset(epoch);
                 }
@@ -51,7 +51,7 @@ pub(super) async fn run(
         }
     };
     if let Err(error) = carry.await {
-        _ = events.send(Event::Failed(number, error));
+        _ = events.send(RouterEvent::Failed(number, error));
     }
 }
 

@@ -8,18 +8,18 @@ use serde_json::json;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{sleep, timeout};
 
-use super::Error;
-use super::connection::Connection;
-use super::dialer::{Dialer, LEADER_GET};
-use super::lock::lock;
-use super::members::REFRESH;
+use crate::client::Error;
+use crate::client::connection::Connection;
+use crate::client::dialer::{Dialer, LEADER_GET};
+use crate::client::lock::lock;
+use crate::client::members::REFRESH;
 use crate::protocol::{KeyHash, Published};
 
 /// It asks no more often than this.
 const SPACING: Duration = Duration::from_millis(50);
 
 /// What a router hears from its tasks. A pipeline's events carry its number.
-pub(super) enum Event {
+pub(super) enum RouterEvent {
     Routes(Routes),
     Connected(u64),
     Answers(u64, Vec<Result<Published, Box<Error>>>),
@@ -54,7 +54,7 @@ pub(super) async fn follow(
     dialer: Arc<Dialer>,
     topic: String,
     wanted: Arc<Notify>,
-    events: mpsc::UnboundedSender<Event>,
+    events: mpsc::UnboundedSender<RouterEvent>,
 ) {
     let mut kept = None;
     loop {
@@ -73,7 +73,7 @@ pub(super) async fn follow(
             if known > 1 {
                 let routes =
                     timeout(REFRESH, Routes::ask(&mut connection, &topic)).await.ok()??;
-                _ = events.send(Event::Routes(routes));
+                _ = events.send(RouterEvent::Routes(routes));
             }
             Some(connection).filter(|connection| connection.epoch.is_some())
         };
