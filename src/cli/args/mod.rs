@@ -166,3 +166,34 @@ fn servers(text: &str) -> Result<String, &'static str> {
         false => Err("expected HOST:PORT, such as 127.0.0.1:7188"),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::commands::grammar::{self, Command};
+
+    /// The JSON that a `configure` verb sends, once the broker has read it.
+    fn as_read(line: &str) -> Value {
+        let Verb::Remote(verb) = Cli::try_parse_from(line.split(' ')).unwrap().verb else {
+            panic!("{line} needs no broker")
+        };
+        let command = match verb {
+            Remote::Topics(TopicsVerb::Configure(flags)) => Command::TopicsConfigure(flags),
+            Remote::Groups(GroupsVerb::Configure(flags)) => Command::GroupsConfigure(flags),
+            _ => panic!("{line} configures nothing"),
+        };
+        json!(grammar::parse(json!(command).to_string().as_bytes()).unwrap().0)
+    }
+
+    #[test]
+    fn a_setting_is_given_reset_or_left_alone() {
+        let group = as_read("mortarmq groups configure g --topic t --lease 2s --backoff default");
+        assert_eq!(group["lease_ms"], 2000);
+        assert_eq!((group.get("backoff_ms"), group.get("owner")), (Some(&Value::Null), None));
+        let topic = as_read("mortarmq topics configure t --max-age none --key-hash CRC32");
+        assert_eq!(topic["key_hash"], "crc32");
+        assert_eq!((topic.get("max_age_ms"), topic.get("max_bytes")), (Some(&Value::Null), None));
+    }
+}
