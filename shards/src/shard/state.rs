@@ -96,7 +96,7 @@ pub struct ShardState {
     pub schedule: Schedule,
     pub ids: DedupIds,
     pub layers: Layers,
-    /// Whether it has applied a [`ControlRecord::KeepUnread`].
+    /// Whether it has applied a [`super::ControlRecord::KeepUnread`].
     pub keeps_unread: bool,
     pub timelines: Timelines,
     pub queues: Queues,

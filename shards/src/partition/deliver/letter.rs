@@ -46,30 +46,26 @@ pub(crate) fn letter(
 
 /// A dead letter as it was published, and the name of the group that failed it.
 pub fn original<'a>(letter: &Content<'a>) -> (Content<'a>, &'a [u8]) {
-    let (mut starts, mut at) = (Vec::new(), 0);
-    while let Some(&name_bytes) = letter.headers.get(at) {
-        starts.push(at);
-        at += 1 + usize::from(name_bytes);
-        let value_bytes =
-            letter.headers.get(at..at + 2).map_or(0, |n| u16::from_be_bytes([n[0], n[1]]));
-        at += 2 + usize::from(value_bytes);
-    }
-    starts.pop_if(|last| letter.headers[*last + 1..].starts_with(DETAIL.as_bytes()));
-    let start = starts.iter().nth_back(DEAD_LETTER_HEADERS.len() - 1).copied().unwrap_or(0);
-    let added = || each_header(&letter.headers[start..]).take(DEAD_LETTER_HEADERS.len());
+    let mut headers: Vec<_> = each_header(letter.headers).collect();
+    headers.pop_if(|(name, _)| *name == DETAIL.as_bytes());
+    let (own, added) = headers.split_at(headers.len().saturating_sub(DEAD_LETTER_HEADERS.len()));
     // An application's own dead letter has other headers at these positions.
-    if !added().map(|(name, _)| name).eq(DEAD_LETTER_HEADERS.map(str::as_bytes)) {
+    if !added.iter().map(|(name, _)| *name).eq(DEAD_LETTER_HEADERS.map(str::as_bytes)) {
         return (*letter, &[]);
     }
-    let (_, group) = added().next().unwrap_or_default();
-    (Content { headers: &letter.headers[..start], ..*letter }, group)
+    let own_bytes = own.iter().copied().map(stored_bytes).sum();
+    let (_, group) = added[0];
+    (Content { headers: &letter.headers[..own_bytes], ..*letter }, group)
 }
 
 /// The headers that the broker gave a dead letter, without the detail, which can quote the message.
 pub fn labels<'a>(letter: &Content<'a>) -> &'a [u8] {
     let added = &letter.headers[original(letter).0.headers.len()..];
-    let labels = each_header(added).take(DEAD_LETTER_HEADERS.len());
-    &added[..labels.map(|(name, value)| 3 + name.len() + value.len()).sum()]
+    &added[..each_header(added).take(DEAD_LETTER_HEADERS.len()).map(stored_bytes).sum()]
+}
+
+fn stored_bytes((name, value): (&[u8], &[u8])) -> usize {
+    3 + name.len() + value.len()
 }
 
 #[cfg(test)]

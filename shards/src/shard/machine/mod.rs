@@ -169,7 +169,7 @@ impl Shard {
         }
     }
 
-    /// Handles a message, other than the kinds that [`super::replicated::ReplicatedShard`] deals with.
+    /// Handles a message, other than the kinds that [`super::ReplicatedShard`] deals with.
     pub fn handle(&mut self, message: ShardMessage) {
         let topic_of =
             |member| Some(self.state.groups.get(&self.dispatcher.group_of(member)?)?.topic);
