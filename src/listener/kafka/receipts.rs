@@ -29,9 +29,6 @@ pub struct Receipts {
     pub bytes: usize,
 }
 
-/// A request with `acks=0` failed. Only closing the connection can tell the client.
-pub struct Unreported;
-
 impl Receipts {
     pub fn is_empty(&self) -> bool {
         self.pending.is_empty()
@@ -71,18 +68,21 @@ impl Receipts {
         }
     }
 
-    pub fn write_ready(&mut self, out: &mut Vec<u8>) -> Result<(), Unreported> {
+    /// Ends every request whose turn has come. Returns whether one with `acks=0` has failed, which
+    /// only closing the connection can tell the client.
+    pub fn write_ready(&mut self, out: &mut Vec<u8>) -> bool {
+        let mut has_unreported = false;
         while let Some(ready) = self.pending.pop_front_if(|pending| pending.shards.is_empty()) {
             self.bytes -= ready.bytes;
             if ready.request.is_answered {
                 let mut w = ready.request.header.respond(std::mem::take(out));
                 w.topics(ready.request.topics, write_receipt).throttle(1);
                 *out = w.finish();
-            } else if partitions(&ready.request.topics).any(Result::is_err) {
-                return Err(Unreported);
+            } else {
+                has_unreported |= partitions(&ready.request.topics).any(Result::is_err);
             }
         }
-        Ok(())
+        has_unreported
     }
 }
 

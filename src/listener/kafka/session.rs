@@ -199,7 +199,7 @@ impl KafkaSession {
     }
 
     fn write_receipts(&mut self) {
-        if self.receipts.write_ready(self.output.end()).is_err() {
+        if self.receipts.write_ready(self.output.end()) {
             self.close("a produce with acks=0 was refused");
         }
     }

@@ -1,6 +1,9 @@
-use super::codec::Reader;
+use super::codec::{Reader, Writer};
 use super::fixtures::exchange;
 use super::request::APIS;
+use super::session::KafkaSession;
+use crate::listener::native::fixtures::{ID, context};
+use crate::listener::session::traits::Session;
 
 #[test]
 fn too_new_an_api_versions_gets_error_35_in_a_version_0_body() {
@@ -16,6 +19,23 @@ fn a_count_that_is_only_claimed_ends_the_connection() {
     assert_eq!(exchange(3, 1, &i32::MAX.to_be_bytes()), (vec![], true));
     assert_eq!(exchange(3, 9, &[0, 0xff, 0xff, 0xff, 0xff, 0x07]), (vec![], true));
     assert_eq!(exchange(999, 0, &[]), (vec![], true));
+}
+
+#[test]
+fn a_run_of_refused_produces_with_acks_0_ends_the_connection_at_once() {
+    let (mut request, mut frame) = (Writer::default(), Writer::default());
+    let (key, version, correlation, acks, timeout_ms) = (0, 3, 7, 0, 1000);
+    request.i16(key).i16(version).i32(correlation).string("client");
+    request.nullable_string(None).i16(acks).i32(timeout_ms);
+    request.topics(vec![("unknown", vec![(0, &[][..])])], Writer::bytes);
+    frame.bytes(&request.out);
+
+    let context = &mut context();
+    let mut session = KafkaSession::new(ID, String::new(), context);
+    session.handle_bytes(&frame.out.repeat(20), 0, context);
+    assert!(!session.is_over(0), "the requests are well formed");
+    session.advance(context);
+    assert!(session.is_over(0));
 }
 
 #[test]
