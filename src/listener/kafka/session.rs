@@ -316,10 +316,6 @@ impl Session for KafkaSession {
         limit
     }
 
-    fn is_read_paused(&self) -> bool {
-        self.is_paused
-    }
-
     fn prefill(&self, scratch: &mut [u8]) -> usize {
         self.input.prefill(scratch)
     }

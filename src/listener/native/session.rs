@@ -161,10 +161,6 @@ impl Session for NativeSession {
         limit
     }
 
-    fn is_read_paused(&self) -> bool {
-        self.consumer.read_pause.is_paused()
-    }
-
     fn prefill(&self, scratch: &mut [u8]) -> usize {
         self.input.prefill(scratch)
     }
@@ -478,7 +474,7 @@ impl NativeSession {
             authenticated: self.login.is_some(),
             has_unparsed: self.input.unparsed_bytes() > 0,
             has_unsent: !self.unsent().is_empty(),
-            waits_for_broker: self.is_read_paused() || self.wait.is_some(),
+            waits_for_broker: self.consumer.read_pause.is_paused() || self.wait.is_some(),
         }
     }
 

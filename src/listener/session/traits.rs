@@ -77,9 +77,6 @@ pub trait Session {
     /// How many bytes may be read from the client now. 0 pauses reading.
     fn read_limit(&mut self, context: &mut Context) -> usize;
 
-    /// Whether the last read limit paused reading.
-    fn is_read_paused(&self) -> bool;
-
     /// Copies an unfinished frame to the start of `scratch`, and returns its length. The next read
     /// continues from there.
     fn prefill(&self, scratch: &mut [u8]) -> usize;

@@ -1,6 +1,6 @@
 //! Takes one HTTP request to its response: who sent it, its body, and then its call.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::pin::Pin;
 
 use hyper::body::{Body, Incoming};
@@ -13,6 +13,7 @@ use super::access::{Access, Credential, header};
 use super::calls::{self, Call};
 use super::fault::{Code, Fault, Outcome, invalid};
 use super::message::uuid;
+use super::pipe::Buffers;
 use crate::listener::session::port::{Port, until};
 
 /// JSON's escapes can make the largest message six times as long.
@@ -37,6 +38,7 @@ pub enum Stage {
 /// What a connection's requests share with its session.
 #[derive(Default)]
 pub struct HttpClient {
+    pub buffers: RefCell<Buffers>,
     pub access: Access,
     pub stage: Cell<Stage>,
     /// Set when a request needs no more of the client's bytes.
@@ -44,8 +46,6 @@ pub struct HttpClient {
     /// The memory that its body takes.
     pub body_bytes: Cell<usize>,
     pub unsent_bytes: Cell<usize>,
-    /// The client has closed its side.
-    pub has_left: Cell<bool>,
     /// The node is stopping, or the token has been withdrawn.
     pub is_closing: Cell<bool>,
 }
@@ -95,7 +95,7 @@ impl HttpClient {
         let call = Call {
             port,
             access: &self.access,
-            is_abandoned: &|| self.has_left.get() || self.is_closing.get(),
+            is_abandoned: &|| self.buffers.borrow().has_ended || self.is_closing.get(),
             scheme: if is_secure { "https" } else { "http" },
             host: header(head, HOST.as_str()).unwrap_or("localhost"),
             region: claim.region,

@@ -4,7 +4,6 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
-use std::rc::Rc;
 use std::task::{Context, Poll};
 
 #[derive(Default)]
@@ -17,9 +16,9 @@ pub struct Buffers {
 }
 
 /// It wakes nobody: the session polls hyper after each change.
-pub struct Pipe(pub Rc<RefCell<Buffers>>);
+pub struct Pipe<'a>(pub &'a RefCell<Buffers>);
 
-impl hyper::rt::Read for Pipe {
+impl hyper::rt::Read for Pipe<'_> {
     fn poll_read(
         self: Pin<&mut Self>,
         _: &mut Context<'_>,
@@ -36,7 +35,7 @@ impl hyper::rt::Read for Pipe {
     }
 }
 
-impl hyper::rt::Write for Pipe {
+impl hyper::rt::Write for Pipe<'_> {
     fn poll_write(
         self: Pin<&mut Self>,
         context: &mut Context<'_>,

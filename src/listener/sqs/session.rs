@@ -1,7 +1,6 @@
 //! One SQS client's connection: runs hyper on its bytes, and holds it to the limits of time and
 //! memory.
 
-use std::cell::RefCell;
 use std::convert::Infallible;
 use std::rc::Rc;
 use std::time::Duration;
@@ -37,7 +36,6 @@ pub struct SqsSession {
     client: Rc<HttpClient>,
     /// Hyper, until it has done with the connection.
     server: Option<LocalBoxFuture<'static, ()>>,
-    buffers: Rc<RefCell<Buffers>>,
     output: WriteBuffer,
     account: Account,
     /// When the request that is on its way has to be whole.
@@ -51,14 +49,14 @@ pub struct SqsSession {
     has_event: bool,
 }
 
-async fn serve(pipe: Pipe, client: Rc<HttpClient>, port: Rc<Port>) {
+async fn serve(client: Rc<HttpClient>, port: Rc<Port>) {
     let service = hyper::service::service_fn(|request| async {
         Ok::<_, Infallible>(client.respond(&port, request).await)
     });
     // A handler has to end even if its client has gone, to give back what it has taken.
     let mut builder = http1::Builder::new();
     builder.half_close(true).max_buf_size(HEAD_MAX_BYTES);
-    if let Err(error) = builder.serve_connection(pipe, service).await {
+    if let Err(error) = builder.serve_connection(Pipe(&client.buffers), service).await {
         tracing::debug!(client = port.address, "closing an SQS connection: {error}");
     }
 }
@@ -71,7 +69,7 @@ impl SqsSession {
             if self.port.run(server.as_mut(), &mut self.account, context).is_some() {
                 self.server = None;
             }
-            self.output.append(std::mem::take(&mut self.buffers.borrow_mut().output));
+            self.output.append(std::mem::take(&mut self.client.buffers.borrow_mut().output));
             if !self.port.has_yielded() {
                 break;
             }
@@ -92,12 +90,11 @@ impl SqsSession {
 impl Session for SqsSession {
     fn new(id: ConnectionId, address: String, context: &Context) -> Self {
         let port = Rc::new(Port::new(id, address, context));
-        let (client, buffers) = (Rc::<HttpClient>::default(), Rc::<RefCell<Buffers>>::default());
+        let client = Rc::<HttpClient>::default();
         Self {
-            server: Some(Box::pin(serve(Pipe(buffers.clone()), client.clone(), port.clone()))),
+            server: Some(Box::pin(serve(client.clone(), port.clone()))),
             port,
             client,
-            buffers,
             output: WriteBuffer::default(),
             account: Account::new(id),
             request_due_ms: Some(context.now_ms + REQUEST_MS),
@@ -150,7 +147,7 @@ impl Session for SqsSession {
             self.request_due_ms = None;
         }
 
-        let input = &mut self.buffers.borrow_mut().input;
+        let input = &mut self.client.buffers.borrow_mut().input;
         input.shrink_to(2 * input.len());
         let buffered = input.capacity() + self.output.shrink();
         let working = self.client.body_bytes.get() + self.port.held_bytes.get();
@@ -158,7 +155,7 @@ impl Session for SqsSession {
     }
 
     fn read_limit(&mut self, context: &mut Context) -> usize {
-        let Buffers { input, has_ended, .. } = &*self.buffers.borrow();
+        let Buffers { input, has_ended, .. } = &*self.client.buffers.borrow();
         let is_reading = self.client.stage.get() == Stage::Reading;
         let unparsed = input.len() + if is_reading { self.client.body_bytes.get() } else { 0 };
         let limit =
@@ -172,21 +169,18 @@ impl Session for SqsSession {
         limit
     }
 
-    fn is_read_paused(&self) -> bool {
-        self.is_paused
-    }
-
     fn prefill(&self, _: &mut [u8]) -> usize {
         0
     }
 
     fn handle_bytes(&mut self, bytes: &[u8], _: usize, context: &mut Context) {
         self.has_event = true;
+        let buffers = &mut *self.client.buffers.borrow_mut();
         if bytes.is_empty() {
-            self.buffers.borrow_mut().has_ended = true;
-            return self.client.has_left.set(true);
+            buffers.has_ended = true;
+            return;
         }
-        self.buffers.borrow_mut().input.extend(bytes);
+        buffers.input.extend(bytes);
         if self.client.stage.get() != Stage::Serving {
             // Cap the deadline, or a client could send quickly at first and then stall for long.
             let latest_ms = context.now_ms + REQUEST_MS;

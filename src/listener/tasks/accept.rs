@@ -47,7 +47,7 @@ impl AcceptLoops {
     }
 
     async fn accept<P: Protocol>(self: Rc<Self>, listener: Arc<TcpListener>, protocol: Rc<P>) {
-        let (acceptor, core) = (Acceptor::new(&listener), self.executor.index());
+        let (acceptor, core) = (Acceptor::new(&listener), self.executor.core.index());
         loop {
             let mut socket = acceptor.accept().await;
             if self.executor.is_stopping() {

@@ -33,6 +33,7 @@ struct Connection<'a, S> {
     facts: &'a ConnectionFacts,
     session: S,
     alarm_ms: Option<u64>,
+    is_read_paused: bool,
     unflushed: bool,
 }
 
@@ -53,6 +54,7 @@ pub async fn serve<S: Session>(
         facts,
         session: executor.with_context(id, |context| S::new(id, facts.address.clone(), context)),
         alarm_ms: None,
+        is_read_paused: false,
         unflushed: false,
     };
     let ended = std::future::poll_fn(|task| {
@@ -117,7 +119,7 @@ impl<S: Session> Connection<'_, S> {
         if self.write(task, context.now_ms)?.is_ready() {
             // The write made room in the output, which may allow more deliveries or reads.
             self.session.advance(context);
-            busy |= !self.session.unsent().is_empty() || self.session.is_read_paused();
+            busy |= !self.session.unsent().is_empty() || self.is_read_paused;
         }
         if let Some(framing) = self.framing.as_ref().filter(|_| self.ping_ms <= context.now_ms) {
             framing.wants_ping.set(true);
@@ -143,7 +145,8 @@ impl<S: Session> Connection<'_, S> {
         context: &mut Context,
     ) -> Poll<io::Result<usize>> {
         let limit = self.session.read_limit(context);
-        if limit == 0 {
+        self.is_read_paused = limit == 0;
+        if self.is_read_paused {
             return Poll::Pending;
         }
         let scratch = &mut *self.executor.scratch.borrow_mut();

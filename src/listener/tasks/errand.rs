@@ -15,7 +15,7 @@ const KEY: usize = usize::MAX - 1;
 
 /// Runs `work` until it ends or the node stops. An executor can have only one errand.
 pub async fn run_errand(executor: Rc<Executor>, work: impl AsyncFnOnce(&Port)) {
-    let id = ConnectionId::new(executor.index(), KEY);
+    let id = ConnectionId::new(executor.core.index(), KEY);
     let port = executor.with_context(id, |context| Port::new(id, String::new(), context));
     let (mailbox, mut account, mut alarm_ms) = (executor.mailboxes.open(id), Account::new(id), 0);
     let mut work = pin!(work(&port));

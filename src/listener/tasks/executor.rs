@@ -27,7 +27,7 @@ const DRAIN: Duration = Duration::from_secs(5);
 const LISTINGS_MAX: usize = 1024;
 
 pub struct Executor {
-    core: Core,
+    pub(super) core: Core,
     context: Rc<RefCell<Context>>,
     pub(super) mailboxes: Rc<Mailboxes>,
     pub(super) alarms: Alarms,
@@ -78,10 +78,6 @@ impl Executor {
             self.mailboxes.wake_all();
             let Ok(()) = tokens.changed().await else { return };
         }
-    }
-
-    pub fn index(&self) -> u16 {
-        self.core.index()
     }
 
     pub fn now_ms(&self) -> u64 {
