@@ -1,8 +1,6 @@
 //! How a Kafka request's handler finds partitions, reads them and waits for them.
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
-use std::sync::Arc;
 
 use mortarmq_shards::catalog::{CatalogSnapshot, Topic};
 use mortarmq_shards::messages::{ToConnection, ToShard};
@@ -13,7 +11,7 @@ use mortarmq_shards::partition::query::Query;
 
 use super::codec::{ByTopic, map_partitions, partitions};
 use super::fault::{Code, Fault, Outcome};
-use crate::auth::{Grant, Token};
+use crate::auth::Grant;
 use crate::listener::session::budget::RESERVE_BYTES;
 use crate::listener::session::port::Port;
 
@@ -23,27 +21,20 @@ pub type Location = (ShardId, PartitionId);
 /// The partitions that a request names, each with its fields or with why it was not found.
 pub type Located<'a, T> = ByTopic<'a, Outcome<(Location, T)>>;
 
-/// The catalog, as one request's token may use it.
-pub struct Found {
-    catalog: Rc<CatalogSnapshot>,
-    token: Arc<Token>,
-    now_ms: u64,
-}
-
-impl Found {
-    pub async fn of(port: &Port) -> Self {
-        Self { catalog: port.catalog().await, token: port.token(), now_ms: port.now_ms.get() }
+/// A topic on which the request's token has the grant.
+pub fn granted_topic<'a>(
+    port: &Port,
+    catalog: &'a CatalogSnapshot,
+    name: &str,
+    grant: Grant,
+) -> Outcome<&'a Topic> {
+    port.token.borrow().check(grant, name)?;
+    if name == OFFSETS_TOPIC {
+        let writes = matches!(grant, Grant::Publish | Grant::Admin);
+        return Err(if writes { Fault::unchangeable() } else { Fault::unreadable() });
     }
-
-    pub fn topic(&self, name: &str, grant: Grant) -> Outcome<&Topic> {
-        self.token.check(grant, name)?;
-        if name == OFFSETS_TOPIC {
-            let writes = matches!(grant, Grant::Publish | Grant::Admin);
-            return Err(if writes { Fault::unchangeable() } else { Fault::unreadable() });
-        }
-        let missed = |unknown| Fault::of_partition(self.catalog.miss(unknown, self.now_ms));
-        self.catalog.named(name).map_err(missed)
-    }
+    let missed = |unknown| Fault::of_partition(catalog.miss(unknown, port.now_ms.get()));
+    catalog.named(name).map_err(missed)
 }
 
 pub fn location(route: &Route, number: i32) -> Outcome<Location> {
@@ -52,9 +43,9 @@ pub fn location(route: &Route, number: i32) -> Outcome<Location> {
 }
 
 pub async fn locate<'a, T>(port: &Port, topics: ByTopic<'a, T>, grant: Grant) -> Located<'a, T> {
-    let found = Found::of(port).await;
+    let catalog = port.catalog().await;
     map_partitions(topics, |name, number, fields| {
-        Ok((location(&found.topic(name, grant)?.route, number)?, fields))
+        Ok((location(&granted_topic(port, &catalog, name, grant)?.route, number)?, fields))
     })
 }
 

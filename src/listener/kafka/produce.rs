@@ -3,7 +3,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use futures_util::FutureExt;
-use mortarmq_shards::catalog::AdminRequest;
+use mortarmq_shards::catalog::{AdminRequest, CatalogSnapshot};
 use mortarmq_shards::content::kafka::{Producer, RecordBatch};
 use mortarmq_shards::model::{Origin, RequestError, ShardId};
 use mortarmq_shards::partition::publish::{Op, Publish, Requests};
@@ -11,7 +11,7 @@ use mortarmq_shards::partition::publish::{Op, Publish, Requests};
 use super::apis::message_max_bytes;
 use super::codec::{ByName, ByTopic, Parsed, Reader, partitions};
 use super::fault::{Code, Fault, Outcome};
-use super::partitions::{Found, location};
+use super::partitions::{granted_topic, location};
 use super::request::Header;
 use crate::auth::Grant;
 use crate::listener::session::keys::{self, Sample};
@@ -67,7 +67,7 @@ impl<'a> Produce<'a> {
 
     /// Unless it `may_ask` the controller, it never ends if a batch needs that.
     pub async fn check(self, port: &Port, may_ask: bool) -> Checked {
-        let found = Found::of(port).await;
+        let catalog = port.catalog().await;
         let mut checked = Checked {
             header: self.header,
             is_answered: self.acks != 0,
@@ -79,7 +79,7 @@ impl<'a> Produce<'a> {
             let mut receipts = Vec::with_capacity(partitions.len());
             for (number, bytes) in partitions {
                 let added = match &self.validity {
-                    Ok(()) => checked.add((name, number), bytes, &found, port, may_ask).await,
+                    Ok(()) => checked.add((name, number), bytes, &catalog, port, may_ask).await,
                     Err(fault) => Err(fault.clone()),
                 };
                 checked.leaves_gap |= added.as_ref().is_err_and(|fault| fault.code.is_retried())
@@ -97,11 +97,11 @@ impl Checked {
         &mut self,
         (name, number): (&str, i32),
         bytes: &[u8],
-        found: &Found,
+        catalog: &CatalogSnapshot,
         port: &Port,
         may_ask: bool,
     ) -> Outcome<Receipt> {
-        let topic = found.topic(name, Grant::Publish)?;
+        let topic = granted_topic(port, catalog, name, Grant::Publish)?;
         let (shard, partition) = location(&topic.route, number)?;
         let (max_bytes, is_compacted) = (message_max_bytes(topic), topic.limits.cleanup.compacts());
         if bytes.len() > max_bytes {
@@ -132,9 +132,9 @@ impl Checked {
                 Err(event) => keys::decide_for_snapshot(port, &topic.route, event).await,
             };
             decided.map_err(Fault::of_partition)?;
-            let found = Found::of(port).await;
-            checked =
-                keys::check(found.topic(name, Grant::Publish)?, partition.number(), &sample, keys);
+            let catalog = port.catalog().await;
+            let topic = granted_topic(port, &catalog, name, Grant::Publish)?;
+            checked = keys::check(topic, partition.number(), &sample, keys);
         };
         drop(plain);
         // From its first write, a dead-letter topic stands alone, and so outlives its source.

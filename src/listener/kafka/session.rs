@@ -171,9 +171,8 @@ impl KafkaSession {
         let work = Box::pin(async move {
             let (header, client_id, mut r) = Header::read(&frame)?;
             if writes {
-                return Ok(Handled::Checked(
-                    Produce::read(header, &mut r)?.check(&port, true).await,
-                ));
+                let produce = Produce::read(header, &mut r)?;
+                return Ok(Handled::Checked(produce.check(&port, true).await));
             }
             let mut w = header.respond(Vec::new());
             apis::serve(header.api, client_id, &port, &mut r, &mut w).await?;

@@ -14,7 +14,7 @@ use super::members::{claim, subscription};
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{ByTopic, Parsed, Reader, Writer, map_partitions};
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
-use crate::listener::kafka::partitions::{Found, Located, confirm, locate, located};
+use crate::listener::kafka::partitions::{Located, confirm, locate, located};
 use crate::listener::session::port::Port;
 
 const METADATA_MAX_BYTES: usize = 4096;
@@ -36,7 +36,7 @@ pub async fn commit(port: &Port, client: u64, r: &mut Reader<'_>, w: &mut Writer
     });
     let outcome = store(port, &claim, client, &topics).await;
     if let Ok(answers) = &outcome {
-        begin_elsewhere(port, client, &topics, answers).await;
+        begin_elsewhere(port, client, answers).await;
     }
     let outcome = outcome.map(drop);
     w.throttle(3).topics(topics, |w, partition| w.code(&partition.and(outcome.clone())));
@@ -46,12 +46,7 @@ pub async fn commit(port: &Port, client: u64, r: &mut Reader<'_>, w: &mut Writer
 /// After a group's first commit in a partition that it did not read from the start, records where
 /// it began in the topic's other partitions. It may never commit in a quiet partition, and would
 /// otherwise retain all of that partition's messages.
-async fn begin_elsewhere<T>(
-    port: &Port,
-    client: u64,
-    topics: &ByTopic<'_, T>,
-    answers: &[QueryAnswer],
-) {
+async fn begin_elsewhere(port: &Port, client: u64, answers: &[QueryAnswer]) {
     let (mut groups, mut begun) = (BTreeMap::new(), BTreeSet::new());
     for answer in answers {
         if let QueryAnswer::BeganLate(id, group) = answer {
@@ -59,15 +54,12 @@ async fn begin_elsewhere<T>(
             begun.insert(*id);
         }
     }
-    if groups.is_empty() {
-        return;
-    }
-    let (found, mut queries) = (Found::of(port).await, Vec::new());
-    for topic in topics.iter().flat_map(|(name, _)| found.topic(name, Grant::Consume)) {
-        let route = &topic.route;
-        let Some(group) = groups.remove(&route.topic) else { continue };
-        let all = (0..route.shards.len() as u16).map(|number| route.topic.partition(number));
-        let others = all.filter(|id| !begun.contains(id));
+    let mut queries = Vec::new();
+    for (topic, group) in groups {
+        let catalog = port.catalog().await;
+        let count = catalog.topics.get(&topic).map_or(0, |known| known.route.shards.len() as u16);
+        let others =
+            (0..count).map(|number| topic.partition(number)).filter(|id| !begun.contains(id));
         queries.extend(others.map(|id| (id, Query::Begin(group, client))));
     }
     if !queries.is_empty() {
