@@ -34,12 +34,12 @@ pub struct Checked {
     pub is_answered: bool,
     /// An idempotent batch was refused that its producer will send again, and no shard knows of it.
     pub leaves_gap: bool,
-    pub topics: ByName<Outcome<Receipt>>,
+    pub topics: ByName<Outcome<BatchReceipt>>,
     pub by_shard: Vec<(ShardId, Requests)>,
 }
 
 /// What has become of a partition's batch.
-pub enum Receipt {
+pub enum BatchReceipt {
     Awaited(ShardId),
     /// The first offset, and the partition's start.
     Stored(i64, i64),
@@ -100,7 +100,7 @@ impl Checked {
         catalog: &CatalogSnapshot,
         port: &Port,
         may_ask: bool,
-    ) -> Outcome<Receipt> {
+    ) -> Outcome<BatchReceipt> {
         let topic = granted_topic(port, catalog, name, Grant::Publish)?;
         let (shard, partition) = location(&topic.route, number)?;
         let (max_bytes, is_compacted) = (message_max_bytes(topic), topic.limits.cleanup.compacts());
@@ -161,7 +161,7 @@ impl Checked {
             0 => Op::Records(publish),
             _ => Op::MisplacedRecords(publish, misplaced),
         });
-        Ok(Receipt::Awaited(shard))
+        Ok(BatchReceipt::Awaited(shard))
     }
 }
 

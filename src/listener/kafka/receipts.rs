@@ -8,7 +8,7 @@ use mortarmq_shards::partition::publish::Outcome;
 
 use super::codec::{Writer, partitions};
 use super::fault::{self, Fault};
-use super::produce::{Checked, Receipt};
+use super::produce::{BatchReceipt, Checked};
 use crate::listener::session::port::Port;
 
 /// No more is read from a connection that has this much in flight.
@@ -55,12 +55,13 @@ impl Receipts {
         let pending = pending.expect("a shard answers each request once");
         pending.shards.retain(|other| *other != shard);
         let all = pending.request.topics.iter_mut().flat_map(|(_, partitions)| partitions);
-        let awaited =
-            all.filter(|(_, receipt)| matches!(receipt, Ok(Receipt::Awaited(by)) if *by == shard));
+        let awaited = all.filter(
+            |(_, receipt)| matches!(receipt, Ok(BatchReceipt::Awaited(by)) if *by == shard),
+        );
         for ((_, receipt), outcome) in awaited.zip(outcomes) {
             *receipt = match outcome {
                 Outcome::Appended { first, trimmed } => {
-                    Ok(Receipt::Stored(first as i64 - 1, trimmed as i64))
+                    Ok(BatchReceipt::Stored(first as i64 - 1, trimmed as i64))
                 }
                 Outcome::Refused(error) => Err(Fault::of_partition(error)),
                 other => unreachable!("{other:?} does not answer a batch"),
@@ -86,10 +87,10 @@ impl Receipts {
     }
 }
 
-fn write_receipt(w: &mut Writer, receipt: fault::Outcome<Receipt>) -> &mut Writer {
+fn write_receipt(w: &mut Writer, receipt: fault::Outcome<BatchReceipt>) -> &mut Writer {
     let (offset, start, records) = match &receipt {
-        Ok(Receipt::Stored(offset, start)) => (*offset, *start, &[][..]),
-        Ok(Receipt::Awaited(_)) => unreachable!("every shard has answered"),
+        Ok(BatchReceipt::Stored(offset, start)) => (*offset, *start, &[][..]),
+        Ok(BatchReceipt::Awaited(_)) => unreachable!("every shard has answered"),
         Err(fault) => (-1, -1, &fault.records[..]),
     };
     w.code(&receipt).i64(offset).since(2, |w| w.i64(-1)).since(5, |w| w.i64(start));

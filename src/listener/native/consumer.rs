@@ -11,7 +11,7 @@ use mortarmq_shards::messages::{ToConnection, ToController};
 use mortarmq_shards::model::{ConnectionId, MemberId, RequestError};
 use mortarmq_shards::partition::deliver::{Notice, Start};
 
-use super::credit::{Credit, window};
+use super::credit::{WindowCredit, window};
 use super::notices::Notices;
 use super::pull::HeldPull;
 use super::read_pause::ReadPause;
@@ -254,7 +254,7 @@ impl Consumer {
     pub fn deadlines(&self) -> impl Iterator<Item = u64> {
         let pause = self.read_pause.due_ms().filter(|_| !self.subscriptions.is_empty());
         let credits = self.subscriptions.values().map(|subscription| &subscription.credit);
-        credits.filter_map(Credit::due_ms).chain(pause)
+        credits.filter_map(WindowCredit::due_ms).chain(pause)
     }
 
     /// Whether its subscriptions have ended with a change of leader, so that the client must make

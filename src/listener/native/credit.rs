@@ -18,7 +18,7 @@ pub fn window(count: u16, bytes: u32, default_count: u16) -> Window {
 }
 
 #[derive(Debug)]
-pub struct Credit {
+pub struct WindowCredit {
     pub window: Window,
     epoch: u64,
     /// Messages and bytes whose credit has not come back.
@@ -29,7 +29,7 @@ pub struct Credit {
     ended_ms: u64,
 }
 
-impl Credit {
+impl WindowCredit {
     pub fn new(window: Window) -> Self {
         Self { window, epoch: 0, out: (0, 0), ended: (0, 0), ended_ms: 0 }
     }
@@ -105,7 +105,7 @@ mod tests {
             ((4, 3 * mib / 2 + 1), (1, 1), 0, true),
             ((100, 100), (1, 1), 20, true),
         ] {
-            let mut credit = Credit::new(window(0, 0, 256));
+            let mut credit = WindowCredit::new(window(0, 0, 256));
             credit.spend(spent.0, spent.1);
             credit.end(ended.0, ended.1, 1000);
             credit.return_if_due(1000 + after_ms);

@@ -45,12 +45,12 @@ pub struct NativeSession {
     login: Option<Login>,
     publisher: Publisher,
     consumer: Consumer,
-    wait: Option<Wait>,
+    wait: Option<Awaited>,
     closing: Option<Closing>,
 }
 
 /// What must finish before the next request is parsed.
-enum Wait {
+enum Awaited {
     /// The next request can have a large reply, so the earlier replies must be mostly sent first.
     EarlierReplies,
     /// The next request is a publish, and its token is over its rate.
@@ -96,7 +96,7 @@ impl Session for NativeSession {
             }
             ToConnection::Answer(_) | ToConnection::ShardAnswer(..) => {
                 // A call that has asked several shards may end at the first error.
-                let Some(Wait::Call(port, _)) = &self.wait else { return };
+                let Some(Awaited::Call(port, _)) = &self.wait else { return };
                 port.receive(message);
                 // A new member's next message may be right behind the answer to its join.
                 if self.poll_call(context) {
@@ -142,7 +142,7 @@ impl Session for NativeSession {
         let (unanswered, unsent) = (self.replies.unanswered_bytes(), self.unsent().len());
         let waits = match &self.wait {
             // Reading goes on during a PULL, because the next request ends it early.
-            Some(Wait::Pull(_)) => !self.input.is_empty(),
+            Some(Awaited::Pull(_)) => !self.input.is_empty(),
             other => other.is_some(),
         };
         let backed_up = unanswered >= UNANSWERED_MAX_BYTES || unsent >= UNSENT_MAX_BYTES;
@@ -201,9 +201,9 @@ impl Session for NativeSession {
 
     fn due_ms(&self, now_ms: u64) -> u64 {
         let (pull, latest_ms) = match &self.wait {
-            Some(Wait::Pull(pull)) => (Some(pull.deadlines()), u64::MAX),
+            Some(Awaited::Pull(pull)) => (Some(pull.deadlines()), u64::MAX),
             // A call that has yielded is due now, unlike the deadlines that have passed.
-            Some(Wait::Call(port, _)) => (None, port.due_ms(now_ms)),
+            Some(Awaited::Call(port, _)) => (None, port.due_ms(now_ms)),
             _ => (None, u64::MAX),
         };
         (self.timeouts.deadlines(self.activity()))
@@ -275,7 +275,7 @@ impl NativeSession {
         if let (Op::Publish, Some(login)) = (op, &mut self.login) {
             let publish = Publish::decode(frame.payload)?;
             if !login.may_publish(frame.wire_bytes(), context.now_ms) {
-                self.wait = Some(Wait::Rate);
+                self.wait = Some(Awaited::Rate);
                 return Ok(false);
             }
             match self.publisher.publish(&publish, login.token(), &mut self.replies, context) {
@@ -321,7 +321,7 @@ impl NativeSession {
                 Request::Declare(_) | Request::Subscribe(_) | Request::Admin(_) | Request::Pull(_),
                 _,
             ) if !self.has_room_for_large_reply() => {
-                self.wait = Some(Wait::EarlierReplies);
+                self.wait = Some(Awaited::EarlierReplies);
                 return Ok(false);
             }
             (Request::Admin(json), _) => {
@@ -345,7 +345,7 @@ impl NativeSession {
                 self.call(context, async |port| Finished::Joined(call::join(port, join).await));
             }
             (Request::Pull(pull), _) => match self.consumer.pull(&pull, context)? {
-                Some(held) => self.wait = Some(Wait::Pull(held)),
+                Some(held) => self.wait = Some(Awaited::Pull(held)),
                 None => self.replies.ok(Reply::Empty(op)),
             },
             (Request::Heartbeat(Heartbeat { member, state }), _) => {
@@ -414,12 +414,12 @@ impl NativeSession {
         if let Some(login) = &self.login {
             port.token.replace(login.token().clone());
         }
-        self.wait = Some(Wait::Call(port.clone(), Box::pin(async move { work(&port).await })));
+        self.wait = Some(Awaited::Call(port.clone(), Box::pin(async move { work(&port).await })));
     }
 
     /// Returns whether a call has ended.
     fn poll_call(&mut self, context: &mut Context) -> bool {
-        let Some(Wait::Call(port, work)) = &mut self.wait else { return false };
+        let Some(Awaited::Call(port, work)) = &mut self.wait else { return false };
         let Some(finished) = port.run(work.as_mut(), &mut self.account, context) else {
             return false;
         };
@@ -442,10 +442,10 @@ impl NativeSession {
         self.replies.write_ready(context);
         let served = self.consumer.grant_credit(self.unsent().len(), &mut self.account, context);
         match &self.wait {
-            Some(Wait::EarlierReplies) if self.has_room_for_large_reply() => {}
-            Some(Wait::Rate)
+            Some(Awaited::EarlierReplies) if self.has_room_for_large_reply() => {}
+            Some(Awaited::Rate)
                 if self.login.iter().all(|login| login.publish_due_ms() <= context.now_ms) => {}
-            Some(Wait::Pull(pull)) => {
+            Some(Awaited::Pull(pull)) => {
                 let closing = self.closing.is_some();
                 let hurried = !self.input.is_empty() || self.input.has_ended() || closing;
                 let Some(result) = pull.poll(served, hurried, context.now_ms) else { return false };
@@ -509,7 +509,7 @@ impl NativeSession {
     fn close(&mut self, last_frame: Vec<u8>, delay_ms: u64, lost: bool, context: &mut Context) {
         let (at_ms, blames_client) = (context.now_ms + delay_ms, lost && !last_frame.is_empty());
         self.closing.get_or_insert(Closing { last_frame, at_ms, blames_client });
-        self.wait.take_if(|wait| matches!(wait, Wait::EarlierReplies | Wait::Rate));
+        self.wait.take_if(|wait| matches!(wait, Awaited::EarlierReplies | Awaited::Rate));
         self.consumer.leave_all(lost, &mut self.replies, &mut context.outbox);
     }
 }

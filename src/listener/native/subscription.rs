@@ -17,7 +17,7 @@ use mortarmq_shards::model::{ConnectionId, Origin, PartitionId, RequestError, Sh
 use mortarmq_shards::partition::deliver::{CreditGrant, Next, Notice, NoticeKind, Run, Window};
 use mortarmq_shards::partition::publish::{AckKind, Disposition};
 
-use super::credit::{Credit, window};
+use super::credit::{WindowCredit, window};
 use super::notices::Notices;
 use crate::listener::session::budget::Account;
 use crate::listener::session::context::Context;
@@ -52,7 +52,7 @@ pub struct Subscription {
     /// The shards that have partitions of the topic.
     pub shards: Vec<ShardId>,
     pub requested: Requested,
-    pub credit: Credit,
+    pub credit: WindowCredit,
     /// The shards that have messages, in the order in which they get credit grants.
     ready: VecDeque<ShardId>,
     /// The ready shards that wait to hear whether this member can grant credit now.
@@ -110,7 +110,7 @@ impl Subscription {
             shards: joined.route.distinct_shards(),
             joined,
             requested,
-            credit: Credit::new(requested.window),
+            credit: WindowCredit::new(requested.window),
             ready: VecDeque::new(),
             calling: Vec::new(),
             blocked: None,

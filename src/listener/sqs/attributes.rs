@@ -33,7 +33,7 @@ pub const VISIBILITY_MAX_S: u64 = 12 * 3600;
 const LEAST_LEASE_MS: u64 = 1000;
 
 #[derive(Clone, Copy)]
-pub enum Takes {
+pub enum Accepts {
     /// The least, the most and the default.
     Number(u64, u64, u64),
     /// For FIFO queues alone. The first is the default.
@@ -43,25 +43,25 @@ pub enum Takes {
     Nothing,
 }
 
-const SETTABLE: [(&str, Takes); 15] = [
-    (DELAY, Takes::Number(0, 900, 0)),
-    (SIZE, Takes::Number(1024, super::message::MAX_BYTES, super::message::MAX_BYTES)),
-    (WAIT, Takes::Number(0, 20, 0)),
-    (VISIBILITY, Takes::Number(0, VISIBILITY_MAX_S, 30)),
-    (RETENTION, Takes::Number(60, 14 * 86_400, 4 * 86_400)),
-    (FIFO, Takes::Choice(["true", "false"])),
-    (BY_CONTENT, Takes::Choice(["false", "true"])),
-    (SCOPE, Takes::Choice(["queue", "messageGroup"])),
-    (THROUGHPUT, Takes::Choice(["perQueue", "perMessageGroupId"])),
-    (REDRIVE, Takes::Redrive),
-    ("Policy", Takes::Nothing),
-    ("RedriveAllowPolicy", Takes::Nothing),
-    ("KmsMasterKeyId", Takes::Nothing),
-    ("KmsDataKeyReusePeriodSeconds", Takes::Nothing),
-    (ENCRYPTED, Takes::Nothing),
+const SETTABLE: [(&str, Accepts); 15] = [
+    (DELAY, Accepts::Number(0, 900, 0)),
+    (SIZE, Accepts::Number(1024, super::message::MAX_BYTES, super::message::MAX_BYTES)),
+    (WAIT, Accepts::Number(0, 20, 0)),
+    (VISIBILITY, Accepts::Number(0, VISIBILITY_MAX_S, 30)),
+    (RETENTION, Accepts::Number(60, 14 * 86_400, 4 * 86_400)),
+    (FIFO, Accepts::Choice(["true", "false"])),
+    (BY_CONTENT, Accepts::Choice(["false", "true"])),
+    (SCOPE, Accepts::Choice(["queue", "messageGroup"])),
+    (THROUGHPUT, Accepts::Choice(["perQueue", "perMessageGroupId"])),
+    (REDRIVE, Accepts::Redrive),
+    ("Policy", Accepts::Nothing),
+    ("RedriveAllowPolicy", Accepts::Nothing),
+    ("KmsMasterKeyId", Accepts::Nothing),
+    ("KmsDataKeyReusePeriodSeconds", Accepts::Nothing),
+    (ENCRYPTED, Accepts::Nothing),
 ];
 
-pub fn settable(name: &str) -> Option<(&'static str, Takes)> {
+pub fn settable(name: &str) -> Option<(&'static str, Accepts)> {
     SETTABLE.iter().find(|(known, _)| *known == name).copied()
 }
 
@@ -74,7 +74,7 @@ pub fn unknown(name: &str) -> Fault {
 pub fn number(queue: &Queue, name: &str) -> u64 {
     match queue.property(name).and_then(|text| text.parse().ok()) {
         Some(number) => number,
-        None if let Some((_, Takes::Number(.., default))) = settable(name) => default,
+        None if let Some((_, Accepts::Number(.., default))) = settable(name) => default,
         None => 0,
     }
 }
@@ -101,7 +101,7 @@ pub fn show(queue: &Queue) -> BTreeMap<&'static str, String> {
         all.insert(REDRIVE, policy_text(arn, queue.rules.max_attempts.unwrap_or(0)));
     }
     for (name, takes) in SETTABLE.into_iter().filter(|_| is_fifo(&queue.name)) {
-        if let Takes::Choice([default, _]) = takes {
+        if let Accepts::Choice([default, _]) = takes {
             let scope = (name == SCOPE && is_scoped_to_group(queue)).then_some("messageGroup");
             all.insert(name, scope.or(queue.property(name)).unwrap_or(default).to_owned());
         }
@@ -115,18 +115,18 @@ fn policy_text(arn: &str, attempts: u16) -> String {
 
 /// The attributes of a request, checked.
 #[derive(Default)]
-pub struct Settings {
+pub struct QueueSettings {
     /// In the form that [`show`] gives. One that is removed is empty.
     pub given: BTreeMap<&'static str, String>,
     pub change: QueueChange,
 }
 
-impl Settings {
+impl QueueSettings {
     /// A new queue's defaults, before its request's attributes are applied.
     pub fn of_new(queue: &QueueName) -> Self {
         let mut settings = Self::default();
         for (name, takes) in SETTABLE {
-            if let Takes::Number(.., default) = takes {
+            if let Accepts::Number(.., default) = takes {
                 settings.set_number(name, default);
             }
         }
@@ -143,7 +143,7 @@ impl Settings {
                 Code::InvalidAttributeValue.because(format!("{name} {fix}, but is {value:?}"))
             };
             let shown = match takes {
-                Takes::Number(least, most, _) => match value.trim().parse() {
+                Accepts::Number(least, most, _) => match value.trim().parse() {
                     Ok(number) if (least..=most).contains(&number) => {
                         self.set_number(name, number);
                         number.to_string()
@@ -154,7 +154,7 @@ impl Settings {
                         )));
                     }
                 },
-                Takes::Choice(choices @ [first, second]) => {
+                Accepts::Choice(choices @ [first, second]) => {
                     let is_given = |choice: &&str| choice.eq_ignore_ascii_case(value.trim());
                     let choice = choices.into_iter().find(is_given);
                     let choice =
@@ -171,12 +171,12 @@ impl Settings {
                     }
                     choice.to_owned()
                 }
-                Takes::Redrive => self.set_redrive(queue, &value)?,
-                Takes::Nothing if value.is_empty() => continue,
-                Takes::Nothing if name == ENCRYPTED && value.eq_ignore_ascii_case("false") => {
+                Accepts::Redrive => self.set_redrive(queue, &value)?,
+                Accepts::Nothing if value.is_empty() => continue,
+                Accepts::Nothing if name == ENCRYPTED && value.eq_ignore_ascii_case("false") => {
                     continue;
                 }
-                Takes::Nothing => {
+                Accepts::Nothing => {
                     let message = format!(
                         "this server would not enforce {name}; leave it out, and use tokens' grants and disk encryption"
                     );

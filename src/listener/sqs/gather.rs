@@ -36,7 +36,7 @@ pub struct GatherOptions<'a> {
 #[derive(Default)]
 pub struct Gathered(Vec<(ShardId, GroupId, Taken)>);
 
-pub struct Delivery<'a> {
+pub struct QueueDelivery<'a> {
     pub shard: ShardId,
     pub handle: Handle,
     pub run: &'a Run,
@@ -55,7 +55,7 @@ impl Gathered {
     }
 
     /// The oldest first.
-    pub fn deliveries(&self, port: &Port) -> Vec<Delivery<'_>> {
+    pub fn deliveries(&self, port: &Port) -> Vec<QueueDelivery<'_>> {
         let (mut all, received_ms) = (Vec::new(), port.unix_ms());
         for &(shard, group, ref taken) in &self.0 {
             let mut firsts_ms = taken.firsts_ms.iter().copied();
@@ -64,7 +64,7 @@ impl Gathered {
                 for (((delivery_id, sequence), message), first_ms) in messages {
                     let partition = run.partition;
                     let handle = Handle { group, partition, sequence, delivery_id, received_ms };
-                    all.push(Delivery { shard, handle, run, message, first_ms });
+                    all.push(QueueDelivery { shard, handle, run, message, first_ms });
                 }
             }
         }

@@ -26,7 +26,7 @@ const XML_ERROR: &str = "<ErrorResponse><Error><Type>Sender</Type><Code>InvalidA
     AmazonSQS.ListQueues. Use an AWS SDK from 2024 or later.</Message></Error></ErrorResponse>\n";
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Stage {
+pub enum RequestStage {
     #[default]
     Idle,
     /// A request's body is on its way.
@@ -40,7 +40,7 @@ pub enum Stage {
 pub struct HttpClient {
     pub buffers: RefCell<Buffers>,
     pub access: Access,
-    pub stage: Cell<Stage>,
+    pub stage: Cell<RequestStage>,
     /// Set when a request needs no more of the client's bytes.
     pub has_read: Cell<bool>,
     /// The memory that its body takes.
@@ -65,7 +65,7 @@ impl HttpClient {
         let id = uuid(port.random.cheap().u128(..).to_le_bytes());
         response.headers_mut().insert("x-amzn-requestid", id.try_into().expect("it is ASCII"));
         // Behind a load balancer, the retry's new connection can reach a node that serves.
-        let was_served = self.stage.replace(Stage::Idle) == Stage::Serving;
+        let was_served = self.stage.replace(RequestStage::Idle) == RequestStage::Serving;
         let is_unavailable = response.status() == StatusCode::SERVICE_UNAVAILABLE;
         if !was_served || is_unavailable || self.is_closing.get() {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
@@ -83,9 +83,9 @@ impl HttpClient {
         body: Incoming,
     ) -> Outcome<String> {
         let claim = Credential::of(head, &port.shared)?;
-        self.stage.set(Stage::Reading);
+        self.stage.set(RequestStage::Reading);
         let body = self.read(body).await?;
-        self.stage.set(Stage::Serving);
+        self.stage.set(RequestStage::Serving);
         self.has_read.set(true);
         // It is parsed into one copy, and encoded into another.
         self.body_bytes.set(3 * body.len());

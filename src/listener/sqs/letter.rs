@@ -6,7 +6,7 @@ use mortarmq_shards::model::names::DLQ_SUFFIX;
 use mortarmq_shards::partition::deliver::letter::original;
 use mortarmq_shards::queues::QueueName;
 
-use super::gather::Delivery;
+use super::gather::QueueDelivery;
 use super::queue::Queue;
 
 pub struct DeadLetter<'a> {
@@ -20,7 +20,10 @@ pub struct DeadLetter<'a> {
 
 impl<'a> DeadLetter<'a> {
     /// `None` for one of the queue's own messages.
-    pub fn of(queue: &Queue, Delivery { handle, message, .. }: &Delivery<'a>) -> Option<Self> {
+    pub fn of(
+        queue: &Queue,
+        QueueDelivery { handle, message, .. }: &QueueDelivery<'a>,
+    ) -> Option<Self> {
         let (route, _) = queue.sources[1..].iter().find(|(_, group)| *group == handle.group)?;
         let (content, group) = original(&message.content);
         let number = |name: &str| {

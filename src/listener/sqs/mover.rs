@@ -13,7 +13,7 @@ use mortarmq_shards::partition::query::{Query, QueryAnswer};
 use mortarmq_shards::queues::QueueName;
 use serde::{Deserialize, Serialize};
 
-use super::gather::{Delivery, GatherOptions, gather};
+use super::gather::{GatherOptions, QueueDelivery, gather};
 use super::letter::DeadLetter;
 use super::names;
 use super::queue::{Queue, census, list};
@@ -33,7 +33,7 @@ const LEASE_MS: u64 = 30_000;
 
 /// It is stored as JSON.
 #[derive(Default, Deserialize, Serialize)]
-pub struct Task {
+pub struct MoveTask {
     pub destination: Option<String>,
     pub rate: Option<u64>,
     pub to_move: u64,
@@ -43,7 +43,7 @@ pub struct Task {
     pub failure: Option<String>,
 }
 
-impl Task {
+impl MoveTask {
     pub fn of(queue: &Queue, id: &str) -> Option<Self> {
         serde_json::from_str(queue.property(&format!("{TASK}{id}"))?).ok()
     }
@@ -60,7 +60,7 @@ impl Task {
 /// A task with this node's progress on it, which may not be saved yet.
 struct Running {
     id: String,
-    task: Task,
+    task: MoveTask,
     /// When this node took it on, and how many it had moved by then.
     began: (u64, u64),
     saved_ms: u64,
@@ -97,7 +97,8 @@ async fn step(
     running: &mut Option<Running>,
 ) -> Result<bool, RequestError> {
     let (queue, now_ms) = (Queue::find(port, name.clone()).await?, port.now_ms.get());
-    let Some((id, task)) = queue.property(MOVING).and_then(|id| Some((id, Task::of(&queue, id)?)))
+    let Some((id, task)) =
+        queue.property(MOVING).and_then(|id| Some((id, MoveTask::of(&queue, id)?)))
     else {
         return Ok(false);
     };
@@ -133,7 +134,7 @@ async fn step(
 async fn move_some(
     port: &Port,
     queue: &Queue,
-    task: &mut Task,
+    task: &mut MoveTask,
     count: u32,
 ) -> Result<(), RequestError> {
     let destination = match task.destination.as_deref().and_then(names::of_arn) {
@@ -158,7 +159,7 @@ async fn move_some(
         }
         return Ok(());
     }
-    let goes_back = |delivery: &&Delivery<'_>| {
+    let goes_back = |delivery: &&QueueDelivery<'_>| {
         destination.as_ref().is_none_or(|to| {
             DeadLetter::of(queue, delivery).is_some_and(|letter| letter.source == to.name)
         })
@@ -177,8 +178,8 @@ async fn move_some(
 /// A redrive also settles the dead letter in its dead-letter subscription.
 async fn redrive(
     port: &Port,
-    letters: &[&Delivery<'_>],
-    task: &mut Task,
+    letters: &[&QueueDelivery<'_>],
+    task: &mut MoveTask,
 ) -> Result<(), RequestError> {
     let mut by_partition: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for letter in letters {
@@ -198,12 +199,12 @@ async fn redrive(
 async fn forward(
     port: &Port,
     from: &Queue,
-    deliveries: &[&Delivery<'_>],
+    deliveries: &[&QueueDelivery<'_>],
     to: &Queue,
-    task: &mut Task,
+    task: &mut MoveTask,
 ) -> Result<(), RequestError> {
     let (mut sends, mut deletions) = (ShardWrites::default(), ShardWrites::default());
-    for delivery @ Delivery { handle, message, .. } in deliveries {
+    for delivery @ QueueDelivery { handle, message, .. } in deliveries {
         let content =
             DeadLetter::of(from, delivery).map_or(message.content, |letter| letter.content);
         let position = [from.cluster_id(), handle.group.0, handle.partition.0, handle.sequence];

@@ -10,7 +10,7 @@ use hyper::server::conn::http1;
 use mortarmq_shards::messages::ToConnection;
 use mortarmq_shards::model::ConnectionId;
 
-use super::http::{HttpClient, Stage, UNSENT_MAX_BYTES};
+use super::http::{HttpClient, RequestStage, UNSENT_MAX_BYTES};
 use super::pipe::{Buffers, Pipe};
 use crate::listener::session::budget::Account;
 use crate::listener::session::buffers::WriteBuffer;
@@ -79,10 +79,10 @@ impl SqsSession {
     fn deadline_ms(&self) -> u64 {
         match (self.client.stage.get(), self.request_due_ms) {
             _ if !self.output.unsent().is_empty() => self.active_ms + UNREAD_MS,
-            (Stage::Serving, _) => u64::MAX,
+            (RequestStage::Serving, _) => u64::MAX,
             (_, Some(due_ms)) => due_ms,
-            (Stage::Reading, None) => self.active_ms + REQUEST_MS,
-            (Stage::Idle, None) => self.active_ms + SILENT_MS,
+            (RequestStage::Reading, None) => self.active_ms + REQUEST_MS,
+            (RequestStage::Idle, None) => self.active_ms + SILENT_MS,
         }
     }
 }
@@ -120,7 +120,7 @@ impl Session for SqsSession {
     fn handle_stop(&mut self, _: &mut Context) {
         self.has_event = true;
         self.client.is_closing.set(true);
-        self.server.take_if(|_| self.client.stage.get() != Stage::Serving);
+        self.server.take_if(|_| self.client.stage.get() != RequestStage::Serving);
     }
 
     fn advance(&mut self, context: &mut Context) {
@@ -134,7 +134,7 @@ impl Session for SqsSession {
         if self.is_paused {
             self.request_due_ms = self.request_due_ms.map(|due_ms| due_ms.max(now_ms + REQUEST_MS));
         }
-        let waits_for_broker = self.client.stage.get() == Stage::Serving || self.is_paused;
+        let waits_for_broker = self.client.stage.get() == RequestStage::Serving || self.is_paused;
         if self.output.unsent().is_empty() && waits_for_broker {
             self.active_ms = now_ms;
         }
@@ -156,7 +156,7 @@ impl Session for SqsSession {
 
     fn read_limit(&mut self, context: &mut Context) -> usize {
         let Buffers { input, has_ended, .. } = &*self.client.buffers.borrow();
-        let is_reading = self.client.stage.get() == Stage::Reading;
+        let is_reading = self.client.stage.get() == RequestStage::Reading;
         let unparsed = input.len() + if is_reading { self.client.body_bytes.get() } else { 0 };
         let limit =
             context.budget.read_limit(&mut self.account, self.output.unsent().len(), unparsed);
@@ -181,7 +181,7 @@ impl Session for SqsSession {
             return;
         }
         buffers.input.extend(bytes);
-        if self.client.stage.get() != Stage::Serving {
+        if self.client.stage.get() != RequestStage::Serving {
             // Cap the deadline, or a client could send quickly at first and then stall for long.
             let latest_ms = context.now_ms + REQUEST_MS;
             let earned_ms =

@@ -10,7 +10,7 @@ const ENTRIES_MAX: usize = 10;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Batch<T> {
+pub struct BatchRequest<T> {
     pub queue_url: Option<String>,
     pub entries: Option<Few<T>>,
 }
@@ -42,7 +42,7 @@ pub fn entries<T>(
 
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Results<T> {
+pub struct BatchResults<T> {
     successful: Vec<Success<T>>,
     failed: Vec<FailedEntry>,
 }
@@ -65,14 +65,14 @@ struct FailedEntry {
 }
 
 /// If the node could serve no entry, the whole call fails: SDKs retry that, but not an entry.
-pub fn results<T>(ids: Vec<String>, outcomes: Vec<Outcome<T>>) -> Outcome<Results<T>> {
+pub fn results<T>(ids: Vec<String>, outcomes: Vec<Outcome<T>>) -> Outcome<BatchResults<T>> {
     let is_unserved = |outcome: &Outcome<T>| {
         outcome.as_ref().is_err_and(|fault| {
             matches!(fault.code, Code::ServiceUnavailable | Code::QueueDoesNotExist)
         })
     };
     let fails_whole = outcomes.iter().all(is_unserved);
-    let mut results = Results { successful: Vec::new(), failed: Vec::new() };
+    let mut results = BatchResults { successful: Vec::new(), failed: Vec::new() };
     for (id, outcome) in ids.into_iter().zip(outcomes) {
         match outcome {
             Ok(result) => results.successful.push(Success { id, result }),

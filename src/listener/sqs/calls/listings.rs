@@ -16,7 +16,7 @@ use crate::listener::sqs::queue::list;
 const PAGE_MAX: u64 = 1000;
 
 #[derive(Deserialize)]
-pub struct Lookup {
+pub struct UrlRequest {
     #[serde(rename = "QueueName")]
     topic: Option<String>,
     #[serde(rename = "QueueOwnerAWSAccountId")]
@@ -32,7 +32,7 @@ pub struct Listing {
     next_token: Option<String>,
 }
 
-pub async fn url(call: &Call<'_>, request: Lookup) -> Outcome<Value> {
+pub async fn url(call: &Call<'_>, request: UrlRequest) -> Outcome<Value> {
     let group =
         request.group.filter(|group| !group.is_empty()).unwrap_or_else(|| DEFAULT_GROUP.to_owned());
     let name = QueueName { topic: required("QueueName", request.topic)?, group };

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::call::Call;
 use crate::auth::Grant;
 use crate::listener::sqs::fault::{Code, Outcome, invalid, required, within};
-use crate::listener::sqs::mover::{CANCELLING, MOVING, TASK, Task};
+use crate::listener::sqs::mover::{CANCELLING, MOVING, MoveTask, TASK};
 use crate::listener::sqs::names::{self, is_fifo};
 use crate::listener::sqs::queue::{Queue, census};
 
@@ -73,7 +73,7 @@ pub async fn start(call: &Call<'_>, request: Moving) -> Outcome<Value> {
     }
     let (id, to_move) =
         (call.port.unix_ns.get().to_string(), census(call.port, &source.sources).await?.visible);
-    let task = Task { destination, rate, to_move, ..Task::default() };
+    let task = MoveTask { destination, rate, to_move, ..MoveTask::default() };
     let removal = |id: &str| (format!("{TASK}{id}"), None);
     let old = source.properties_under(TASK).rev().skip(TASKS_MAX - 1).map(|(id, _)| removal(id));
     let change = QueueChange {
@@ -101,7 +101,7 @@ pub async fn cancel(call: &Call<'_>, request: Moving) -> Outcome<Value> {
     let (id, arn) = text.as_ref().and_then(|text| text.split_once(' ')).ok_or_else(unknown)?;
     let source = queue(call, "TaskHandle", arn, Grant::Consume).await?;
     let is_running = source.property(MOVING) == Some(id);
-    let task = Task::of(&source, id).filter(|_| is_running).ok_or_else(unknown)?;
+    let task = MoveTask::of(&source, id).filter(|_| is_running).ok_or_else(unknown)?;
     source.change_properties(call.port, vec![(CANCELLING.to_owned(), Some(id.to_owned()))]).await?;
     Ok(json!({ "ApproximateNumberOfMessagesMoved": task.moved }))
 }
@@ -112,7 +112,7 @@ pub async fn list(call: &Call<'_>, request: Moving) -> Outcome<Value> {
     let limit = within("MaxResults", request.max_results, 1, TASKS_MAX as u64)?.unwrap_or(1);
     let mut rows = Vec::new();
     for (id, _) in source.properties_under(TASK).rev().take(limit as usize) {
-        let Some(mut task) = Task::of(&source, id) else { continue };
+        let Some(mut task) = MoveTask::of(&source, id) else { continue };
         if let Some(destination) = task.destination.as_deref().and_then(names::of_arn)
             && !call.may_see(&destination).await?
         {

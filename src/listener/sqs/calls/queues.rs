@@ -12,7 +12,7 @@ use super::call::{Call, Done, Named};
 use super::tags;
 use crate::auth::Grant;
 use crate::listener::sqs::attributes::{
-    self, CREATED, DELAY, FIFO, MODIFIED, SCOPE, Settings, THROUGHPUT,
+    self, CREATED, DELAY, FIFO, MODIFIED, QueueSettings, SCOPE, THROUGHPUT,
 };
 use crate::listener::sqs::fault::{Code, Outcome, invalid, required};
 use crate::listener::sqs::gather::{GatherOptions, gather};
@@ -50,7 +50,7 @@ async fn check(
     call: &Call<'_>,
     name: &QueueName,
     partitions: usize,
-    settings: &Settings,
+    settings: &QueueSettings,
 ) -> Outcome {
     let is = |name, value| settings.given.get(name).is_some_and(|given| given == value);
     if partitions > 1 && is(SCOPE, "queue") {
@@ -76,7 +76,7 @@ pub async fn create(call: &Call<'_>, request: Create) -> Outcome<Value> {
     let topic = required("QueueName", request.queue_name)?;
     let name = QueueName { topic, group: DEFAULT_GROUP.to_owned() };
     call.check(Grant::See, &name)?;
-    let mut settings = Settings::of_new(&name).read(&name, pairs(request.attributes))?;
+    let mut settings = QueueSettings::of_new(&name).read(&name, pairs(request.attributes))?;
     let (given, tags) = (settings.given.clone(), tags::properties(pairs(request.tags), 0)?);
     let found = Queue::find(call.port, name.clone()).await;
     if let Err(RequestError::UnknownTopic | RequestError::UnknownGroup) = found {
@@ -98,7 +98,7 @@ pub async fn create(call: &Call<'_>, request: Create) -> Outcome<Value> {
     }
 }
 
-async fn make(call: &Call<'_>, name: &QueueName, mut settings: Settings) -> Outcome {
+async fn make(call: &Call<'_>, name: &QueueName, mut settings: QueueSettings) -> Outcome {
     let (port, topic) = (call.port, name.topic.as_str());
     let partitions = port.catalog().await.named(topic).ok().map(|known| known.route.shards.len());
     // A topic that exists keeps whatever name it has.
@@ -146,7 +146,7 @@ pub async fn set_attributes(call: &Call<'_>, request: Attributed) -> Outcome<Don
         let message = "FifoQueue cannot change; create another queue";
         return Err(Code::InvalidAttributeValue.because(message));
     }
-    let mut settings = Settings::default().read(&queue.name, attributes)?;
+    let mut settings = QueueSettings::default().read(&queue.name, attributes)?;
     let delay_s = settings.given.get(DELAY).and_then(|text| text.parse().ok());
     let is_sooner = is_fifo(&queue.name)
         && delay_s.is_some_and(|seconds: u64| seconds < attributes::number(&queue, DELAY));

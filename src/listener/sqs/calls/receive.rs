@@ -19,7 +19,7 @@ use crate::auth::Grant;
 use crate::listener::session::port::Port;
 use crate::listener::sqs::attributes::{self, VISIBILITY_MAX_S, WAIT};
 use crate::listener::sqs::fault::{Outcome, within};
-use crate::listener::sqs::gather::{Delivery, GatherOptions, gather};
+use crate::listener::sqs::gather::{GatherOptions, QueueDelivery, gather};
 use crate::listener::sqs::handle::{Seal, new_secret};
 use crate::listener::sqs::json::{Few, items};
 use crate::listener::sqs::letter::DeadLetter;
@@ -45,14 +45,14 @@ pub struct Receive {
 
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Received {
+pub struct ReceiveAnswer {
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    messages: Vec<Shown>,
+    messages: Vec<ReceivedMessage>,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
-struct Shown {
+struct ReceivedMessage {
     message_id: String,
     receipt_handle: String,
     #[serde(rename = "MD5OfBody")]
@@ -67,7 +67,7 @@ struct Shown {
 }
 
 /// What the request wants to see of each message.
-struct Wanted<'a> {
+struct MessageView<'a> {
     queue: &'a Queue,
     region: &'a str,
     /// The queues that failed these messages, as far as the token may see them.
@@ -77,7 +77,7 @@ struct Wanted<'a> {
     attribute_patterns: Vec<String>,
 }
 
-impl Wanted<'_> {
+impl MessageView<'_> {
     fn wants(&self, name: &str) -> bool {
         self.attribute_patterns.iter().any(|pattern| match pattern.strip_suffix(".*") {
             Some(prefix) => name.starts_with(prefix),
@@ -85,8 +85,8 @@ impl Wanted<'_> {
         })
     }
 
-    fn show(&self, delivery: &Delivery<'_>) -> Shown {
-        let Delivery { handle, run, message, first_ms, .. } = delivery;
+    fn show(&self, delivery: &QueueDelivery<'_>) -> ReceivedMessage {
+        let QueueDelivery { handle, run, message, first_ms, .. } = delivery;
         let letter = DeadLetter::of(self.queue, delivery);
         let content = letter.as_ref().map_or(message.content, |letter| letter.content);
         let extension = Extension::decode(message.content.extension);
@@ -134,7 +134,7 @@ impl Wanted<'_> {
             let wanted = all.into_iter().filter(|(name, _)| is_asked(*name));
             attributes.extend(wanted.filter_map(|(name, value)| Some((name, value?))));
         }
-        Shown {
+        ReceivedMessage {
             message_id: message_id(self.queue.cluster_id(), partition, number),
             receipt_handle: self.seal.close(*handle),
             body_md5: md5(body.as_bytes()),
@@ -164,7 +164,7 @@ async fn claim(queue: &Queue, port: &Port) -> Outcome {
     Ok(())
 }
 
-pub async fn receive(call: &Call<'_>, request: Receive) -> Outcome<Received> {
+pub async fn receive(call: &Call<'_>, request: Receive) -> Outcome<ReceiveAnswer> {
     let mut queue = call.queue(request.queue_url, Grant::Consume).await?;
     let count =
         within("MaxNumberOfMessages", request.max_number_of_messages, 1, 10)?.unwrap_or(1) as u32;
@@ -202,7 +202,7 @@ pub async fn receive(call: &Call<'_>, request: Receive) -> Outcome<Received> {
     };
     if wait_ms > 0 && (call.is_abandoned)() {
         gathered.settle_all(call.port, AckKind::Release).await;
-        return Ok(Received { messages: Vec::new() });
+        return Ok(ReceiveAnswer { messages: Vec::new() });
     } else if hidden_ms == 0 {
         gathered.settle_all(call.port, AckKind::Hold(0)).await;
     }
@@ -217,7 +217,13 @@ pub async fn receive(call: &Call<'_>, request: Receive) -> Outcome<Received> {
         }
     }
     let attribute_patterns = items(request.message_attribute_names);
-    let view =
-        Wanted { queue: &queue, region: call.region, sources, seal, system, attribute_patterns };
-    Ok(Received { messages: deliveries.iter().map(|delivery| view.show(delivery)).collect() })
+    let view = MessageView {
+        queue: &queue,
+        region: call.region,
+        sources,
+        seal,
+        system,
+        attribute_patterns,
+    };
+    Ok(ReceiveAnswer { messages: deliveries.iter().map(|delivery| view.show(delivery)).collect() })
 }

@@ -7,7 +7,7 @@ use mortarmq_shards::partition::publish::{self, Extras};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::batch::{Batch, Results, entries, results};
+use super::batch::{BatchRequest, BatchResults, entries, results};
 use super::call::Call;
 use crate::auth::Grant;
 use crate::listener::session::port::Port;
@@ -217,7 +217,7 @@ pub async fn one(call: &Call<'_>, mut request: Send) -> Outcome<Sent> {
     send(call, &queue, vec![request], false).await?.remove(0)
 }
 
-pub async fn batch(call: &Call<'_>, request: Batch<Send>) -> Outcome<Results<Sent>> {
+pub async fn batch(call: &Call<'_>, request: BatchRequest<Send>) -> Outcome<BatchResults<Sent>> {
     let queue = call.queue(request.queue_url, Grant::Publish).await?;
     let (ids, all) = entries(request.entries, |entry| entry.id.take())?;
     results(ids, send(call, &queue, all, true).await?)

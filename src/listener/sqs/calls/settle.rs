@@ -3,7 +3,7 @@
 use mortarmq_shards::partition::publish::AckKind;
 use serde::Deserialize;
 
-use super::batch::{Batch, Results, entries, results};
+use super::batch::{BatchRequest, BatchResults, entries, results};
 use super::call::{Call, Done};
 use crate::auth::Grant;
 use crate::listener::sqs::attributes::VISIBILITY_MAX_S;
@@ -76,9 +76,9 @@ pub async fn one(call: &Call<'_>, mut request: Settle, ack_kind_of: AckKindOf) -
 
 pub async fn batch(
     call: &Call<'_>,
-    request: Batch<Settle>,
+    request: BatchRequest<Settle>,
     ack_kind_of: AckKindOf,
-) -> Outcome<Results<Done>> {
+) -> Outcome<BatchResults<Done>> {
     let queue = call.queue(request.queue_url, Grant::Consume).await?;
     let (ids, all) = entries(request.entries, |entry| entry.id.take())?;
     results(ids, settle(call, &queue, &all, ack_kind_of).await)
