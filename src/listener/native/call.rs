@@ -5,7 +5,7 @@ use mortarmq::protocol::{
     DeclareOptions, Declared, ErrorCode, NameError, validate_existing, validate_lookup,
     validate_topic,
 };
-use mortarmq_shards::catalog::{AdminAnswer, AdminRequest, Joined};
+use mortarmq_shards::catalog::{AdminAnswer, AdminRequest};
 use mortarmq_shards::model::{RequestError, Route};
 use mortarmq_shards::partition::query::QueryAnswer;
 
@@ -16,18 +16,10 @@ use crate::listener::session::port::Port;
 /// What a call has come to.
 pub enum Finished {
     Declared(Result<Declared, Rejected>),
-    Joined(Result<Joined, RequestError>),
+    Joined(Result<AdminAnswer, RequestError>),
     Command(Result<Vec<u8>, Rejected>),
     /// What a request lacked is there now, or this is why not. The request is parsed again.
     Supplied(Result<Option<Vec<QueryAnswer>>, RequestError>),
-}
-
-/// Sends the request that `Consumer::begin_join` made.
-pub async fn join(port: &Port, request: AdminRequest) -> Result<Joined, RequestError> {
-    match port.ask(request).await? {
-        AdminAnswer::Joined(joined) => Ok(joined),
-        other => unreachable!("{other:?} does not answer a join"),
-    }
 }
 
 /// The topic's route, and whether it was there before.

@@ -6,7 +6,7 @@ use std::ops::Bound::{Excluded, Included, Unbounded};
 
 use fnv::FnvHashMap;
 use mortarmq::protocol::{self, ErrorCode, Op, Pull, Reply, Subscribe, Subscribed, validate_group};
-use mortarmq_shards::catalog::{AdminRequest, Joined};
+use mortarmq_shards::catalog::{AdminAnswer, AdminRequest};
 use mortarmq_shards::messages::{ToConnection, ToController};
 use mortarmq_shards::model::{ConnectionId, MemberId, RequestError};
 use mortarmq_shards::partition::deliver::{Notice, Start};
@@ -90,13 +90,14 @@ impl Consumer {
     /// Takes the controller's answer to a SUB, and replies.
     pub fn finish_join(
         &mut self,
-        answer: Result<Joined, RequestError>,
+        answer: Result<AdminAnswer, RequestError>,
         replies: &mut Replies,
         context: &mut Context,
     ) {
         let Joining { options, early_messages } = self.joining.take().expect("a SUB is waiting");
         let joined = match answer {
-            Ok(joined) => joined,
+            Ok(AdminAnswer::Joined(joined)) => joined,
+            Ok(other) => unreachable!("{other:?} does not answer a join"),
             Err(error) => return replies.reject(Op::Subscribe, error.into()),
         };
         // Ids are reused as late as possible, so that a stale ACK finds no subscription.

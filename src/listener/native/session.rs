@@ -342,7 +342,7 @@ impl NativeSession {
             (Request::Subscribe(subscribe), Some(login)) => {
                 let join =
                     self.consumer.begin_join(&subscribe, login.token(), &self.address, context)?;
-                self.call(context, async |port| Finished::Joined(call::join(port, join).await));
+                self.call(context, async |port| Finished::Joined(port.ask(join).await));
             }
             (Request::Pull(pull), _) => match self.consumer.pull(&pull, context)? {
                 Some(held) => self.wait = Some(Awaited::Pull(held)),
