@@ -5,7 +5,7 @@ use std::task::Context;
 
 use bytes::Bytes;
 use mortarmq_storage::disk::Disk;
-use mortarmq_storage::record::PayloadWriter;
+use mortarmq_storage::record::{PayloadWriter, Record};
 use mortarmq_storage::{Entry, Log, Range, Result};
 
 use super::feed::{CatalogFeed, SnapshotFacts};
@@ -16,7 +16,7 @@ use crate::model::Now;
 use crate::replication::{
     Configuration, Following, Machine, Packet, PeerMessage, Replica, ReplicaOptions,
 };
-use crate::stored::{Control, Decoded, decode_entry, unknown_record};
+use crate::stored::{decode_entry, unknown_record};
 
 /// One edit is under way at a time, since each is checked against the state before it.
 pub struct CatalogLog {
@@ -206,7 +206,7 @@ impl CatalogLog {
         crate::controller::log_split_keys(&self.catalog, edits);
         let mut payload = PayloadWriter::default();
         for edit in edits {
-            payload.control(|out| edit.append(out));
+            payload.control(edit);
         }
         self.proposed = self.replica.propose(payload.finish());
         self.proposed
@@ -216,7 +216,7 @@ impl CatalogLog {
 impl Machine for Catalog {
     fn apply(&mut self, entry: &Entry, log: &Log, _: bool) -> Result<()> {
         for record in decode_entry(entry, log) {
-            let Decoded::Control(edit) = record? else { return Err(unknown_record(entry, log)) };
+            let Record::Control(edit) = record? else { return Err(unknown_record(entry, log)) };
             if !matches!(edit, Edit::Applied(_) | Edit::Members(_) | Edit::Configuration(_)) {
                 self.changed_at = entry.index;
             }

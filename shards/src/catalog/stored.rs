@@ -17,7 +17,7 @@ use crate::partition::deliver::Properties;
 use crate::partition::publish::Keys;
 use crate::replication::Configuration;
 use crate::shard::Command;
-use crate::stored::{Control, decode_state, encode_state, old};
+use crate::stored::{decode_state, encode_state, old};
 
 layout! { enum Edit {
     0 => Create { route: Route, epoch: u64 },
@@ -37,8 +37,6 @@ layout! { enum Edit {
     3 => old::level_edit,
     4 => old::create_with_quota,
 } }
-
-impl Control for Edit {}
 
 layout! {
     struct Catalog {

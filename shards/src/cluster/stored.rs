@@ -1,7 +1,6 @@
 //! The bytes of the member list, and of the entry that changes a Raft group's configuration.
 
 use bytes::Bytes;
-use mortarmq_storage::layout;
 use mortarmq_storage::record::{PayloadWriter, Record, records};
 
 use super::scale::ReplicaAssignments;
@@ -23,13 +22,13 @@ impl Configuration {
     /// The payload of the entry that switches to this configuration.
     pub fn payload(&self) -> Bytes {
         let mut payload = PayloadWriter::default();
-        payload.control(|out| *out = layout::encode(&(CONFIGURATION, self), std::mem::take(out)));
+        payload.control(&(CONFIGURATION, self));
         payload.finish()
     }
 
     /// The configuration that an entry switches to, if it is a configuration change.
     pub fn of(payload: &Bytes) -> Option<Self> {
-        let Record::Control(record) = records(payload).next()?.ok()? else { return None };
+        let Record::Control(record) = records(payload).next()?? else { return None };
         decode(record.strip_prefix(&[CONFIGURATION])?)
     }
 }

@@ -22,7 +22,7 @@ use crate::partition::schedule::{Schedule, Slot};
 use crate::partition::{Partition, Timelines};
 use crate::queues::Queues;
 use crate::replication::Configuration;
-use crate::stored::{Control, decode_state, encode_state, old};
+use crate::stored::{decode_state, encode_state, old};
 
 layout! { enum ControlRecord {
     0 => LeaderEpoch(leader_epoch: u64),
@@ -88,8 +88,6 @@ layout! { enum Command {
     10 => old::limit_topic,
     11 => old::rule_group,
 } }
-
-impl Control for ControlRecord {}
 
 layout! {
     struct ShardState {

@@ -118,7 +118,7 @@ impl History {
     fn tally(&self, world: &World) -> Tally {
         let (first, count) = (&world.nodes[0], world.nodes.len());
         let is_compacted =
-            first.shards().any(|(.., shard)| !shard.state().layers.parts().0.is_empty());
+            first.shards().any(|(.., shard)| shard.state().layers != Default::default());
         let ends = [
             ("ended compacted", is_compacted),
             ("ended spread", first.members().spreads_leaders()),

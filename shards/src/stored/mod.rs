@@ -22,31 +22,17 @@ use serde::de::DeserializeOwned;
 /// writes, so no state of format 1 or 2 starts like this.
 const STATE_MARK: [u8; 2] = [0x80, 0];
 
-/// What an entry holds besides batches.
-pub(crate) trait Control: Serialize + DeserializeOwned {
-    /// Appends it to an entry.
-    fn append(&self, out: &mut Vec<u8>) {
-        *out = layout::encode(self, std::mem::take(out));
-    }
-}
-
-/// A record of an entry, decoded.
-pub(crate) enum Decoded<T> {
-    Batch(mortarmq_storage::record::Batch),
-    Control(T),
-}
-
 /// The records of an entry. One that is not known is an error: to skip it would let replicas
 /// differ.
-pub(crate) fn decode_entry<'a, T: Control>(
+pub(crate) fn decode_entry<'a, T: DeserializeOwned>(
     entry: &'a Entry,
     log: &'a Log,
-) -> impl Iterator<Item = Result<Decoded<T>, Error>> + 'a {
+) -> impl Iterator<Item = Result<Record<T>, Error>> + 'a {
     records(&entry.payload).map(|record| {
         let decoded = match record {
-            Ok(Record::Batch(batch)) => Some(Decoded::Batch(batch)),
-            Ok(Record::Control(record)) => decode(&record).map(Decoded::Control),
-            Err(_) => None,
+            Some(Record::Batch(batch)) => Some(Record::Batch(batch)),
+            Some(Record::Control(record)) => decode(&record).map(Record::Control),
+            None => None,
         };
         decoded.ok_or_else(|| unknown_record(entry, log))
     })

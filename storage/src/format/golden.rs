@@ -27,7 +27,7 @@ fn a_segment_is_as_it_was() {
     let mut payload = PayloadWriter::default();
     let header = BatchHeader { stream: StreamId(4097), first: 300, count: 2, appended_us: 1 << 50 };
     payload.batch(header, |out| out.extend(b"items"));
-    payload.control(|out| out.extend(b"note"));
+    payload.control(b"note");
     let entries = vec![Entry { index: 9, term: 8, payload: payload.finish() }];
     let commit = Commit { entries, hard_state: HARD_STATE };
     let mut bytes = vec![0xAA; commit.length() + 2];

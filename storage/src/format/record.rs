@@ -70,26 +70,19 @@ impl Batch {
     }
 }
 
-/// One record of a payload.
+/// One record of a payload. Only the writer can decode a control record's bytes into a `C`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Record {
-    /// Bytes that only the writer understands.
-    Control(Bytes),
+pub enum Record<C = Bytes> {
+    Control(C),
     Batch(Batch),
 }
 
-/// Bytes that are not a record.
-#[derive(Debug)]
-pub struct MalformedRecord;
-
-/// Iterates over the records of a payload, and ends after the first error. It checks no CRC.
-pub fn records(payload: &Bytes) -> impl Iterator<Item = Result<Record, MalformedRecord>> + '_ {
+/// Iterates over the records of a payload. A malformed one is `None`, and the last. It checks no
+/// CRC.
+pub fn records(payload: &Bytes) -> impl Iterator<Item = Option<Record>> + '_ {
     let mut offset = 0;
     std::iter::from_fn(move || {
-        if offset == payload.len() {
-            return None;
-        }
-        let parsed = parse(payload, offset).ok_or(MalformedRecord);
+        let parsed = (offset < payload.len()).then(|| parse(payload, offset))?;
         offset = parsed.as_ref().map_or(payload.len(), |(_, end)| *end);
         Some(parsed.map(|(record, _)| record))
     })
@@ -158,10 +151,10 @@ impl PayloadWriter {
         self.buffer.is_empty()
     }
 
-    /// Adds a control record, whose body `write` appends.
-    pub fn control(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
+    /// Adds a control record, with a value that has a stored layout.
+    pub fn control(&mut self, record: &impl serde::Serialize) {
         let start = self.begin(CONTROL);
-        write(&mut self.buffer);
+        self.buffer = super::layout::encode(record, std::mem::take(&mut self.buffer));
         self.end(start);
     }
 

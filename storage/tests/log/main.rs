@@ -38,7 +38,7 @@ fn entry(index: u64, term: u64, items: &[(u64, usize)]) -> Entry {
             BatchHeader { stream: StreamId(stream), first: index, count: 1, appended_us: index };
         payload.batch(header, |out| out.extend(body(stream, index, bytes)));
     }
-    payload.control(|out| out.extend(format!("note {index} of term {term}").bytes()));
+    payload.control(&format!("note {index} of term {term}"));
     Entry { index, term, payload: payload.finish() }
 }
 

@@ -70,16 +70,6 @@ impl Stack {
 }
 
 impl Layers {
-    pub fn new(stacks: BTreeMap<PartitionId, Stack>, last_id: LayerId) -> Self {
-        let owners =
-            stacks.iter().flat_map(|(id, stack)| stack.layers().map(|layer| (layer.id, *id)));
-        Self { owners: owners.collect(), stacks, last_id }
-    }
-
-    pub fn parts(&self) -> (BTreeMap<PartitionId, Stack>, LayerId) {
-        (self.stacks.clone(), self.last_id)
-    }
-
     pub fn of(&self, partition: PartitionId) -> Stack {
         self.stacks.get(&partition).copied().unwrap_or_default()
     }
@@ -130,12 +120,15 @@ impl Layers {
 
 impl Serialize for Layers {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        self.parts().serialize(out)
+        (&self.stacks, self.last_id).serialize(out)
     }
 }
 
 impl<'de> Deserialize<'de> for Layers {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        Deserialize::deserialize(input).map(|(stacks, last_id)| Self::new(stacks, last_id))
+        let (stacks, last_id) = <(BTreeMap<PartitionId, Stack>, LayerId)>::deserialize(input)?;
+        let owners =
+            stacks.iter().flat_map(|(id, stack)| stack.layers().map(|layer| (layer.id, *id)));
+        Ok(Self { owners: owners.collect(), stacks, last_id })
     }
 }

@@ -1,6 +1,7 @@
 //! How a shard takes a committed entry: the state changes first, and then the parts that follow it.
 
 use bytes::Bytes;
+use mortarmq_storage::record::Record;
 use mortarmq_storage::{Entry, Log, Range, Result};
 
 use super::Shard;
@@ -14,7 +15,7 @@ use crate::partition::schedule::ScheduledSeqs;
 use crate::replication::{Configuration, Machine};
 use crate::shard::record::{Command, ControlRecord, CursorKey};
 use crate::shard::state::{Change, ShardState};
-use crate::stored::{Decoded, decode_entry};
+use crate::stored::decode_entry;
 
 impl Shard {
     /// Applies a record to the state, and tells the parts that it concerns. `abandoned` counts the
@@ -152,7 +153,7 @@ impl Machine for Shard {
         let is_whole = !suspect || entry.is_intact();
         for record in decode_entry::<ControlRecord>(entry, log) {
             match record? {
-                Decoded::Batch(batch)
+                Record::Batch(batch)
                     if let StreamKind::Bucket(id) = StreamKind::of(batch.header.stream) =>
                 {
                     let Some(topic) = self.state.append_scheduled(id, &batch) else {
@@ -165,9 +166,9 @@ impl Machine for Shard {
                     }
                 }
                 // The record that follows says all that the state needs of it.
-                Decoded::Batch(batch)
+                Record::Batch(batch)
                     if let StreamKind::Layer(_) = StreamKind::of(batch.header.stream) => {}
-                Decoded::Batch(batch) => {
+                Record::Batch(batch) => {
                     let readable = !suspect || batch.is_intact();
                     let is_first_native =
                         self.state.append(&batch, origins(&batch).take_while(|_| readable));
@@ -186,14 +187,14 @@ impl Machine for Shard {
                     let followed = self.fetches.is_followed(id);
                     self.dispatcher.batch_committed(batch, readable, followed, &self.state);
                 }
-                Decoded::Control(ControlRecord::Acked(key, ranges)) => {
+                Record::Control(ControlRecord::Acked(key, ranges)) => {
                     self.state.acknowledge(key, &ranges);
                     self.dispatcher.settling_committed(key, &self.state);
                     acked.push(key.partition);
                 }
                 // A retry has to be stored anew, not answered from a copy that nobody can read.
-                Decoded::Control(ControlRecord::Remembered(..)) if !is_whole => {}
-                Decoded::Control(record) => {
+                Record::Control(ControlRecord::Remembered(..)) if !is_whole => {}
+                Record::Control(record) => {
                     scheduled.flush(&mut self.state);
                     self.advance_floors(&mut acked, log);
                     self.apply_record(record, &mut abandoned, &mut changes, log);

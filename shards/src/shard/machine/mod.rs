@@ -141,7 +141,6 @@ impl Shard {
         self.quotas.step_down();
         let error = RequestError::ReadOnly;
         self.intake.step_down(error, &mut self.out);
-        self.intake.forget_repeats();
         self.queries.step_down();
         self.exclusive.step_down();
         for reply_to in self.coordinator.step_down() {

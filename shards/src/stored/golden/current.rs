@@ -13,8 +13,7 @@ use crate::model::{BucketId, DedupId, GroupId, GroupName, LayerId, Origin, Shard
 use crate::partition::compact::{Layer, Step};
 use crate::partition::dedup::ProducerState;
 use crate::partition::deliver::{CommittedOffset, Start};
-use crate::partition::schedule::Delayed;
-use crate::partition::schedule::{Bucket, ScheduledSeqs, Slot};
+use crate::partition::schedule::{Bucket, Delayed, ScheduledSeqs, Slot};
 use crate::replication::{Configuration, NodeProgress, PeerMessage, Room};
 use crate::shard::{Command, ControlRecord, ShardState};
 use crate::stored::encode;

@@ -37,7 +37,7 @@ pub struct Intake {
 
 impl Intake {
     pub fn new(budget_bytes: u64) -> Self {
-        Self { admission: Admission { budget_bytes, ..Admission::default() }, ..Self::default() }
+        Self { admission: Admission::new(budget_bytes), ..Self::default() }
     }
 
     /// Adds the publishes to the proposal, unless there is an `error` for them, and has `settle`
@@ -155,8 +155,7 @@ impl Intake {
 
     /// Refuses all that is unanswered, since it may yet commit or may not.
     pub fn step_down(&mut self, error: RequestError, out: &mut Outgoing) {
-        self.admission.pending_ids.clear();
-        self.admission.pending_producers.clear();
+        self.admission = Admission::new(self.admission.budget_bytes);
         for waiter in std::mem::take(&mut self.waiters).into_all() {
             match waiter {
                 Waiter::Connection(answer) => self.refuse(answer, error, out),
@@ -224,10 +223,6 @@ impl Intake {
 
     pub fn set_budget(&mut self, bytes: u64) {
         self.admission.budget_bytes = bytes;
-    }
-
-    pub fn forget_repeats(&mut self) {
-        self.admission.deduplicated.clear();
     }
 
     pub fn forget_partition(&mut self, partition: PartitionId) {

@@ -20,7 +20,6 @@ use crate::model::{BucketId, PartitionId, StreamKind};
 use crate::partition::compact::Step;
 use crate::partition::dedup::Receipt;
 use crate::shard::{ControlRecord, ShardState};
-use crate::stored::Control;
 
 #[derive(Debug, Default)]
 pub struct Proposal {
@@ -105,10 +104,10 @@ impl Proposal {
             }
         }
         let mut payload = PayloadWriter::default();
-        self.preface.drain(..).for_each(|record| payload.control(|out| record.append(out)));
+        self.preface.drain(..).for_each(|record| payload.control(&record));
         self.slots.seal(appended_us, &mut payload);
         self.layers.drain(..).for_each(|batches| payload.records(&batches));
-        self.records.drain(..).for_each(|record| payload.control(|out| record.append(out)));
+        self.records.drain(..).for_each(|record| payload.control(&record));
         payload.finish()
     }
 
