@@ -1,14 +1,13 @@
 //! A partition, and a folder for each thing that is done with its messages.
 //!
-//! `state` is what is replicated of it, `timelines` and `forks` say where its sequences were used
-//! again, `pieces` finds its batches in the log, and `cache` keeps them in memory.
+//! `state` is what is replicated of it, `timelines` says where its sequences were used again,
+//! `pieces` finds its batches in the log, and `cache` keeps them in memory.
 
 mod cache;
 pub mod compact;
 pub(crate) mod dedup;
 pub mod deliver;
 pub mod fetch;
-mod forks;
 mod pieces;
 pub mod publish;
 pub mod query;
@@ -19,8 +18,8 @@ mod state;
 mod timelines;
 
 pub(crate) use self::cache::{Purpose, Read};
-pub use self::forks::Forks;
 pub(crate) use self::pieces::Pieces;
 pub(crate) use self::ranges::Ranges;
 pub(crate) use self::state::{Fate, Partition, within};
+pub use self::timelines::Forks;
 pub(crate) use self::timelines::Timelines;

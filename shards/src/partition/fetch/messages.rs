@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::content::kafka::Converter;
 use crate::model::{ConnectionId, PartitionId, RequestError};
-use crate::partition::forks::Forks;
+use crate::partition::timelines::Forks;
 
 /// A read of some of one shard's partitions.
 #[derive(Debug, Serialize, Deserialize)]
