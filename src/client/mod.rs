@@ -41,7 +41,8 @@ pub use self::topic::Topic;
 use self::topic::{declared, lookup};
 use self::watchdog::{SILENCE, watched_call};
 use crate::protocol::{
-    Declare, DeclareOptions, NameError, Reply, Request, validate_existing, validate_group,
+    DLQ_SUFFIX, Declare, DeclareOptions, NameError, Reply, Request, validate_existing,
+    validate_group,
 };
 pub use crate::protocol::{ErrorCode, Headers, HeadersBuf, Start};
 
@@ -115,7 +116,7 @@ impl Client {
     /// Starts publishing to a topic that exists.
     pub async fn producer(&self, topic: &str) -> Result<Producer, Error> {
         // Declaring creates no dead-letter topic, and fails for one that only the broker writes.
-        let found = if topic.ends_with(".dlq") {
+        let found = if topic.ends_with(DLQ_SUFFIX) {
             self.declare(topic, 0).await
         } else {
             self.lookup(topic).await

@@ -139,9 +139,11 @@ fn word(words: &'static [&'static str]) -> impl TypedValueParser<Value = Value> 
 #[serde(transparent)]
 pub struct TopicSettings(pub Map<String, Value>);
 
+type ParseSetting = fn(&str) -> Result<Setting, String>;
+
 fn flag(row: &settings::Setting) -> Arg {
     let flag = Arg::new(row.flag).long(row.flag).help(row.help);
-    let (value_name, parse): (_, fn(&str) -> Result<Setting, String>) = match row.unit {
+    let (value_name, parse): (_, ParseSetting) = match row.unit {
         Unit::Milliseconds => ("DURATION", setting::duration),
         Unit::Bytes => ("SIZE", setting::size),
         Unit::Count => ("N", setting::number),

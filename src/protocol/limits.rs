@@ -24,7 +24,7 @@ pub const MAX_DETAIL_BYTES: usize = 1024;
 /// The cap on a topic or group name.
 pub const MAX_NAME_BYTES: usize = 255;
 /// Added to a topic's name, it names that topic's dead-letter topic.
-pub(super) const DLQ_SUFFIX: &str = ".dlq";
+pub(crate) const DLQ_SUFFIX: &str = ".dlq";
 /// The cap on a name in a LOOKUP, which may end in `.dlq`.
 pub(super) const MAX_LOOKUP_NAME_BYTES: usize = MAX_NAME_BYTES + DLQ_SUFFIX.len();
 /// The cap on the text of an ERR.

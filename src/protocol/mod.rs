@@ -48,6 +48,7 @@ mod subscription;
 pub use code::{ErrorCode, Fault};
 pub use frame::Frame;
 pub use headers::{HeaderError, HeaderIter, Headers, HeadersBuf};
+pub(crate) use limits::DLQ_SUFFIX;
 pub use limits::{
     ANY_PARTITION, DEDUP_SPAN, DURABILITY_QUORUM, MAX_DEDUP_ID_BYTES, MAX_DETAIL_BYTES,
     MAX_FRAME_BYTES, MAX_FRAME_BYTES_BEFORE_CONNECT, MAX_HEADERS_BYTES, MAX_KEY_BYTES,
