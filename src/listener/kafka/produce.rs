@@ -156,11 +156,7 @@ impl Checked {
         batch.store(max_time_ms, contents);
         let (origin, content_bytes) =
             (batch.producer().map(origin).unwrap_or_default(), (contents.len() - start) as u32);
-        let publish = Publish { partition, origin, content_bytes };
-        ops.push(match misplaced.count {
-            0 => Op::Records(publish),
-            _ => Op::MisplacedRecords(publish, misplaced),
-        });
+        ops.push(Op::Records(Publish { partition, origin, content_bytes }, misplaced));
         Ok(BatchReceipt::Awaited(shard))
     }
 }

@@ -23,9 +23,7 @@ pub enum Op {
     /// Append a message later, or unless its id is known, or for a queue.
     Job(Publish, Extras),
     /// Append a batch of Kafka's. Its origin only serves to fence its retries.
-    Records(Publish),
-    /// The same, for a batch with keys that the topic would have put elsewhere.
-    MisplacedRecords(Publish, Misplaced),
+    Records(Publish, Misplaced),
     /// Fail a delivery, for a reason that takes this much of [`Requests::contents`].
     Failure(Disposition, u16),
 }
@@ -33,10 +31,9 @@ pub enum Op {
 impl Op {
     pub fn partition(&self) -> PartitionId {
         match self {
-            Self::Publish(publish)
-            | Self::Job(publish, _)
-            | Self::Records(publish)
-            | Self::MisplacedRecords(publish, _) => publish.partition,
+            Self::Publish(publish) | Self::Job(publish, _) | Self::Records(publish, _) => {
+                publish.partition
+            }
             Self::Disposition(disposition) | Self::Failure(disposition, _) => disposition.partition,
         }
     }
@@ -45,10 +42,9 @@ impl Op {
     #[inline]
     pub fn publish(&self) -> Option<&Publish> {
         match self {
-            Self::Publish(publish)
-            | Self::Job(publish, _)
-            | Self::Records(publish)
-            | Self::MisplacedRecords(publish, _) => Some(publish),
+            Self::Publish(publish) | Self::Job(publish, _) | Self::Records(publish, _) => {
+                Some(publish)
+            }
             Self::Disposition(_) | Self::Failure(..) => None,
         }
     }

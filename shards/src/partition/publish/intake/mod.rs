@@ -15,7 +15,6 @@ use self::recalls::Recalls;
 pub use self::waiters::Waiter;
 use self::waiters::{Unanswered, Waiters};
 use super::fence::FenceTable;
-use super::keys::Misplaced;
 use super::messages::{Disposition, Op, Outcome, Publish, Requests};
 use super::proposal::Proposal;
 use crate::content::kafka::key_and_value;
@@ -65,10 +64,7 @@ impl Intake {
                     let detail = contents.split_off(..usize::from(*bytes));
                     settle(disposition, detail).map(|()| Outcome::Recorded)
                 }
-                Op::Publish(publish)
-                | Op::Job(publish, _)
-                | Op::Records(publish)
-                | Op::MisplacedRecords(publish, _) => {
+                Op::Publish(publish) | Op::Job(publish, _) | Op::Records(publish, _) => {
                     let content;
                     (content, contents) = contents.split_at(publish.content_bytes as usize);
                     let passed = match error {
@@ -85,15 +81,9 @@ impl Intake {
                             Err(RequestError::KeyMissing)
                         }
                         Op::Job(_, extras) => admission.job(publish, extras, (&owner, content), to),
-                        Op::MisplacedRecords(_, misplaced) => {
+                        Op::Records(_, misplaced) => {
                             admission.records(id, *misplaced, owner.slice_ref(content), to)
                         }
-                        Op::Records(_) => admission.records(
-                            id,
-                            Misplaced::default(),
-                            owner.slice_ref(content),
-                            to,
-                        ),
                         _ => admission.publish(publish, (&owner, content), to),
                     });
                     if stored.is_err_and(RequestError::is_fencing) {
