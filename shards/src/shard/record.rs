@@ -10,7 +10,7 @@ use crate::groups::state::GroupChange;
 use crate::model::clock::Reading;
 use crate::model::{BucketId, GroupId, PartitionId, TopicId};
 use crate::partition::compact::Step;
-use crate::partition::dedup::Receipt;
+use crate::partition::dedup::IdReceipt;
 use crate::partition::deliver::{CommittedOffset, GroupRules, Seek, Start, Tries};
 use crate::partition::schedule::Slot;
 use crate::replication::Configuration;
@@ -81,7 +81,7 @@ pub enum ControlRecord {
     /// These messages of a bucket are cancelled.
     Cancelled(BucketId, Vec<u64>),
     /// These dedup ids came to a partition at this time.
-    Remembered(PartitionId, u64, Vec<Receipt>),
+    Remembered(PartitionId, u64, Vec<IdReceipt>),
     /// A topic's dedup ids that came before this time are forgotten.
     ForgetIds(TopicId, u64),
     /// Why a message last failed. An empty text removes the previous one.

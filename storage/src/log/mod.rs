@@ -31,9 +31,9 @@ pub use self::reclaim::Reclaim;
 pub use self::recovery::Recovered;
 pub use self::remains::Remains;
 use self::segment::{ENTRIES, FirstSeen, Segment};
-use self::streams::{Span, Streams};
+use self::streams::{Span, StreamTable};
 pub use self::times::Boundary;
-use self::writer::{Unapplied, Writer};
+use self::writer::{LogWriter, Unapplied};
 use crate::disk::Disk;
 use crate::format::checkpoint::Terms;
 use crate::format::commit::{Commit, Entry, HardState};
@@ -79,17 +79,17 @@ impl OnDamage {
 #[derive(Clone)]
 pub struct Log {
     pub(crate) files: Rc<Files>,
-    pub(crate) state: Rc<RefCell<LogState>>,
+    pub(crate) state: Rc<RefCell<OpenLog>>,
 }
 
-pub(crate) struct LogState {
+pub(crate) struct OpenLog {
     pub options: Options,
-    pub writer: Writer,
+    pub writer: LogWriter,
     /// The files that the next checkpoint will list.
     pub segments: BTreeMap<FileId, Rc<Segment>>,
     /// Files that are no longer needed, with the serial of the first checkpoint that omits them.
     pub retired: Vec<(u64, Rc<Segment>)>,
-    pub streams: Streams,
+    pub streams: StreamTable,
     pub terms: Terms,
     pub applied: u64,
     pub next_pack: FileId,

@@ -7,7 +7,7 @@ use futures_util::future::try_join_all;
 
 use super::files::Files;
 use super::segment::ENTRIES;
-use super::streams::{Span, Streams};
+use super::streams::{Span, StreamTable};
 use crate::disk::{BLOCK_BYTES, padded};
 use crate::format::commit::decode_entry;
 use crate::format::index::Extent;
@@ -24,7 +24,7 @@ const READS: usize = 16;
 /// The streams as they were at one moment. Their files stay for as long as it lives.
 pub struct View {
     files: Rc<Files>,
-    streams: Streams,
+    streams: StreamTable,
 }
 
 impl View {
@@ -116,7 +116,7 @@ impl Log {
 
 fn locate(
     files: &Files,
-    streams: &Streams,
+    streams: &StreamTable,
     stream: StreamId,
     from: u64,
 ) -> Result<Option<FirstItem>> {

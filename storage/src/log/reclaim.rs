@@ -2,7 +2,7 @@
 
 use fnv::FnvHashMap;
 
-use super::LogState;
+use super::OpenLog;
 use super::segment::{ENTRIES, Segment};
 use crate::ids::FileId;
 use crate::record::StreamId;
@@ -23,7 +23,7 @@ pub struct Reclaim {
     pub keep_incomplete: bool,
 }
 
-impl LogState {
+impl OpenLog {
     /// The files that may go, oldest first, each with the size of its retained batches.
     fn candidates(&self, reclaim: Reclaim) -> Vec<(&Segment, u64)> {
         let mut live: FnvHashMap<FileId, u64> = FnvHashMap::default();

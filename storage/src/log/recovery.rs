@@ -11,9 +11,9 @@ use super::remains::Remains;
 use super::replay::Replay;
 use super::segment::Segment;
 use super::sizing::Sizing;
-use super::streams::{Span, Streams};
+use super::streams::{Span, StreamTable};
 use super::writer::{OpenSegment, SCRATCH};
-use super::{LogState, Saved};
+use super::{OpenLog, Saved};
 use crate::disk::{BLOCK_BYTES, Disk};
 use crate::format::checkpoint::{COPIES, Checkpoint, CommitLink};
 use crate::format::commit::{Position, SegmentHead};
@@ -85,7 +85,7 @@ impl Log {
             checkpointed: checkpoint.serial > 0,
             stale_copy: good_copies != [true; 2],
         };
-        let state = LogState {
+        let state = OpenLog {
             options,
             writer,
             next_pack: last_pack.map_or(FileId::FIRST_PACK, |id| id.next()),
@@ -223,8 +223,9 @@ async fn load_indexes(
     files: &Rc<Files>,
     checkpoint: &Checkpoint,
     options: &Options,
-) -> Result<(BTreeMap<FileId, Rc<Segment>>, Streams)> {
-    let (mut segments, mut streams) = (BTreeMap::new(), Streams::retaining(&checkpoint.streams));
+) -> Result<(BTreeMap<FileId, Rc<Segment>>, StreamTable)> {
+    let (mut segments, mut streams) =
+        (BTreeMap::new(), StreamTable::retaining(&checkpoint.streams));
     let replay = checkpoint.replay.position.file;
     for &listing in checkpoint.files.iter().filter(|file| file.id <= replay || file.id.is_pack()) {
         let segment = Segment::listed(listing);

@@ -8,7 +8,7 @@ use super::remains::{Remains, Scrap};
 use super::scan::{ScannedCommit, Scanner};
 use super::segment::Segment;
 use super::sizing::Sizing;
-use super::writer::{Hold, OpenSegment, Unapplied, Writer, place};
+use super::writer::{Hold, LogWriter, OpenSegment, Unapplied, place};
 use crate::disk::BLOCK_BYTES;
 use crate::format::checkpoint::{Checkpoint, CommitLink};
 use crate::format::commit::{Head, Position, SegmentHead};
@@ -312,7 +312,7 @@ impl<'a> Replay<'a> {
     }
 
     /// A writer at the end of the log; or, after damage that matters, in a segment beyond it.
-    pub async fn finish(&mut self) -> Result<(Writer, Option<Remains>)> {
+    pub async fn finish(&mut self) -> Result<(LogWriter, Option<Remains>)> {
         let Options { on_damage, segment_bytes, read_only, .. } = self.options;
         if on_damage == OnDamage::Distrust {
             self.add_hole(Scrap::Gap);
@@ -336,7 +336,7 @@ impl<'a> Replay<'a> {
         let id = active.segment.id;
         active.segment = self.segments.entry(id).or_insert(active.segment).clone();
         let sizing = Sizing::new(segment_bytes, active.bytes);
-        let mut writer = Writer::new(self.files.clone(), sizing, active, self.at);
+        let mut writer = LogWriter::new(self.files.clone(), sizing, active, self.at);
         writer.spare = self.whole_spare(id.next()).await?;
         writer.unapplied = std::mem::take(&mut self.unapplied);
         (writer.hard_state, writer.written_bytes) = (self.hard_state, self.bytes);

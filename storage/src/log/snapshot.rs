@@ -1,20 +1,20 @@
 //! Installs a peer's snapshot. Committed batches are the same on every replica, so those that are
 //! here already stay where they are.
 
-use super::LogState;
+use super::OpenLog;
 use super::segment::ENTRIES;
-use super::streams::Streams;
+use super::streams::StreamTable;
 use crate::format::checkpoint::ListedFile;
 use crate::format::index::Extents;
 use crate::{HardState, Log, Packs, Range, Terms};
 
-impl LogState {
+impl OpenLog {
     /// Streams that retain `ranges`, with the spans that can outlast a snapshot.
-    fn reusing(&self, ranges: &[Range]) -> Streams {
+    fn reusing(&self, ranges: &[Range]) -> StreamTable {
         // The active segment goes on after the snapshot. Were its index ever rebuilt, entries that
         // never committed would lie among the applied ones, so none of its old ones may count.
         let active = self.writer.active.segment.id;
-        let mut streams = Streams::retaining(ranges);
+        let mut streams = StreamTable::retaining(ranges);
         for (stream, span) in self.streams.spans().filter(|(_, span)| span.file.id != active) {
             streams.cover_retained(stream, span);
         }
@@ -46,7 +46,7 @@ impl Log {
     /// checkpoint makes this durable.
     pub fn forget_all(&self) {
         let state = &mut *self.state.borrow_mut();
-        state.streams = Streams::default();
+        state.streams = StreamTable::default();
         state.resets += 1;
         let active = state.writer.active.segment.id;
         let kept = state.writer.hold.map_or(active, |hold| hold.replay.position.file);

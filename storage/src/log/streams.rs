@@ -98,9 +98,9 @@ impl Stream {
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Streams(pub FnvHashMap<StreamId, Stream>);
+pub(crate) struct StreamTable(pub FnvHashMap<StreamId, Stream>);
 
-impl Streams {
+impl StreamTable {
     /// Streams that retain these ranges, and have no spans yet.
     pub fn retaining(ranges: &[Range]) -> Self {
         let stream = |range: &Range| Stream {

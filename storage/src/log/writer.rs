@@ -92,14 +92,14 @@ struct PendingWrite {
     next: CommitLink,
 }
 
-pub(crate) struct Writer {
+pub(crate) struct LogWriter {
     files: Rc<Files>,
     pub sizing: Sizing,
     pub active: OpenSegment,
     pub spare: Option<OpenSegment>,
     /// The spare that is being made, and its size.
     preparing: Option<(u64, Pending<OpenSegment>)>,
-    /// The file system had no room for a spare. It is tried again after [`Writer::retry`].
+    /// The file system had no room for a spare. It is tried again after [`LogWriter::retry`].
     starved: bool,
     /// Dead segments, which become spares.
     pub recyclable: Vec<Rc<Segment>>,
@@ -121,7 +121,7 @@ pub(crate) struct Writer {
     failed: bool,
 }
 
-impl Writer {
+impl LogWriter {
     pub fn new(files: Rc<Files>, sizing: Sizing, active: OpenSegment, tail: CommitLink) -> Self {
         Self {
             files,

@@ -41,7 +41,7 @@ pub struct Pass {
 }
 
 /// What the state says of the messages of one read.
-struct Stretch {
+struct ReadStretch {
     /// Those that count, leaving out any that were given up.
     range: Range,
     /// The redriven copies, which supersede nothing and do not stay.
@@ -103,7 +103,7 @@ impl Pass {
             (if is_learning { self.learning } else { self.copying }).max(partition.trimmed + 1);
         let (first, last) = partition.abandoned.gaps(from, end).next().unwrap_or((end + 1, end));
         let stream = Pieces::of(id, state, log).stream_at(first);
-        let mut stretch = Stretch {
+        let mut stretch = ReadStretch {
             range: Range { stream, first, last },
             copies: partition.copies(first, last),
             ack_floor: partition.ack_floor,
@@ -130,7 +130,7 @@ impl Pass {
         }
     }
 
-    async fn learn(&mut self, batches: Vec<Batch>, stretch: &Stretch) {
+    async fn learn(&mut self, batches: Vec<Batch>, stretch: &ReadStretch) {
         self.learning = stretch.range.last + 1;
         let learn = |Survivor { message, .. }: Survivor<'_>, _| {
             if self.keys.is_full() && !self.is_resumed {
@@ -144,7 +144,7 @@ impl Pass {
         stretch.each(batches, learn).await;
     }
 
-    async fn copy(&mut self, batches: Vec<Batch>, stretch: &Stretch) {
+    async fn copy(&mut self, batches: Vec<Batch>, stretch: &ReadStretch) {
         let Self { step, keys, writer, .. } = self;
         let writer =
             writer.get_or_insert_with(|| SparseWriter::new(step.layer.id.stream(), self.copying));
@@ -179,7 +179,7 @@ impl Pass {
     }
 }
 
-impl Stretch {
+impl ReadStretch {
     fn is_copy(&self, sequence: u64) -> bool {
         self.copies.binary_search(&sequence).is_ok()
     }

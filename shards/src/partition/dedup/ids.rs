@@ -10,7 +10,7 @@ use crate::model::{DedupId, PartitionId, TopicId};
 const ID_BYTES: u64 = 96;
 
 /// An id, with the sequence of its message, or 0 if that was scheduled.
-pub type Receipt = (DedupId, u64);
+pub type IdReceipt = (DedupId, u64);
 
 /// The ids of one partition.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -44,7 +44,7 @@ impl DedupIds {
         (at_ms >= since_ms).then_some(sequence)
     }
 
-    pub fn insert(&mut self, partition: PartitionId, at_ms: u64, (id, sequence): Receipt) {
+    pub fn insert(&mut self, partition: PartitionId, at_ms: u64, (id, sequence): IdReceipt) {
         let window = self.partitions.entry(partition).or_default();
         window.known.insert(id, (at_ms, sequence));
         window.order.push_back((at_ms, id));
@@ -86,7 +86,7 @@ impl Serialize for DedupIds {
 impl<'de> Deserialize<'de> for DedupIds {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
         let mut all = Self::default();
-        for (partition, ids) in Vec::<(PartitionId, Vec<(u64, Receipt)>)>::deserialize(input)? {
+        for (partition, ids) in Vec::<(PartitionId, Vec<(u64, IdReceipt)>)>::deserialize(input)? {
             for (at_ms, receipt) in ids {
                 all.insert(partition, at_ms, receipt);
             }

@@ -9,7 +9,7 @@ mod runs;
 mod window;
 
 pub use self::budget::WindowKeeper;
-pub use self::ids::{DedupIds, Receipt};
+pub use self::ids::{DedupIds, IdReceipt};
 pub use self::producer_states::ProducerState;
 pub use self::producers::{Footprint, Producers};
 pub use self::window::{DedupWindow, Lookup};

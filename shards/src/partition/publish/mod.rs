@@ -11,7 +11,7 @@ mod quota;
 
 pub use self::fence::Fence;
 pub(crate) use self::fence::FenceTable;
-pub(crate) use self::intake::{Destination, Intake, Recall, Waiter, first_outcome};
+pub(crate) use self::intake::{Intake, PublishTarget, Recall, Waiter, first_outcome};
 pub use self::keys::{Hashes, KeyEvent, Keys, Misplaced, Side};
 pub use self::messages::{AckKind, Disposition, Extras, Op, Outcome, Publish, Requests};
 pub(crate) use self::proposal::Proposal;

@@ -6,7 +6,7 @@ use super::Shard;
 use crate::messages::{Disconnect, FromShard, ReplyTo, ShardMessage, ToConnection, ToShard};
 use crate::model::RequestError;
 use crate::partition::fetch::FetchContext;
-use crate::partition::publish::{Destination, Requests};
+use crate::partition::publish::{PublishTarget, Requests};
 use crate::partition::retain::salvage;
 use crate::queues::{Take, Taken};
 use crate::shard::record::{Command, ControlRecord};
@@ -142,7 +142,7 @@ impl Shard {
             let is_open = exclusive.admit_publishes(&requests.ops, state, proposal, now.ms());
             (!is_open).then_some(RequestError::Busy)
         });
-        let to = &mut Destination { state, proposal, quotas, scheduler, now: *now };
+        let to = &mut PublishTarget { state, proposal, quotas, scheduler, now: *now };
         let waiter =
             self.intake.execute(correlation_id, requests, write, to, |disposition, detail| {
                 dispatcher.settle(disposition, detail, commit, state)

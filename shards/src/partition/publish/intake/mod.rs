@@ -1,6 +1,6 @@
 //! Takes a connection's requests in, in order, and answers them once they are committed.
 
-mod admission;
+mod admitter;
 mod recalls;
 #[cfg(test)]
 mod tests;
@@ -8,8 +8,8 @@ mod waiters;
 
 use bytes::Bytes;
 
-use self::admission::Admission;
-pub use self::admission::{Destination, first_outcome};
+use self::admitter::Admitter;
+pub use self::admitter::{PublishTarget, first_outcome};
 pub use self::recalls::Recall;
 use self::recalls::Recalls;
 pub use self::waiters::Waiter;
@@ -21,12 +21,12 @@ use crate::content::kafka::key_and_value;
 use crate::content::message::Content;
 use crate::messages::{ReplyTo, ToConnection};
 use crate::model::{ConnectionId, PartitionId, RequestError, TopicId};
-use crate::partition::dedup::Receipt;
+use crate::partition::dedup::IdReceipt;
 use crate::shard::{Outgoing, ShardState};
 
 #[derive(Debug, Default)]
 pub struct Intake {
-    admission: Admission,
+    admitter: Admitter,
     fences: FenceTable,
     waiters: Waiters,
     recalls: Recalls,
@@ -36,7 +36,7 @@ pub struct Intake {
 
 impl Intake {
     pub fn new(budget_bytes: u64) -> Self {
-        Self { admission: Admission::new(budget_bytes), ..Self::default() }
+        Self { admitter: Admitter::new(budget_bytes), ..Self::default() }
     }
 
     /// Adds the publishes to the proposal, unless there is an `error` for them, and has `settle`
@@ -46,7 +46,7 @@ impl Intake {
         correlation_id: u64,
         requests: Requests,
         error: Option<RequestError>,
-        to: &mut Destination<'_>,
+        to: &mut PublishTarget<'_>,
         mut settle: impl FnMut(&Disposition, Option<&[u8]>) -> Result<(), RequestError>,
     ) -> Waiter {
         let Requests { connection, ops, contents } = requests;
@@ -72,7 +72,7 @@ impl Intake {
                         None if fenced => self.fences.pass(connection, publish.name()),
                         None => Ok(()),
                     };
-                    let (id, admission) = (publish.partition, &mut self.admission);
+                    let (id, admitter) = (publish.partition, &mut self.admitter);
                     if topic != id.topic() {
                         (topic, is_compacted) = (id.topic(), to.state.is_compacted(id.topic()));
                     }
@@ -80,11 +80,11 @@ impl Intake {
                         Op::Publish(_) | Op::Job(..) if is_compacted && lacks_key(content) => {
                             Err(RequestError::KeyMissing)
                         }
-                        Op::Job(_, extras) => admission.job(publish, extras, (&owner, content), to),
+                        Op::Job(_, extras) => admitter.job(publish, extras, (&owner, content), to),
                         Op::Records(_, misplaced) => {
-                            admission.records(id, *misplaced, owner.slice_ref(content), to)
+                            admitter.records(id, *misplaced, owner.slice_ref(content), to)
                         }
-                        _ => admission.publish(publish, (&owner, content), to),
+                        _ => admitter.publish(publish, (&owner, content), to),
                     });
                     if stored.is_err_and(RequestError::is_fencing) {
                         self.fences.raise(connection, publish.name());
@@ -145,7 +145,7 @@ impl Intake {
 
     /// Refuses all that is unanswered, since it may yet commit or may not.
     pub fn step_down(&mut self, error: RequestError, out: &mut Outgoing) {
-        self.admission = Admission::new(self.admission.budget_bytes);
+        self.admitter = Admitter::new(self.admitter.budget_bytes);
         for waiter in std::mem::take(&mut self.waiters).into_all() {
             match waiter {
                 Waiter::Connection(answer) => self.refuse(answer, error, out),
@@ -167,15 +167,15 @@ impl Intake {
     }
 
     /// The state has these dedup ids from now on.
-    pub fn ids_committed(&mut self, partition: PartitionId, receipts: &[Receipt]) {
+    pub fn ids_committed(&mut self, partition: PartitionId, receipts: &[IdReceipt]) {
         for (id, _) in receipts {
-            self.admission.pending_ids.remove(&(partition, *id));
+            self.admitter.pending_ids.remove(&(partition, *id));
         }
     }
 
     /// The state has a producer's batches from now on, up to the one that starts at `first`.
     pub fn records_committed(&mut self, id: PartitionId, producer: i64, first: u64) {
-        let pending = &mut self.admission.pending_producers;
+        let pending = &mut self.admitter.pending_producers;
         let newest = pending.get(&(id, producer)).and_then(|known| known.batches.last());
         if newest.is_some_and(|(.., newest_first)| *newest_first == first) {
             pending.remove(&(id, producer));
@@ -212,16 +212,16 @@ impl Intake {
     }
 
     pub fn set_budget(&mut self, bytes: u64) {
-        self.admission.budget_bytes = bytes;
+        self.admitter.budget_bytes = bytes;
     }
 
     pub fn forget_partition(&mut self, partition: PartitionId) {
-        self.admission.deduplicated.remove(&partition);
+        self.admitter.deduplicated.remove(&partition);
     }
 
     /// How many of a partition's publishes were answered as repeats.
     pub fn deduplicated(&self, partition: PartitionId) -> u64 {
-        self.admission.deduplicated.get(&partition).copied().unwrap_or(0)
+        self.admitter.deduplicated.get(&partition).copied().unwrap_or(0)
     }
 
     /// How many searches of the disk retries have needed.
@@ -241,7 +241,7 @@ impl Intake {
         for (op, outcome) in answer.ops.iter().zip(&mut answer.outcomes).filter(|_| answer.repeats)
         {
             if let Some(publish) = op.publish().filter(|_| outcome.is_repeat()) {
-                let repeat = self.admission.repeat(publish, *outcome, state);
+                let repeat = self.admitter.repeat(publish, *outcome, state);
                 *outcome = repeat.unwrap_or_else(Outcome::Refused);
             }
         }

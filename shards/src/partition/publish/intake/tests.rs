@@ -21,7 +21,7 @@ impl Rig {
     fn publish(&mut self, producer: u64, seqs: &[u64]) {
         let Self { intake, proposal, state, out, .. } = self;
         let (quotas, scheduler) = (&mut Quotas::default(), &mut Scheduler::new(0, 0));
-        let to = &mut Destination { state, proposal, quotas, scheduler, now: Now::default() };
+        let to = &mut PublishTarget { state, proposal, quotas, scheduler, now: Now::default() };
         let waiter = intake.execute(0, publishes(producer, seqs), None, to, |_, _| Ok(()));
         intake.await_commit(waiter, !proposal.is_empty(), state, out);
     }

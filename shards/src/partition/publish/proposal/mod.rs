@@ -18,7 +18,7 @@ use self::appender::PendingEnd;
 use self::slots::StagedStreams;
 use crate::model::{BucketId, PartitionId, StreamKind};
 use crate::partition::compact::Step;
-use crate::partition::dedup::Receipt;
+use crate::partition::dedup::IdReceipt;
 use crate::shard::{ControlRecord, ShardState};
 
 #[derive(Debug, Default)]
@@ -62,7 +62,7 @@ impl Proposal {
     }
 
     /// Adds a dedup id, to the last record if that can take it.
-    pub fn remember(&mut self, partition: PartitionId, at_ms: u64, receipt: Receipt) {
+    pub fn remember(&mut self, partition: PartitionId, at_ms: u64, receipt: IdReceipt) {
         match self.records.last_mut() {
             Some(ControlRecord::Remembered(id, ms, all)) if (*id, *ms) == (partition, at_ms) => {
                 all.push(receipt)

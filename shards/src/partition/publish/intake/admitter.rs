@@ -25,7 +25,7 @@ const ENVELOPE_BYTES: usize = 14;
 const TIMES_FROM: u64 = 1 << 60;
 
 /// What publishes are added to, and checked against.
-pub struct Destination<'a> {
+pub struct PublishTarget<'a> {
     pub state: &'a ShardState,
     pub proposal: &'a mut Proposal,
     pub quotas: &'a mut Quotas,
@@ -33,7 +33,7 @@ pub struct Destination<'a> {
     pub now: Now,
 }
 
-impl Destination<'_> {
+impl PublishTarget<'_> {
     /// No queue has failed what is published to a dead-letter topic, so no queue's dead-letter
     /// queue gets it.
     fn offer_to_nobody(&mut self, id: PartitionId, letters: RangeInclusive<u64>) {
@@ -51,7 +51,7 @@ impl Destination<'_> {
 }
 
 #[derive(Debug, Default)]
-pub struct Admission {
+pub struct Admitter {
     /// No new producer is taken once the dedup windows weigh this much.
     pub budget_bytes: u64,
     /// The dedup ids that are staged or proposed, each with its sequence.
@@ -62,7 +62,7 @@ pub struct Admission {
     pub deduplicated: FnvHashMap<PartitionId, u64>,
 }
 
-impl Admission {
+impl Admitter {
     pub fn new(budget_bytes: u64) -> Self {
         Self { budget_bytes, ..Self::default() }
     }
@@ -75,7 +75,7 @@ impl Admission {
         &self,
         &Publish { partition, origin, .. }: &Publish,
         (owner, content): (&Bytes, &[u8]),
-        to: &mut Destination<'_>,
+        to: &mut PublishTarget<'_>,
     ) -> Result<Outcome, RequestError> {
         let mut appender =
             to.proposal.appender(partition, to.state).ok_or(RequestError::UnknownTopic)?;
@@ -119,7 +119,7 @@ impl Admission {
         publish: &Publish,
         &Extras { delay_ms, id, queue, misplaced }: &Extras,
         content: (&Bytes, &[u8]),
-        to: &mut Destination<'_>,
+        to: &mut PublishTarget<'_>,
     ) -> Result<Outcome, RequestError> {
         let (partition, state, now_ms) = (publish.partition, to.state, to.now.unix_ms());
         check_keys(partition, misplaced, state)?;
@@ -165,7 +165,7 @@ impl Admission {
         &Publish { partition, origin, .. }: &Publish,
         delay_ms: u64,
         content: &[u8],
-        to: &mut Destination<'_>,
+        to: &mut PublishTarget<'_>,
     ) -> Result<Outcome, RequestError> {
         let mut appender =
             to.proposal.appender(partition, to.state).ok_or(RequestError::UnknownTopic)?;
@@ -192,7 +192,7 @@ impl Admission {
         id: PartitionId,
         misplaced: Misplaced,
         body: Bytes,
-        to: &mut Destination<'_>,
+        to: &mut PublishTarget<'_>,
     ) -> Result<Outcome, RequestError> {
         let state = to.state;
         check_keys(id, misplaced, state)?;
