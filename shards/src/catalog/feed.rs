@@ -12,7 +12,9 @@ const RENEW_TICKS: u64 = 200 / TICK_MS;
 /// A node that has had no sure answer for this long serves what it has. That is less than a lease,
 /// so that reads do not pause when the majority is lost.
 const SILENT_TICKS: u64 = 1200 / TICK_MS;
-/// So does one that hears the leader, but has failed to catch up for this long.
+/// One that hears the leader, but has failed to catch up for this long, *withholds* its catalog: its
+/// executors get an empty one, so requests get an error that clients retry. What it has could let a
+/// former owner in, since changes are being answered without it.
 const BEHIND_TICKS: u64 = 10_000 / TICK_MS;
 
 /// What a snapshot says of its node.
@@ -38,6 +40,7 @@ pub struct CatalogFeed {
     ticks: u64,
     silent_ticks: u64,
     behind_ticks: u64,
+    pub is_withheld: bool,
 }
 
 impl CatalogFeed {
@@ -55,10 +58,12 @@ impl CatalogFeed {
         self.ticks.is_multiple_of(RENEW_TICKS) || !(is_confirmed || is_silent)
     }
 
-    /// The report of a node whose replica is in `term`.
-    pub fn following(&self, term: u64, now_ms: u64) -> Following {
+    /// The report of a node whose replica is in `term`, and has applied the entry at `applied`.
+    pub fn following(&self, term: u64, applied: u64, now_ms: u64) -> Following {
         let echo = self.echo.filter(|(leaders_term, _)| *leaders_term == term);
-        Following { installed: self.installed, asked_ms: now_ms, echo }
+        // No executor serves from an older entry then, and the leader would never renew without it.
+        let installed = if self.is_withheld { applied } else { self.installed };
+        Following { installed, asked_ms: now_ms, echo }
     }
 
     /// Every executor has the entry at `index`. Says whether that is news.
@@ -89,22 +94,28 @@ impl CatalogFeed {
         if let Some((_, until_ms)) = self.offered.take_if(|(needed, _)| *needed <= index) {
             self.confirmed_until_ms = self.confirmed_until_ms.max(until_ms);
         }
+        self.is_withheld = self.behind_ticks >= BEHIND_TICKS && !is_alone;
         let times = match (node.has_started, is_alone) {
             (false, _) => (0, 0),
             (true, true) => (u64::MAX, u64::MAX),
+            _ if self.is_withheld => (0, self.given_up_until_ms),
             _ => (self.confirmed_until_ms, self.confirmed_until_ms.max(self.given_up_until_ms)),
+        };
+        let (catalog, index, is_recovered) = match self.is_withheld {
+            true => (&mut Catalog::default(), 0, false),
+            false => (catalog, index, node.is_recovered),
         };
         let last = &mut self.handed;
         if last.index != index || last.cluster_id != node.cluster_id {
             last.set_catalog(catalog, index);
         } else if (last.confirmed_until_ms, last.usable_until_ms) == times
-            && (last.is_recovered, last.is_claimed) == (node.is_recovered, node.is_claimed)
+            && (last.is_recovered, last.is_claimed) == (is_recovered, node.is_claimed)
             && last.kafka_addresses == *node.kafka_addresses
         {
             return None;
         }
         (last.confirmed_until_ms, last.usable_until_ms) = times;
-        (last.is_recovered, last.is_claimed) = (node.is_recovered, node.is_claimed);
+        (last.is_recovered, last.is_claimed) = (is_recovered, node.is_claimed);
         last.cluster_id = node.cluster_id;
         last.kafka_addresses.clone_from(node.kafka_addresses);
         Some(last.clone())
@@ -144,6 +155,24 @@ mod tests {
             let (confirmed_until_ms, usable_until_ms) = times(&mut feed, 1);
             assert!(confirmed_until_ms == 1500 && usable_until_ms > now_ms + TICK_MS, "{now_ms}");
         }
+    }
+
+    #[test]
+    fn a_node_that_hears_the_leader_but_lags_never_serves_its_old_catalog() {
+        let mut feed = CatalogFeed::default();
+        for now_ms in (0..20_000).step_by(TICK_MS as usize) {
+            feed.on_lease(1, now_ms, CatalogLease::Behind);
+            feed.tick(now_ms);
+            let (_, usable_until_ms) = times(&mut feed, 4);
+            assert!(usable_until_ms <= now_ms || feed.handed.index == 0, "{now_ms}");
+        }
+        // Requests are refused rather than held, until it has caught up.
+        assert!(feed.handed.usable_until_ms > 20_000 && !feed.handed.is_recovered);
+        assert_eq!(feed.following(1, 5, 20_000).installed, 5);
+        feed.on_lease(1, 20_000, CatalogLease::Granted { index: 5, until_ms: 22_000 });
+        assert_eq!(times(&mut feed, 5).0, 0, "an empty catalog is never confirmed");
+        feed.tick(20_000);
+        assert_eq!((times(&mut feed, 5), feed.handed.index), ((22_000, 22_000), 5));
     }
 
     #[test]

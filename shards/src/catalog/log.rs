@@ -12,9 +12,10 @@ use super::feed::{CatalogFeed, SnapshotFacts};
 use super::leases::CatalogLeases;
 use super::snapshot::CatalogSnapshot;
 use super::state::{Catalog, Edit};
+use crate::cluster::CatalogStatus;
 use crate::model::Now;
 use crate::replication::{
-    Configuration, Following, Machine, Packet, PeerMessage, Replica, ReplicaOptions,
+    Configuration, Following, Machine, Packet, PeerMessage, Replica, ReplicaOptions, STALLED_MS,
 };
 use crate::stored::{decode_entry, unknown_record};
 
@@ -70,6 +71,23 @@ impl CatalogLog {
 
     pub fn replica_mut(&mut self) -> &mut Replica {
         &mut self.replica
+    }
+
+    pub fn status(&self) -> CatalogStatus {
+        let replica = &self.replica;
+        CatalogStatus {
+            term: replica.term(),
+            leader_id: replica.leader(),
+            leading: replica.leading().is_some(),
+            current: replica.is_current(),
+            rejoining: replica.is_rejoining(),
+            lagging: replica.has_laggard(),
+            stalled: replica.stalled_ms() >= STALLED_MS,
+            alone: replica.is_alone(),
+            withheld: self.feed.is_withheld,
+            applied: replica.applied(),
+            disk_bytes: replica.log().disk_bytes(),
+        }
     }
 
     /// Applies what is committed.
@@ -131,7 +149,7 @@ impl CatalogLog {
     }
 
     fn report(&mut self, now: Now) {
-        let following = self.feed.following(self.replica.term(), now.ms());
+        let following = self.feed.following(self.replica.term(), self.replica.applied(), now.ms());
         self.tell_peers(&PeerMessage::Following(following));
         self.on_following(self.node_id, following, now);
     }

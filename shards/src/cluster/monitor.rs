@@ -4,7 +4,7 @@
 use super::health::{Health, Reason, Role, Tier};
 use super::leader_table::LeaderTable;
 use crate::model::GroupName;
-use crate::replication::{ElectionPolicy, Replica, STALLED_MS};
+use crate::replication::ElectionPolicy;
 
 /// A node that starts waits this long for an election, before it takes itself to be cut off.
 const ELECTION_MS: u64 = 1500;
@@ -22,26 +22,13 @@ pub struct CatalogStatus {
     pub stalled: bool,
     /// Whether it is a cluster of one.
     pub alone: bool,
+    /// Whether it is so far behind its leader that the node refuses requests.
+    pub withheld: bool,
     pub applied: u64,
     pub disk_bytes: u64,
 }
 
 impl CatalogStatus {
-    pub fn of(replica: &Replica) -> Self {
-        Self {
-            term: replica.term(),
-            leader_id: replica.leader(),
-            leading: replica.leading().is_some(),
-            current: replica.is_current(),
-            rejoining: replica.is_rejoining(),
-            lagging: replica.has_laggard(),
-            stalled: replica.stalled_ms() >= STALLED_MS,
-            alone: replica.is_alone(),
-            applied: replica.applied(),
-            disk_bytes: replica.log().disk_bytes(),
-        }
-    }
-
     /// The catalog's tier, if this node leads it.
     pub fn tier(&self) -> Tier {
         match (self.stalled, self.lagging) {
@@ -133,9 +120,10 @@ impl HealthMonitor {
         }
         let shards = leader_table.map().groups().filter(|group| *group != GroupName::Catalog);
         let mut tiers = shards.filter_map(|group| leader_table.tier(group));
-        let is_writable = self.started && tiers.any(Tier::takes_writes);
+        let serves = self.started && !catalog.withheld;
+        let is_writable = serves && tiers.any(Tier::takes_writes);
         let is_handing_over = leader_table.is_handing_over(GroupName::Catalog);
-        let serves_reads = self.started && (leader_id.is_some() || has_stand_in || is_handing_over);
+        let serves_reads = serves && (leader_id.is_some() || has_stand_in || is_handing_over);
         self.health = Health {
             tier,
             role,

@@ -45,6 +45,7 @@ pub const LEADING: CatalogStatus = CatalogStatus {
     lagging: false,
     stalled: false,
     alone: false,
+    withheld: false,
     applied: 1,
     disk_bytes: 0,
 };

@@ -13,9 +13,7 @@ use super::catalog_leader::{CatalogLeader, HostNode};
 use super::outgoing::Outgoing;
 use super::shard_views::ShardViews;
 use crate::catalog::{AdminAnswer, AdminRequest, CatalogLog};
-use crate::cluster::{
-    CatalogStatus, ClusterView, DiskLimits, Lead, NodeOptions, Outlook, Release, Role,
-};
+use crate::cluster::{ClusterView, DiskLimits, Lead, NodeOptions, Outlook, Release, Role};
 use crate::messages::driver::{Driver, Outbox};
 use crate::messages::internal::Envelope;
 use crate::messages::{ControllerMessage, ShardStatus, ToController};
@@ -179,7 +177,7 @@ impl Controller {
     }
 
     fn update_agent(&mut self) {
-        let (catalog, leader) = (CatalogStatus::of(self.log.replica()), self.leader.as_ref());
+        let (catalog, leader) = (self.log.status(), self.leader.as_ref());
         let reconciled = leader.is_some_and(CatalogLeader::is_reconciled);
         let successor = leader.and_then(|leader| leader.successor(&self.log, &self.agent));
         self.agent.follow_members(self.log.catalog(), catalog.rejoining);

@@ -19,7 +19,9 @@ pub async fn catalog_with_slots(port: &Port) -> Outcome<Rc<CatalogSnapshot>> {
     if port.catalog().await.slots.is_empty() {
         port.ask(AdminRequest::PlaceSlots).await.map_err(Fault::of_group)?;
     }
-    Ok(port.catalog().await)
+    // A node that lags may still lack them, and would then say that a group has no offsets.
+    let catalog = port.catalog().await;
+    if catalog.slots.is_empty() { Err(Code::CoordinatorNotAvailable.into()) } else { Ok(catalog) }
 }
 
 /// Sends a request to the shard that coordinates a group.
