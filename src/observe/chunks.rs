@@ -1,6 +1,6 @@
 //! Long answers, written in chunks so that no step copies all that came before it.
 
-use std::{fmt, io};
+use std::io;
 
 use bytes::Bytes;
 
@@ -39,13 +39,6 @@ impl ChunkedText {
             glommio::yield_if_needed().await;
         }
         whole
-    }
-}
-
-impl fmt::Write for ChunkedText {
-    fn write_str(&mut self, text: &str) -> fmt::Result {
-        self.push(text.as_bytes());
-        Ok(())
     }
 }
 

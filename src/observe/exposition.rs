@@ -1,6 +1,7 @@
 //! Prometheus's text format.
 
-use std::fmt::{Display, Write};
+use std::fmt::Display;
+use std::io::Write;
 
 use super::chunks::ChunkedText;
 

@@ -49,8 +49,6 @@ pub enum AdminRequest {
         /// Whether the group is shared, if it is new.
         shared: bool,
     },
-    /// Create a topic's group unless it exists. Answered with [`AdminAnswer::Group`].
-    CreateGroup(String, String, Start),
     /// Delete a group. Answered with [`AdminAnswer::Done`].
     DeleteGroup {
         topic: String,
@@ -101,30 +99,23 @@ pub enum AdminRequest {
     By(Arc<Principal>, Box<AdminRequest>),
 }
 
-/// The result of an [`AdminRequest`].
 #[derive(Debug, Serialize, Deserialize)]
 pub enum AdminAnswer {
     Done,
     /// The request took effect on this many messages.
     Count(u64),
-    /// The topic that the request named.
     Topic {
         route: Route,
-        /// Whether it was there before the request.
         existed: bool,
     },
-    /// The group that the request named exists.
     Group {
-        /// Whether it did before the request.
         existed: bool,
     },
     /// This node leads now.
     Leader(u64),
-    /// The connection has a new member.
     Joined(Joined),
-    /// What is known of the topic's keys now.
+    /// What is known of the topic's keys, after the request's event.
     Keys {
-        /// With the request's event.
         keys: Keys,
         /// Whether it was this request that made native and Kafka writers disagree on where keys
         /// go.
@@ -188,7 +179,6 @@ impl AdminRequest {
         let concerns_group = matches!(
             self,
             Self::Join { .. }
-                | Self::CreateGroup(..)
                 | Self::DeleteGroup { .. }
                 | Self::ConfigureGroup(..)
                 | Self::Seek(..)

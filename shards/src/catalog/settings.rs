@@ -9,7 +9,6 @@ use crate::partition::retain::{DEFAULT_AGE_MS, DefaultAge};
 
 const DEDUP_WINDOW_MS: u64 = 300_000;
 
-/// A topic's own limits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TopicLimits {
     /// Replaces the node's `retention_ms`, and holds even when disk space is low.
@@ -113,13 +112,10 @@ pub struct Setting {
     /// Its name among Kafka's topic settings, if one of those means just the same.
     pub kafka_name: Option<&'static str>,
     pub unit: Unit,
-    /// The least that it can be.
     pub least: u64,
     /// What is shown while it is not set.
     pub default: Option<u64>,
-    /// Reads its field.
     pub get: fn(&TopicLimits) -> Option<u64>,
-    /// Writes its field.
     pub set: fn(&mut TopicLimits, Option<u64>),
 }
 
@@ -247,7 +243,6 @@ pub struct LimitsChange {
     pub default_age: Option<DefaultAge>,
     /// Applies only if `max_bytes` changes too.
     pub keeps_max_bytes: bool,
-    /// Whether the topic is compacted.
     pub compacts: Option<bool>,
     /// If it is `None`, a compacted topic deletes for as long as it has a limit that drops.
     pub deletes: Option<bool>,

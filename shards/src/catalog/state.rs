@@ -36,7 +36,6 @@ pub struct Topic {
     pub limits: TopicLimits,
     /// The settings that only a listener reads.
     pub properties: Properties,
-    /// Its groups, by name.
     pub groups: BTreeMap<String, Group>,
     /// Their settings that only a listener reads.
     pub group_properties: BTreeMap<GroupId, Properties>,
@@ -93,7 +92,6 @@ impl Topic {
     }
 }
 
-/// One of a topic's groups.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Group {
     /// Its id, which no other group has had.
@@ -159,7 +157,6 @@ pub enum Edit {
 }
 
 impl Edit {
-    /// Replaces a topic's limits.
     pub fn limits(topic: TopicId, limits: TopicLimits) -> Self {
         Self::Command(topic, Command::ConfigureTopic(topic, limits))
     }
@@ -225,7 +222,6 @@ impl Catalog {
         self.wire_ids.get(&wire_id).map(|id| &self.topics[id]).ok_or(RequestError::UnknownTopic)
     }
 
-    /// Every topic's Kafka groups.
     pub fn kafka_groups(&self) -> impl Iterator<Item = (&String, &Topic, GroupId)> {
         self.topics.values().flat_map(|topic| {
             let groups = topic.groups.iter().filter(|(_, group)| group.rules.is_kafka());
@@ -233,7 +229,6 @@ impl Catalog {
         })
     }
 
-    /// The names of the Kafka groups that have an owner.
     pub fn owned_kafka_groups(&self) -> impl Iterator<Item = &String> {
         self.owners.keys().take_while(|key| key.topic.is_none()).map(|key| &key.name)
     }

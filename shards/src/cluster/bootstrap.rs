@@ -28,7 +28,6 @@ pub enum Phase {
 }
 
 impl Phase {
-    /// The identity that it has recorded.
     pub fn identity(self) -> Option<Identity> {
         match self {
             Self::Blank => None,

@@ -16,7 +16,6 @@ const AMPLE_BYTES: i64 = 16 << 30;
 /// The free space counts as this much until a replica has reported it.
 const UNKNOWN_FREE_BYTES: u64 = 1 << 60;
 
-/// The limits on a node's disk use.
 #[derive(Clone, Copy, Debug)]
 pub struct DiskLimits {
     /// The operator's cap.
@@ -25,7 +24,6 @@ pub struct DiskLimits {
     pub reserve_bytes: u64,
     /// What is added to that for each replica on the node.
     pub shard_reserve_bytes: u64,
-    /// The size of the file system.
     pub file_system_bytes: u64,
 }
 

@@ -20,7 +20,6 @@ pub enum Reason {
     StorageFull,
     /// A shard's disk or core does not answer.
     ShardStalled,
-    /// No majority can be reached.
     NoQuorum,
     /// The node is still recovering or joining.
     Starting,
@@ -61,7 +60,6 @@ impl Tier {
     }
 }
 
-/// The node's role in the cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {
     /// It leads the catalog. A single node always leads, once it has started.

@@ -43,7 +43,6 @@ pub struct Release {
 }
 
 impl Release {
-    /// This node's release.
     pub fn own() -> Self {
         Self { version: env!("CARGO_PKG_VERSION").to_owned() }
     }

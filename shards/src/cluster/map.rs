@@ -18,7 +18,6 @@ pub struct Map {
     pub stand_ins: BTreeMap<GroupName, u64>,
 }
 
-/// The leader of a Raft group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lead {
     pub node_id: u64,
@@ -31,7 +30,6 @@ pub struct Lead {
 /// What each node tells every other of itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Heartbeat {
-    /// The groups that it leads.
     pub leads: Vec<(GroupName, Lead)>,
     /// The groups that it could lead, and vote in after a restart.
     pub ready: BTreeSet<GroupName>,

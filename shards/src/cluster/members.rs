@@ -12,12 +12,10 @@ use crate::model::RequestError;
 const REMOVED_MAX: usize = 4096;
 const FORMER_MAX: usize = 8;
 
-/// The list of a cluster's nodes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Members {
     /// Rises with each change. At 0 it is the list that the cluster was formed with.
     pub revision: u64,
-    /// The members, by node id.
     pub nodes: BTreeMap<u64, Member>,
     /// The ids that are never used again.
     pub removed: BTreeSet<u64>,
@@ -100,7 +98,6 @@ impl Members {
         self.planned.iter().any(|voters| voters.contains(&node_id))
     }
 
-    /// A node's phase, if it is a member.
     pub fn phase(&self, id: u64) -> Option<MemberPhase> {
         self.nodes.get(&id).map(|member| member.phase)
     }

@@ -9,7 +9,6 @@ use crate::model::ShardId;
 /// The cluster, as one node sees it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ClusterStatus {
-    /// The settings in force.
     pub scale: Scale,
     /// How many more members may fail before writes stop.
     pub may_fail: usize,
@@ -40,7 +39,6 @@ pub struct MemberStatus {
     pub version: Option<String>,
     /// How many shards it holds.
     pub shards: usize,
-    /// How many shards it leads.
     pub leads: usize,
 }
 

@@ -37,7 +37,6 @@ enum ReplicaLife {
     Deleted,
 }
 
-/// A replica that runs.
 #[derive(Debug, Default)]
 pub struct LocalReplica {
     life: ReplicaLife,

@@ -319,7 +319,7 @@ mod tests {
     const SHARD: ShardId = ShardId(0);
     const LEADERLESS: CatalogStatus = CatalogStatus { leading: false, leader_id: None, ..LEADING };
     const CANDIDATE: ShardStatus =
-        ShardStatus { role: Role::Candidate, leader_id: None, serving: None, applied: 7, ..WELL };
+        ShardStatus { role: Role::Candidate, serving: None, applied: 7, ..WELL };
 
     fn agent(replica: ShardStatus) -> Agent {
         let mut agent = fixtures::agent(3);

@@ -24,6 +24,7 @@ const STEER_TICKS: u64 = 200 / TICK_MS;
 const REMIND_TICKS: u64 = 500 / TICK_MS;
 const UPKEEP_TICKS: u64 = 1000 / TICK_MS;
 
+#[derive(Default)]
 pub struct CatalogLeader {
     /// The catalog's term, or [`Lead::STAND_IN_EPOCH`].
     pub epoch: u64,
@@ -60,23 +61,10 @@ impl CatalogLeader {
             _ => 0,
         };
         let first_id = host.log.replica().term() << 32 | within_term;
-        let mut leader = Self {
-            epoch,
-            policy,
-            requests: AdminRequests::default(),
-            memberships: Memberships::new(first_id),
-            groups: GroupTable::default(),
-            snapshots: BackupSnapshots::default(),
-            shards: ShardViews::new(host.agent.replicas.shard_count()),
-            balancer: Balancer::default(),
-            quotas: QuotaUsage::default(),
-            reconciler: Reconciler::default(),
-            collector: Collector::default(),
-            out: Outgoing::new(epoch, first_id),
-            ticks: 0,
-        };
-        leader.shards.remind(&mut leader.out);
-        leader
+        let mut shards = ShardViews::new(agent.replicas.shard_count());
+        let (memberships, mut out) = (Memberships::new(first_id), Outgoing::new(epoch, first_id));
+        shards.remind(&mut out);
+        Self { epoch, policy, memberships, shards, out, ..Self::default() }
     }
 
     /// Whether the catalog and the shards are known to agree.

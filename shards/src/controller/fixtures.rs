@@ -17,7 +17,6 @@ use crate::replication::{Background, Replica, ReplicaOptions};
 /// A shard that leads, with nothing wrong.
 pub const WELL: ShardStatus = ShardStatus {
     role: Role::Leader,
-    leader_id: Some(1),
     serving: Some(1),
     stands_in: false,
     applied: 0,

@@ -85,10 +85,8 @@ impl Controller {
     /// Says which cluster this is, and where Kafka's clients reach this node.
     pub fn advertise(&mut self, cluster_id: u64, address: Option<String>) {
         self.agent.cluster_id = cluster_id;
-        self.agent
-            .nodes
-            .kafka_addresses
-            .extend(address.map(|address| (self.agent.node_id, address)));
+        let own = address.map(|address| (self.agent.node_id, address));
+        self.agent.nodes.kafka_addresses.extend(own);
     }
 
     #[cfg(feature = "sim")]

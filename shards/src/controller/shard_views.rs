@@ -9,7 +9,7 @@ use crate::model::{Now, ShardId, TICK_MS};
 use crate::partition::Timelines;
 use crate::replication::{GroupStatus, STALLED_MS};
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct ShardViews {
     views: Vec<ShardView>,
 }

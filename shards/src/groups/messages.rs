@@ -25,7 +25,6 @@ pub struct Claim {
 pub struct Profile {
     /// The name that its client gives itself.
     pub client_id: String,
-    /// Where it connects from.
     pub address: String,
     /// How long it may be silent.
     pub session_ms: u64,
@@ -82,7 +81,6 @@ pub enum GroupAnswer {
     Summaries(BTreeMap<String, GroupSummary>),
 }
 
-/// Why the coordinator says no.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum GroupError {
     UnknownMember,
@@ -90,7 +88,6 @@ pub enum GroupError {
     IllegalGeneration,
     /// The member has to join again.
     Rebalancing,
-    /// The member shares no protocol with the others.
     InconsistentProtocol,
     /// Another member has taken over its instance id.
     Fenced,
@@ -129,7 +126,6 @@ pub enum RebalancePhase {
 /// group is deleted, and after a restore or a salvage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GenerationId {
-    /// The coordinator's shard.
     pub shard: ShardId,
     /// It has that shard's leader epoch in its high bits, so it never goes back.
     pub number: u64,
@@ -144,7 +140,6 @@ pub struct GroupSummary {
     pub protocol_type: String,
     /// Oldest first.
     pub members: Vec<MemberReport>,
-    /// The topics that they subscribe to.
     pub subscriptions: BTreeSet<String>,
     /// It has no members, nor any that has an id and is about to join.
     pub is_empty: bool,
@@ -152,7 +147,6 @@ pub struct GroupSummary {
     pub was_left: bool,
 }
 
-/// A group in full.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct GroupView {
     pub summary: GroupSummary,

@@ -95,8 +95,7 @@ impl<'a> Owners<'a> {
             R::Owner(O::Create { topic, group, start: None, .. }) => {
                 kafka(group, self.catalog.named(topic).ok())
             }
-            R::CreateGroup(topic, group, ..)
-            | R::DeleteGroup { topic, group }
+            R::DeleteGroup { topic, group }
             | R::ConfigureGroup(topic, group, _)
             | R::Seek(topic, group, _)
             | R::Owner(O::Claim(topic, group) | O::Create { topic, group, .. }) => {

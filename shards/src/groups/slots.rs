@@ -31,7 +31,6 @@ impl CoordinatorSlots {
         self.0.get((hasher.finish() % u64::from(SLOTS)) as usize).copied()
     }
 
-    /// The shards that have a slot.
     pub fn shards(&self) -> std::collections::BTreeSet<ShardId> {
         self.0.iter().copied().collect()
     }

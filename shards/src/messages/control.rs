@@ -238,8 +238,6 @@ pub struct Inventory {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ShardStatus {
     pub role: Role,
-    /// The node that leads it, if one is known.
-    pub leader_id: Option<u64>,
     /// Its leader epoch, while it takes writes.
     pub serving: Option<u64>,
     /// Whether it serves reads in place of a leader.

@@ -59,8 +59,7 @@ impl TopicId {
 
     /// Itself, or the first source of a dead-letter topic. That may have a later one by now.
     pub fn declared(self) -> Self {
-        // 0 stands for no topic, and belongs to no pair.
-        Self(self.0.saturating_sub(self.is_dlq().into()))
+        Self(self.0 - u64::from(self.is_dlq()))
     }
 
     /// The dead-letter topic of the pair that this one belongs to.

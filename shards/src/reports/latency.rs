@@ -24,7 +24,6 @@ impl Default for Estimator {
 }
 
 impl Estimator {
-    /// Records `count` samples.
     pub fn insert(&mut self, latency_us: u64, count: u64, now_ms: u64) {
         self.rotate(now_ms);
         self.buffers[0].saturating_record_n(latency_us, count);

@@ -74,7 +74,6 @@ impl Report {
     }
 }
 
-/// A topic or a dead-letter topic.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct TopicReport {
     pub name: String,
@@ -305,7 +304,6 @@ pub struct ShardReport {
     pub sync_totals: Totals,
     /// The messages ever appended to those of its partitions that the report covered.
     pub produced: u64,
-    /// The size of its files.
     pub disk_bytes: u64,
     /// The free space of their file system.
     pub disk_free_bytes: u64,
@@ -338,7 +336,6 @@ pub struct FollowerReport {
     pub lag_ms: u64,
 }
 
-/// The count and the sum of all samples of a latency.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Totals {
     pub count: u64,

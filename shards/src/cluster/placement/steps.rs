@@ -9,7 +9,6 @@ use crate::cluster::scale::MemberPhase::{Active, Joining, Leaving};
 use crate::cluster::scale::ReplicaAssignment;
 use crate::replication::GroupStatus;
 
-/// What a step has to know.
 pub struct Conditions<'a> {
     /// The nodes that the group belongs on.
     pub target: &'a BTreeSet<u64>,

@@ -4,6 +4,7 @@
 use super::plan::Plan;
 use crate::catalog::settings::TopicLimits;
 use crate::catalog::{AdminRequest, Catalog, Edit, Group, Topic};
+use crate::groups::OwnerRequest;
 use crate::model::RequestError;
 use crate::partition::retain::{AGE_IS_DEFAULT, DefaultAge};
 use crate::queues::{QueueChange, QueueName, QueueRequest};
@@ -36,7 +37,8 @@ pub fn complete(
     let shares_it = match request {
         AdminRequest::Declare { .. } => true,
         _ if plan.edits.is_empty() => false,
-        AdminRequest::Join { .. } | AdminRequest::CreateGroup(..) => true,
+        AdminRequest::Join { .. }
+        | AdminRequest::Owner(OwnerRequest::Create { start: Some(_), .. }) => true,
         AdminRequest::Queue(
             QueueRequest::Create(name, change) | QueueRequest::Change(name, change),
         ) => {

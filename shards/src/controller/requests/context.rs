@@ -4,6 +4,7 @@ use super::admission::{Admission, Need, NodeState, admit};
 use super::owners::OwnerPlanner;
 use super::plan::{Plan, Then};
 use super::planner::Planner;
+use super::{ages, queues};
 use crate::catalog::{AdminAnswer, AdminRequest, CatalogLog, Edit, Joined};
 use crate::cluster::{ClusterView, Lead, MemberPhase, Members, Order, Outlook, ScaleChange};
 use crate::controller::agent::Agent;
@@ -81,14 +82,24 @@ impl RequestContext<'_> {
     }
 
     pub(super) fn plan(&self, request: &AdminRequest) -> Result<Plan, RequestError> {
-        let planner = Planner {
-            catalog: self.log.catalog(),
-            policy: self.policy,
-            shards: self.shards.count(),
-            term: self.log.replica().term(),
-            can_commit: self.can_commit,
+        let (owners, can_commit) = (self.owners(), self.can_commit);
+        let (request, principal) = match request {
+            AdminRequest::By(principal, request) => (&**request, Some(principal)),
+            bare => (bare, None),
         };
-        OwnerPlanner { owners: self.owners(), planner }.plan(request)
+        if let Some(principal) = principal {
+            owners.concerned(request).iter().try_for_each(|key| owners.check(principal, key))?;
+        }
+        let (shards, term) = (self.shards.count(), self.log.replica().term());
+        let planner = Planner { catalog: owners.catalog, policy: self.policy, shards, term };
+        let mut plan = planner.plan(request)?;
+        ages::complete(request, &mut plan, owners.catalog)?;
+        // With no majority, a request that only reads the catalog must still be served.
+        if can_commit {
+            queues::keep_topic(request, &mut plan, owners.catalog);
+        }
+        OwnerPlanner { owners, principal, can_commit }.complete(request, &mut plan)?;
+        Ok(plan)
     }
 
     /// The error for a request that has waited in vain, since this time, for a shard's leader.

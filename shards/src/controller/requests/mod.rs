@@ -3,8 +3,8 @@
 mod admission;
 pub(crate) mod ages;
 mod context;
+mod definitions;
 mod dlqs;
-mod kafka;
 mod keys;
 mod owners;
 mod plan;

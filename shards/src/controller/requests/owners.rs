@@ -1,10 +1,9 @@
-//! Plans a request, taking its principal and the owners of groups into account.
+//! Plans what a request changes about the owners of groups.
 
 use std::sync::Arc;
 
 use super::plan::{Plan, Then};
-use super::planner::Planner;
-use crate::catalog::{AdminAnswer, AdminRequest, Edit, GroupKey};
+use crate::catalog::{AdminRequest, Edit, GroupKey};
 use crate::groups::{OwnerRequest, Owners};
 use crate::model::{Limit, Principal, RequestError};
 use crate::queues::QueueName;
@@ -14,86 +13,65 @@ const OWNERS_MAX: usize = 2 * 65_535;
 
 pub struct OwnerPlanner<'a> {
     pub owners: Owners<'a>,
-    pub planner: Planner<'a>,
+    /// Who makes the request, unless the node lets everyone in.
+    pub principal: Option<&'a Arc<Principal>>,
+    /// Whether the catalog can change now.
+    pub can_commit: bool,
 }
 
 impl OwnerPlanner<'_> {
-    pub fn plan(&self, request: &AdminRequest) -> Result<Plan, RequestError> {
-        let AdminRequest::By(principal, request) = request else { return self.plan_bare(request) };
-        for key in self.owners.concerned(request) {
-            self.owners.check(principal, &key)?;
-        }
-        let mut plan = self.plan_bare(request)?;
-        let edit = self.change_of_owner(principal, request, &mut plan)?;
-        plan.edits.extend(edit);
-        Ok(plan)
-    }
-
-    /// What it means for a group's owner that this principal makes a request.
-    fn change_of_owner(
-        &self,
-        principal: &Arc<Principal>,
-        request: &AdminRequest,
-        plan: &mut Plan,
-    ) -> Result<Option<Edit>, RequestError> {
-        let owners = self.owners;
-        let find =
-            |topic, group| owners.catalog.named(topic).map(|topic| owners.find(topic, group));
-        match (request, &mut plan.then) {
-            (AdminRequest::Owner(OwnerRequest::ClaimKafka(group)), _) => {
-                self.claim(GroupKey::kafka(group), principal)
-            }
-            (AdminRequest::Owner(OwnerRequest::Claim(topic, group)), _) => {
-                self.claim(find(topic, group)?.ok_or(RequestError::UnknownGroup)?, principal)
-            }
-            (AdminRequest::Join { group, .. }, Then::Join(applicant)) => {
+    /// Adds to a request's plan what the request means for its group's owner.
+    pub fn complete(&self, request: &AdminRequest, plan: &mut Plan) -> Result<(), RequestError> {
+        match (request, self.principal, &mut plan.then) {
+            (AdminRequest::Owner(request), ..) => plan.edits.extend(self.change(request)?),
+            (AdminRequest::Join { group, .. }, Some(principal), Then::Join(applicant)) => {
                 let key = GroupKey::native(applicant.route.topic, group);
                 applicant.principal = Some((principal.clone(), key.clone()));
                 // Without a majority, reads go on. The group then gets its owner at a later join.
-                if self.planner.can_commit { self.claim(key, principal) } else { Ok(None) }
+                if self.can_commit {
+                    plan.edits.extend(self.claim(key)?);
+                }
             }
-            (AdminRequest::DeleteGroup { topic, group }, _) => {
-                let kafka = find(topic, group)?.filter(|key| key.topic.is_none());
-                Ok(kafka.and_then(|_| self.release(group, 1)))
+            (AdminRequest::DeleteGroup { topic, group }, Some(_), _)
+                if self.owners.catalog.named(topic)?.kafka_group(group).is_some() =>
+            {
+                plan.edits.extend(self.release(group, 1))
             }
-            _ => Ok(None),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn change(&self, request: &OwnerRequest) -> Result<Option<Edit>, RequestError> {
+        let owners = self.owners;
+        match request {
+            // Only a principal can own a group.
+            OwnerRequest::Claim(..) if self.principal.is_none() => Ok(None),
+            OwnerRequest::Claim(topic, group) => {
+                let key = owners.find(owners.catalog.named(topic)?, group);
+                self.claim(key.ok_or(RequestError::UnknownGroup)?)
+            }
+            OwnerRequest::ClaimKafka(group) => self.claim(GroupKey::kafka(group)),
+            OwnerRequest::Set(topic, group, owner) => {
+                self.set(owners.ownable(topic, group)?, owner.as_deref())
+            }
+            OwnerRequest::Release(group) => Ok(self.release(group, 0)),
+            OwnerRequest::Create { owner: None, .. } => Ok(None),
+            OwnerRequest::Create { topic, group, start, owner } => {
+                let topic = owners.catalog.named(topic)?;
+                let key = match start.is_none() || topic.kafka_group(group).is_some() {
+                    true => GroupKey::kafka(group),
+                    false => GroupKey::native(topic.route.topic, group),
+                };
+                self.set(key, owner.as_deref())
+            }
         }
     }
 
-    fn plan_bare(&self, request: &AdminRequest) -> Result<Plan, RequestError> {
-        let AdminRequest::Owner(request) = request else { return self.planner.plan(request) };
-        let edit = match request {
-            // Only a principal can own a group.
-            OwnerRequest::Claim(..) | OwnerRequest::ClaimKafka(_) => None,
-            OwnerRequest::Set(topic, group, owner) => {
-                self.set(self.owners.ownable(topic, group)?, owner.as_deref())?
-            }
-            OwnerRequest::Release(group) => self.release(group, 0),
-            OwnerRequest::Create { topic: name, group, start, owner } => {
-                let topic = self.owners.catalog.named(name)?;
-                let (id, known) = (topic.route.topic, topic.groups.get(group));
-                let mut plan = self.planner.plan(&match start {
-                    Some(start) => AdminRequest::CreateGroup(name.clone(), group.clone(), *start),
-                    None => AdminRequest::Enrol(id, group.clone()),
-                })?;
-                plan.then = Then::Answer(AdminAnswer::Group { existed: known.is_some() });
-                let key = match known.map_or(start.is_none(), |group| group.rules.is_kafka()) {
-                    true => GroupKey::kafka(group),
-                    false => GroupKey::native(id, group),
-                };
-                if let Some(owner) = owner {
-                    plan.edits.extend(self.set(key, Some(owner))?);
-                }
-                return Ok(plan);
-            }
-        };
-        Ok(Plan::without_shards(edit, Then::DONE))
-    }
-
-    fn claim(&self, key: GroupKey, principal: &Principal) -> Result<Option<Edit>, RequestError> {
+    fn claim(&self, key: GroupKey) -> Result<Option<Edit>, RequestError> {
         match self.owners.owner(&key).is_some() || is_default_queue(&key) {
             true => Ok(None),
-            false => self.set(key, principal.name.as_deref()),
+            false => self.set(key, self.principal.and_then(|principal| principal.name.as_deref())),
         }
     }
 

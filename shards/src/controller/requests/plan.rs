@@ -46,7 +46,6 @@ impl Plan {
         Self { topic: Some(route.topic), shards: route.distinct_shards(), edits, then }
     }
 
-    /// A plan that waits for no shard.
     pub fn without_shards(edit: Option<Edit>, then: Then) -> Self {
         Self { topic: None, shards: Vec::new(), edits: Vec::from_iter(edit), then }
     }

@@ -1,13 +1,14 @@
 //! Turns a request into a plan, given the current catalog.
 
 use super::plan::{Plan, Then, first_limits};
-use super::{ages, dlqs, kafka, keys, queues};
+use super::{ages, definitions, dlqs, keys, queues};
 use crate::catalog::settings::TopicLimits;
 use crate::catalog::{AdminAnswer, AdminRequest, Catalog, Edit, Topic};
-use crate::groups::Applicant;
+use crate::groups::slots::CoordinatorSlots;
+use crate::groups::{Applicant, OwnerRequest};
 use crate::model::names::DLQ_SUFFIX;
-use crate::model::{MAX_PARTITIONS, Policy, RequestError};
-use crate::partition::deliver::{GroupKind, GroupRules};
+use crate::model::{GroupId, MAX_PARTITIONS, Policy, RequestError};
+use crate::partition::deliver::{GroupKind, GroupRules, Start};
 use crate::partition::publish::Keys;
 use crate::shard::Command;
 
@@ -16,24 +17,12 @@ pub struct Planner<'a> {
     pub policy: &'a Policy,
     pub shards: u16,
     pub term: u64,
-    /// Whether the catalog can change now.
-    pub can_commit: bool,
 }
 
 impl Planner<'_> {
-    /// Plans a request, whoever makes it.
+    /// Plans a request as it stands, whoever makes it.
     pub fn plan(&self, request: &AdminRequest) -> Result<Plan, RequestError> {
-        let mut plan = self.plan_as_asked(request)?;
-        ages::complete(request, &mut plan, self.catalog)?;
-        // With no majority, a request that only reads the catalog must still be served.
-        if self.can_commit {
-            queues::keep_topic(request, &mut plan, self.catalog);
-        }
-        Ok(plan)
-    }
-
-    fn plan_as_asked(&self, request: &AdminRequest) -> Result<Plan, RequestError> {
-        let Self { catalog, policy, shards, term, .. } = *self;
+        let Self { catalog, policy, shards, term } = *self;
         let about_nodes = |then| Plan::without_shards(None, then);
         Ok(match request {
             AdminRequest::Declare { name, partitions } => self.declare(name, *partitions)?,
@@ -70,31 +59,28 @@ impl Planner<'_> {
             }
             &AdminRequest::Join { group: ref name, topic, start, ref address, window, shared } => {
                 let topic = catalog.numbered(topic)?;
-                let (group, commands) = match topic.groups.get(name) {
-                    Some(group) if group.rules.is_kafka() => {
-                        return Err(RequestError::OtherProtocol);
-                    }
-                    Some(group) => (group.id, Vec::new()),
-                    None => {
-                        let (group, create) = catalog.new_group(topic, name, start)?;
-                        let share =
-                            Command::ConfigureGroup(group, GroupRules::of(GroupKind::Shared));
-                        (group, if shared { vec![create, share] } else { vec![create] })
-                    }
-                };
+                let kind = shared.then_some(GroupKind::Shared);
+                let (group, commands) = self.open_group(topic, name, start, kind)?;
                 let (route, address) = (topic.route.clone(), address.clone());
                 let applicant = Applicant { route, group, address, window, principal: None };
                 enqueue(topic, commands, Then::Join(applicant))
             }
-            AdminRequest::CreateGroup(topic, name, start) => {
-                let topic = catalog.named(topic)?;
-                let existed = topic.groups.contains_key(name);
-                let then = Then::Answer(AdminAnswer::Group { existed });
-                match existed {
-                    true => enqueue(topic, [], then),
-                    false => enqueue(topic, [catalog.new_group(topic, name, *start)?.1], then),
-                }
+            AdminRequest::Enrol(id, name) => {
+                let topic = catalog.topic(*id)?;
+                enqueue(topic, self.enrol(topic, name)?, Then::DONE)
             }
+            AdminRequest::Owner(OwnerRequest::Create { topic, group, start, .. }) => {
+                let topic = catalog.named(topic)?;
+                let existed = topic.groups.contains_key(group);
+                let commands = match start {
+                    Some(_) if existed => Vec::new(),
+                    Some(start) => self.open_group(topic, group, *start, None)?.1,
+                    None => self.enrol(topic, group)?,
+                };
+                enqueue(topic, commands, Then::Answer(AdminAnswer::Group { existed }))
+            }
+            // `owners` adds their edit.
+            AdminRequest::Owner(_) => Plan::without_shards(None, Then::DONE),
             AdminRequest::DeleteGroup { topic, group } => {
                 let topic = catalog.named(topic)?;
                 enqueue(topic, [Command::DeleteGroup(topic.group(group)?.id)], Then::DONE)
@@ -119,18 +105,21 @@ impl Planner<'_> {
                     return Ok(existing(topic));
                 }
                 let route = catalog.place(&definition.name, *partitions, shards)?;
-                kafka::create(definition, route, catalog, policy, term)?
+                definitions::create(definition, route, catalog, policy, term)?
             }
             AdminRequest::Queue(request) => queues::plan(request, catalog, shards)?,
             AdminRequest::Keys(id, event) => keys::plan(catalog.topic(*id)?, *event, policy),
             AdminRequest::KeepDlq(id) => dlqs::keep(catalog.topic(id.dlq())?),
-            AdminRequest::Redefine(definition) => kafka::redefine(definition, catalog)?,
+            AdminRequest::Redefine(definition) => definitions::redefine(definition, catalog)?,
             AdminRequest::TryRedefine(definition) => {
-                ages::complete(request, &mut kafka::redefine(definition, catalog)?, catalog)?;
+                ages::complete(request, &mut definitions::redefine(definition, catalog)?, catalog)?;
                 Plan::without_shards(None, Then::DONE)
             }
-            AdminRequest::Enrol(id, name) => kafka::enrol(catalog.topic(*id)?, name, catalog)?,
-            AdminRequest::PlaceSlots => kafka::place_slots(catalog, shards),
+            AdminRequest::PlaceSlots => {
+                let edit =
+                    catalog.slots.is_empty().then(|| Edit::Slots(CoordinatorSlots::over(shards)));
+                Plan::without_shards(edit, Then::DONE)
+            }
             AdminRequest::Transfer(to) => about_nodes(Then::Transfer(*to)),
             AdminRequest::ClusterStatus => about_nodes(Then::ClusterStatus),
             AdminRequest::Configure(change) => about_nodes(Then::Configure(*change)),
@@ -140,9 +129,34 @@ impl Planner<'_> {
             AdminRequest::Report(_)
             | AdminRequest::Localize(..)
             | AdminRequest::Backup(_)
-            | AdminRequest::Owner(_)
             | AdminRequest::By(..) => return Err(RequestError::UnknownRequest),
         })
+    }
+
+    /// A topic's group of the protocol that `kind` belongs to, with the commands that make it if it
+    /// is new.
+    fn open_group(
+        &self,
+        topic: &Topic,
+        name: &str,
+        start: Start,
+        kind: Option<GroupKind>,
+    ) -> Result<(GroupId, Vec<Command>), RequestError> {
+        match topic.groups.get(name) {
+            Some(group) if group.rules.is_kafka() == (kind == Some(GroupKind::Kafka)) => {
+                Ok((group.id, Vec::new()))
+            }
+            Some(_) => Err(RequestError::OtherProtocol),
+            None => {
+                let (group, create) = self.catalog.new_group(topic, name, start)?;
+                let rules = kind.map(|kind| Command::ConfigureGroup(group, GroupRules::of(kind)));
+                Ok((group, [create].into_iter().chain(rules).collect()))
+            }
+        }
+    }
+
+    fn enrol(&self, topic: &Topic, name: &str) -> Result<Vec<Command>, RequestError> {
+        Ok(self.open_group(topic, name, Start::Earliest, Some(GroupKind::Kafka))?.1)
     }
 
     fn standing_alone(&self, name: &str) -> Option<&Topic> {

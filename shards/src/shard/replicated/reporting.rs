@@ -73,7 +73,6 @@ impl ReplicatedShard {
                 (None, Some(_)) => Role::Follower,
                 (None, None) => Role::Candidate,
             },
-            leader_id: self.replica.leader(),
             serving: self.shard.serving(),
             stands_in: self.node.stands_in,
             applied: self.replica.applied(),

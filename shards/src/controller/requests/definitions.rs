@@ -1,12 +1,11 @@
-//! Plans the requests that only Kafka's clients make.
+//! Plans the requests that give a topic a [`Definition`].
 
 use super::plan::{Plan, Then, change_properties, first_limits};
 use crate::catalog::settings::TopicLimits;
 use crate::catalog::{AdminAnswer, Catalog, Definition, Edit, Topic};
-use crate::groups::slots::CoordinatorSlots;
 use crate::model::names::collides;
 use crate::model::{Policy, RequestError, Route, TopicId};
-use crate::partition::deliver::{GroupKind, GroupRules, Properties, Start};
+use crate::partition::deliver::Properties;
 use crate::partition::publish::Keys;
 use crate::shard::Command;
 
@@ -55,22 +54,4 @@ pub fn create(
 pub fn redefine(definition: &Definition, catalog: &Catalog) -> Result<Plan, RequestError> {
     let Topic { route, limits, properties, .. } = catalog.named(&definition.name)?;
     Ok(Plan::on(route, settings(route.topic, definition, *limits, properties.clone()), Then::DONE))
-}
-
-pub fn enrol(topic: &Topic, name: &str, catalog: &Catalog) -> Result<Plan, RequestError> {
-    match topic.groups.get(name) {
-        None => {
-            let (group, create) = catalog.new_group(topic, name, Start::Earliest)?;
-            let rules = Command::ConfigureGroup(group, GroupRules::of(GroupKind::Kafka));
-            let edits = [create, rules].map(|command| Edit::Command(topic.route.topic, command));
-            Ok(Plan::on(&topic.route, edits, Then::DONE))
-        }
-        Some(group) if !group.rules.is_kafka() => Err(RequestError::OtherProtocol),
-        Some(_) => Ok(Plan::on(&topic.route, [], Then::DONE)),
-    }
-}
-
-pub fn place_slots(catalog: &Catalog, shards: u16) -> Plan {
-    let edit = catalog.slots.is_empty().then(|| Edit::Slots(CoordinatorSlots::over(shards)));
-    Plan::without_shards(edit, Then::DONE)
 }
