@@ -1,7 +1,6 @@
 //! `groups create`, and the commands that show or change a group's rules and its owner.
 
-use mortarmq_shards::catalog::{AdminAnswer, AdminRequest};
-use mortarmq_shards::groups::OwnerRequest;
+use mortarmq_shards::catalog::{AdminAnswer, AdminRequest, OwnerRequest};
 use mortarmq_shards::model::RequestError;
 use mortarmq_shards::partition::deliver::{GroupKind, GroupRules, RulesChange, Start};
 use serde_json::json;

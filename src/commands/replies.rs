@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::listing::ReportView;
 use super::rejected::{Outcome, Rejected};
 use crate::config::{Addresses, is_unspecified};
-use crate::observe::{ConnectionFacts, JsonObject, NodeFacts, states, stats};
+use crate::observe::{ConnectionFacts, JsonObject, NodeFacts, stats};
 
 /// What an OK frame has room for, after its op, the request's op and the result's length.
 const REPLY_MAX_BYTES: usize = MAX_FRAME_BYTES - 6;
@@ -69,7 +69,7 @@ pub async fn topics(view: &ReportView) -> Outcome {
         json!({
             "name": topic.name,
             "partitions": topic.partitions.len(),
-            "state": states::topic_state(topic),
+            "state": topic.state(),
             "created_epoch": topic.created_epoch,
             "topic_id": topic.wire_id,
         })
@@ -95,7 +95,7 @@ pub async fn groups(view: &ReportView) -> Outcome {
             "group": group.name,
             "topic": group.topic,
             "lag": group.lag(),
-            "state": states::group_state(group),
+            "state": group.state(),
             "owner": group.owner,
         })
     });

@@ -16,7 +16,6 @@ mod page;
 mod report_queue;
 mod scrapes;
 mod selection;
-pub mod states;
 pub mod stats;
 mod stats_families;
 

@@ -16,7 +16,6 @@ use super::chunks::ChunkedText;
 use super::error_codes::error_code;
 use super::json_object::JsonObject;
 use super::selection::StatsSelection;
-use super::states;
 
 /// How many of the topics that pin the most bytes are named.
 const PINNED_MAX: usize = 10;
@@ -73,7 +72,7 @@ pub fn topic_totals(topic: &TopicReport) -> Value {
     );
     json!({
         "name": topic.name,
-        "state": states::topic_state(topic),
+        "state": topic.state(),
         "produced": topic.counters.produced,
         "delivered": topic.counters.delivered,
         "dropped": topic.counters.dropped,
@@ -132,7 +131,7 @@ pub fn group(group: &GroupReport) -> Value {
         "name": group.name,
         "topic": group.topic,
         "owner": group.owner,
-        "state": states::group_state(group),
+        "state": group.state(),
         "lag": group.lag(),
         "backlog": group.backlog(),
         "in_flight": group.in_flight(),

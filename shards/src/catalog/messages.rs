@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 
 use super::settings::{LimitsChange, TopicLimits};
 use crate::cluster::{BackupRequest, ClusterStatus, Order, ScaleChange};
-use crate::groups::OwnerRequest;
 use crate::model::names::DLQ_SUFFIX;
 use crate::model::{GroupId, MemberId, Principal, Route, TopicId};
 use crate::partition::deliver::{GroupRules, RulesChange, Seek, Start, Window};
@@ -97,6 +96,28 @@ pub enum AdminRequest {
     Owner(OwnerRequest),
     /// Carry out a request if this principal may use its group. See [`AdminRequest::by`].
     By(Arc<Principal>, Box<AdminRequest>),
+}
+
+/// A change of a group's owner. All but `Create` are answered with [`AdminAnswer::Done`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum OwnerRequest {
+    /// Gives a topic's group to the principal that asks, unless it has an owner.
+    Claim(String, String),
+    /// The same for a Kafka group, which need have no topic yet.
+    ClaimKafka(String),
+    /// Gives a topic's group to a principal, or to whoever uses it next.
+    Set(String, String, Option<String>),
+    /// Creates a topic's group unless it exists, and names any owner in the same edit, so that
+    /// nobody else can take it first. Answered with [`AdminAnswer::Group`].
+    Create {
+        topic: String,
+        group: String,
+        /// Where it starts, or `None` for a Kafka group, whose clients decide that.
+        start: Option<Start>,
+        owner: Option<String>,
+    },
+    /// Frees the name of a Kafka group that has no members and no offsets.
+    Release(String),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

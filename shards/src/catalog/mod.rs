@@ -23,7 +23,7 @@ mod stored;
 
 pub(crate) use self::feed::SnapshotFacts;
 pub(crate) use self::log::CatalogLog;
-pub use self::messages::{AdminAnswer, AdminRequest, Definition, Joined};
+pub use self::messages::{AdminAnswer, AdminRequest, Definition, Joined, OwnerRequest};
 pub(crate) use self::reconcile::Reconciler;
 pub use self::snapshot::CatalogSnapshot;
 pub use self::state::{Catalog, Group, GroupKey, Topic};

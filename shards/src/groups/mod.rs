@@ -23,7 +23,6 @@ mod group;
 pub(crate) mod idle;
 mod membership;
 pub mod messages;
-mod owner_requests;
 mod owners;
 pub mod slots;
 pub(crate) mod state;
@@ -33,5 +32,4 @@ pub(crate) mod table;
 mod tests;
 
 pub(crate) use self::membership::{Applicant, Memberships};
-pub use self::owner_requests::OwnerRequest;
 pub(crate) use self::owners::Owners;

@@ -3,9 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::owner_requests::OwnerRequest;
 use super::table::GroupTable;
-use crate::catalog::{AdminRequest, Catalog, GroupKey, Topic};
+use crate::catalog::{AdminRequest, Catalog, GroupKey, OwnerRequest, Topic};
 use crate::model::{Ownership, Principal, RequestError};
 use crate::queues::QueueName;
 

@@ -105,6 +105,11 @@ pub struct TopicReport {
 }
 
 impl TopicReport {
+    /// Its word in `/stats` and the ADMIN commands.
+    pub fn state(&self) -> &'static str {
+        if self.ready { "active" } else { "creating" }
+    }
+
     pub fn depth(&self) -> u64 {
         self.partitions.iter().map(PartitionReport::depth).sum()
     }
@@ -191,6 +196,19 @@ pub struct GroupReport {
 }
 
 impl GroupReport {
+    /// Its word in `/stats` and the ADMIN commands.
+    pub fn state(&self) -> &'static str {
+        if self.rules.paused {
+            "paused"
+        } else if self.members.is_empty() {
+            "empty"
+        } else if self.partitions.iter().any(|partition| partition.moving) {
+            "rebalancing"
+        } else {
+            "stable"
+        }
+    }
+
     /// The largest lag of its partitions.
     pub fn lag(&self) -> u64 {
         self.partitions.iter().map(|partition| partition.lag).max().unwrap_or(0)

@@ -3,8 +3,7 @@
 
 use super::plan::Plan;
 use crate::catalog::settings::TopicLimits;
-use crate::catalog::{AdminRequest, Catalog, Edit, Group, Topic};
-use crate::groups::OwnerRequest;
+use crate::catalog::{AdminRequest, Catalog, Edit, Group, OwnerRequest, Topic};
 use crate::model::RequestError;
 use crate::partition::retain::{AGE_IS_DEFAULT, DefaultAge};
 use crate::queues::{QueueChange, QueueName, QueueRequest};

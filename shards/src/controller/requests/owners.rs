@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::plan::{Plan, Then};
-use crate::catalog::{AdminRequest, Edit, GroupKey};
-use crate::groups::{OwnerRequest, Owners};
+use crate::catalog::{AdminRequest, Edit, GroupKey, OwnerRequest};
+use crate::groups::Owners;
 use crate::model::{Limit, Principal, RequestError};
 use crate::queues::QueueName;
 

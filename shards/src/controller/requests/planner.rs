@@ -3,9 +3,9 @@
 use super::plan::{Plan, Then, first_limits};
 use super::{ages, definitions, dlqs, keys, queues};
 use crate::catalog::settings::TopicLimits;
-use crate::catalog::{AdminAnswer, AdminRequest, Catalog, Edit, Topic};
+use crate::catalog::{AdminAnswer, AdminRequest, Catalog, Edit, OwnerRequest, Topic};
+use crate::groups::Applicant;
 use crate::groups::slots::CoordinatorSlots;
-use crate::groups::{Applicant, OwnerRequest};
 use crate::model::names::DLQ_SUFFIX;
 use crate::model::{GroupId, MAX_PARTITIONS, Policy, RequestError};
 use crate::partition::deliver::{GroupKind, GroupRules, Start};

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use mortarmq::protocol::MAX_NAME_BYTES;
-use mortarmq_shards::catalog::{AdminRequest, CatalogSnapshot, GroupKey, Topic};
-use mortarmq_shards::groups::OwnerRequest;
+use mortarmq_shards::catalog::{AdminRequest, CatalogSnapshot, GroupKey, OwnerRequest, Topic};
 use mortarmq_shards::groups::messages::{GroupAnswer, GroupRequest, GroupSummary};
 use mortarmq_shards::messages::{ShardAnswer, ShardRequest};
 use mortarmq_shards::model::{Ownership, Route, ShardId};

@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use mortarmq_shards::catalog::{AdminRequest, GroupKey};
-use mortarmq_shards::groups::OwnerRequest;
+use mortarmq_shards::catalog::{AdminRequest, GroupKey, OwnerRequest};
 use mortarmq_shards::groups::messages::{
     GroupAnswer, GroupRequest, GroupSummary, GroupView, RebalancePhase,
 };

@@ -4,9 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use mortarmq_shards::catalog::AdminRequest;
+use mortarmq_shards::catalog::{AdminRequest, OwnerRequest};
 use mortarmq_shards::content::sqs::Extension;
-use mortarmq_shards::groups::OwnerRequest;
 use mortarmq_shards::model::DedupId;
 use mortarmq_shards::partition::deliver::RulesChange;
 use mortarmq_shards::partition::publish::AckKind;
