@@ -25,6 +25,9 @@ const REACHED: &str = "\
     deleted by its handle, replica deleted, ended compacted, RPC link lost, \
     lost a shard's leader, ended spread, ended with more shards, ended on nine nodes";
 
+/// In these, a salvage loses a topic's name, and the topic comes back under a made-up one.
+const RENAMING_SEEDS: [u64; 2] = [1204, 2290];
+
 type Task<'a> = Pin<Box<dyn Future<Output = ()> + 'a>>;
 
 fn run(seed: u64) -> Tally {
@@ -111,7 +114,7 @@ fn run_all(seeds: impl Iterator<Item = u64> + Send) -> Tally {
 
 #[test]
 fn no_fault_breaks_a_promise() {
-    let total = run_all(0..500);
+    let total = run_all((0..500).chain(RENAMING_SEEDS));
     for what in REACHED.split(", ") {
         assert!(total.contains_key(what), "no run had {what}");
     }

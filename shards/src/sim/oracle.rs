@@ -61,13 +61,19 @@ pub struct Oracle {
 }
 
 impl Oracle {
-    /// Learns the topics that any node knows of.
+    /// Learns the topics that any node knows of, and checks that no id stands for two of them.
     pub fn note_topics(&mut self, nodes: &[Node]) {
         let topics =
             nodes.iter().filter_map(Node::catalog).flat_map(|(_, catalog)| &catalog.topics);
         for (id, topic) in topics.filter(|(id, _)| !id.is_dlq()) {
-            let first = self.names.entry(*id).or_insert_with(|| topic.route.name.to_string());
-            assert_eq!(**first, *topic.route.name, "{id:?} was given out twice");
+            let name = &*topic.route.name;
+            // A topic whose name a salvage has lost keeps its id and its messages, and is named
+            // after that id. Those messages are still checked against the declared name.
+            if self.is_ruined && name == format!("_salvaged.{}", id.0) {
+                continue;
+            }
+            let declared = self.names.entry(*id).or_insert_with(|| name.to_owned());
+            assert_eq!(declared, name, "{id:?} was given out twice");
         }
     }
 
