@@ -80,7 +80,7 @@ async fn create(dir: PathBuf, global: &Global, style: Style) -> Outcome {
     match created.await.expect("a panic ends the process") {
         Ok((summary, fetched)) => print(summary, "fetched_bytes", fetched, style),
         Err(Failed::Source(error)) => Err(error.into()),
-        Err(Failed::Backup(error)) => Err(error.into()),
+        Err(Failed::Backup(error) | Failed::Unreadable(error)) => Err(error.into()),
         Err(Failed::SnapshotEnded | Failed::Damaged) => Err(Failure::Refused(
             "the broker keeps ending the backup's cut; see that its leader is steady and its disk has room".to_owned(),
         )),

@@ -12,9 +12,9 @@ use crate::listener::{
 
 /// One socket for each client protocol. Every shard executor accepts from all of them.
 pub struct Listeners {
-    native: Arc<TcpListener>,
+    pub native: Arc<TcpListener>,
     websocket: Option<(Arc<TcpListener>, WebSocket)>,
-    kafka: Option<Arc<TcpListener>>,
+    pub kafka: Option<Arc<TcpListener>>,
     sqs: Option<Arc<TcpListener>>,
 }
 
@@ -26,15 +26,6 @@ impl Listeners {
         let kafka = config.listen_kafka.map(|address| bind("kafka", address)).transpose()?;
         let sqs = config.listen_sqs.map(|address| bind("sqs", address)).transpose()?;
         Ok(Self { native, websocket, kafka, sqs })
-    }
-
-    /// The address of the native listener, with the port that the kernel chose if it was 0.
-    pub fn native_address(&self) -> Option<SocketAddr> {
-        self.native.local_addr().ok()
-    }
-
-    pub fn kafka_address(&self) -> Option<SocketAddr> {
-        self.kafka.as_ref()?.local_addr().ok()
     }
 
     /// Serves clients on one executor until the node stops and their requests are answered.

@@ -1,12 +1,18 @@
-//! Reads the tokens, the certificate and the peer secrets again, and puts them in force.
+//! Puts new credentials in force: tokens, the certificate and the peer secrets. It warns of what
+//! looks wrong in them, at the start too.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use mortarmq_shards::runtime::Secrets;
+use mortarmq_shards::reports::Filter;
+use mortarmq_shards::runtime::{Core, Secrets, sleep};
 
-use crate::auth::Credentials;
+use crate::auth::{Credentials, near_misses};
 use crate::config::Config;
 use crate::listener::Shared;
+
+/// How often to look whether the node has recovered its topics.
+const RETRY: Duration = Duration::from_millis(100);
 
 pub struct Reloader {
     /// As it was at the start. Only the files that it names are read again.
@@ -46,5 +52,26 @@ pub fn warn_about(credentials: &Credentials) {
     }
     if certificate.expires_soon() {
         tracing::warn!("the certificate expires at {}; renew it, and reload", certificate.expires);
+    }
+}
+
+/// Logs the topics that a grant only seems to cover, now and after each reload.
+pub async fn warn_of_near_misses(core: Core, shared: Arc<Shared>) {
+    let Some(mut tokens) = shared.tokens.as_ref().map(|tokens| tokens.subscribe()) else { return };
+    loop {
+        let report = core.report(Filter::default()).await;
+        if !report.current {
+            sleep(RETRY).await;
+            continue;
+        }
+        let topics = report.topics.iter().map(|topic| topic.name.clone()).collect();
+        let misses = near_misses(&tokens.borrow_and_update(), &topics);
+        drop((report, topics));
+        for miss in misses {
+            tracing::warn!("{miss}");
+        }
+        if tokens.changed().await.is_err() {
+            return;
+        }
     }
 }

@@ -5,13 +5,12 @@ use std::time::{Duration, Instant};
 
 use mortarmq_shards::cluster::Health;
 use mortarmq_shards::runtime::{
-    Cluster, Core, Node, NodeError, Secrets, Settings, Tls, host, sleep,
+    Core, NodeError, NodeSettings, Peering, RunningNode, Secrets, Tls, host, sleep,
 };
 
 use super::descriptors::descriptors;
-use super::grants::warn_of_near_misses;
 use super::listeners::{Listeners, bind};
-use super::reload::{self, Reloader};
+use super::reload::{self, Reloader, warn_of_near_misses};
 use crate::auth::{Credentials, ReplaceableTls};
 use crate::config::{Config, addresses, kafka_address};
 use crate::listener::{ConnectionTable, Shared};
@@ -27,7 +26,7 @@ pub struct Rescue {
 pub fn start(
     config: &Config,
     Rescue { salvage, force_new_cluster }: Rescue,
-) -> Result<(Node, Reloader), NodeError> {
+) -> Result<(RunningNode, Reloader), NodeError> {
     let credentials = Credentials::read(config).map_err(NodeError::Mismatch)?;
     reload::warn_about(&credentials);
     let tls = credentials.certificate.map(|certificate| Arc::new(ReplaceableTls::new(certificate)));
@@ -59,15 +58,20 @@ pub fn start(
     }
 
     let listeners = Arc::new(Listeners::bind(config)?);
-    let cluster = cluster(config, peer_secrets.clone(), tls.clone())?;
-    let peer = cluster.as_ref().and_then(|cluster| cluster.listener.local_addr().ok());
+    let peer_listener = config.peer_listener().map(|address| bind("peer", address)).transpose()?;
+    // The kernel has chosen any port that was 0.
+    let client = listeners.native.local_addr().unwrap_or(config.listen_client);
+    let peer = peer_listener.as_ref().and_then(|listener| listener.local_addr().ok());
+    let kafka = listeners.kafka.as_ref().and_then(|listener| listener.local_addr().ok());
+    let peering = peer_listener.map(|listener| Peering {
+        join: config.join.clone(),
+        secrets: peer_secrets.clone(),
+        listener,
+        tls: tls.clone().map(|tls| tls as Arc<dyn Tls>),
+    });
     let shared = Arc::new(Shared {
         node_id: config.node_id,
-        addresses: addresses(
-            config,
-            listeners.native_address().unwrap_or(config.listen_client),
-            peer,
-        ),
+        addresses: addresses(config, client, peer),
         tokens: credentials.tokens.map(tokio::sync::watch::Sender::new),
         tls,
         credit_initial_count: config.credit_initial_count,
@@ -88,13 +92,12 @@ pub fn start(
             Arc::new(move |health| shared.facts(health, started.elapsed().as_secs()))
         },
     });
-    let kafka_address = listeners.kafka_address().map(|bound| kafka_address(config, bound));
+    let kafka_address = kafka.map(|bound| kafka_address(config, bound));
     if let Some(address) = &kafka_address {
         tracing::info!("Kafka's clients are sent to {address}; advertise_kafka changes that");
     }
-    let settings = Settings {
+    let settings = NodeSettings {
         node_id: config.node_id,
-        data_dir: config.data_dir.clone(),
         cores,
         admin_core,
         shards: config.shards,
@@ -103,13 +106,13 @@ pub fn start(
         segment_max_bytes: config.segment_max_bytes,
         policy: config.policy,
         members: shared.addresses.clone(),
-        cluster,
+        peering,
         kafka_address,
         descriptors,
         salvage,
         force_new_cluster,
     };
-    let node = Node::start(settings, data_dir, move |core| {
+    let node = RunningNode::start(settings, data_dir, move |core| {
         if core.is_admin() {
             endpoints.serve(&core);
             glommio::spawn_local(notify_ready(core.clone())).detach();
@@ -118,21 +121,6 @@ pub fn start(
         listeners.clone().serve(shared.clone(), core)
     })?;
     Ok((node, reloader))
-}
-
-/// Binds the peer listener, if the node has one.
-fn cluster(
-    config: &Config,
-    secrets: Arc<Secrets>,
-    tls: Option<Arc<ReplaceableTls>>,
-) -> Result<Option<Cluster>, NodeError> {
-    let Some(listen) = config.peer_listener() else { return Ok(None) };
-    Ok(Some(Cluster {
-        join: config.join.clone(),
-        secrets,
-        listener: bind("peer", listen)?,
-        tls: tls.map(|tls| tls as Arc<dyn Tls>),
-    }))
 }
 
 /// Tells systemd once the node has recovered. A cluster's node is ready as soon as it can meet its

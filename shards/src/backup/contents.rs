@@ -4,7 +4,7 @@ use mortarmq_storage::Range;
 
 use super::manifest::{ClusterSnapshot, Manifest};
 use crate::catalog::Catalog;
-use crate::model::PartitionId;
+use crate::model::{PartitionId, ShardId};
 use crate::shard::ShardState;
 
 /// Why a backup cannot be made or used. Its text names the cause and the fix.
@@ -28,30 +28,22 @@ pub struct Summary {
 
 impl Summary {
     pub(super) fn of(Manifest { snapshot, parts }: &Manifest) -> Self {
-        let messages =
-            snapshot.shards.iter().flat_map(|shard| &shard.ranges).map(Range::count).sum();
-        Self {
-            unix_ms: snapshot.unix_ms,
-            messages,
-            bytes: parts.iter().map(|part| part.bytes).sum(),
-        }
+        let ranges = snapshot.shards.iter().flat_map(|shard| &shard.ranges);
+        let bytes = parts.iter().map(|part| part.bytes).sum();
+        Self { unix_ms: snapshot.unix_ms, messages: ranges.map(Range::count).sum(), bytes }
     }
 }
 
 /// The decoded catalog and shard states of a snapshot.
-pub(super) struct States {
+pub(crate) struct States {
     pub catalog: Catalog,
     pub shards: Vec<ShardState>,
 }
 
 impl States {
-    pub(super) fn of(snapshot: &ClusterSnapshot) -> Result<Self, BackupError> {
-        let shards = snapshot
-            .shards
-            .iter()
-            .map(|shard| ShardState::decode(&shard.state))
-            .collect::<Option<_>>();
-        let both = Catalog::decode(&snapshot.catalog.state).zip(shards);
+    pub fn of(snapshot: &ClusterSnapshot) -> Result<Self, BackupError> {
+        let shards = snapshot.shards.iter().map(|shard| ShardState::decode(&shard.state));
+        let both = Catalog::decode(&snapshot.catalog.state).zip(shards.collect());
         let newer = || {
             BackupError("the backup is of a newer release than this; use that release".to_owned())
         };
@@ -59,13 +51,13 @@ impl States {
     }
 
     /// The part of a range from its first message that has not been given up or cancelled.
-    pub(super) fn wanted(&self, shard: usize, range: Range) -> Option<Range> {
-        let first = self.shards[shard].readable_from(range.stream, range.first)?;
+    pub fn wanted(&self, shard: ShardId, range: Range) -> Option<Range> {
+        let first = self.shards[usize::from(shard.0)].readable_from(range.stream, range.first)?;
         (first <= range.last).then_some(Range { first, ..range })
     }
 
-    pub(super) fn describe(&self, shard: usize, Range { stream, first, last }: Range) -> String {
-        let state = &self.shards[shard];
+    pub fn describe(&self, shard: ShardId, Range { stream, first, last }: Range) -> String {
+        let state = &self.shards[usize::from(shard.0)];
         let topic = state.topic_of(stream).and_then(|id| self.catalog.topics.get(&id));
         let topic = topic.map_or("", |topic| &topic.route.name);
         match state.partition_of(stream).map(PartitionId::number) {

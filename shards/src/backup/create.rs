@@ -13,7 +13,7 @@ use mortarmq_storage::Range;
 use mortarmq_storage::record::{Batch, batches};
 
 use super::contents::{BackupError, Progress, States, Summary};
-use super::folder::{Folder, PartWriter, held, stretch_of};
+use super::folder::{Folder, PartWriter, fault, held, stretch_of};
 use super::manifest::{ClusterSnapshot, Manifest, Part};
 use crate::model::ShardId;
 use crate::replication::SALVAGE_TERMS;
@@ -42,7 +42,6 @@ pub trait Source: Send {
         ranges: &[Range],
         bytes: usize,
     ) -> Result<Bytes, Failed<Self::Error>>;
-    /// Releases a pinned snapshot.
     fn end(&mut self, snapshot_id: u64);
 }
 
@@ -53,6 +52,8 @@ pub enum Failed<E> {
     SnapshotEnded,
     /// The cluster cannot read the first message that was asked for.
     Damaged,
+    /// The same, with the message named. Another snapshot may have it.
+    Unreadable(BackupError),
     /// The request to the cluster failed.
     Source(E),
     /// Anything else.
@@ -73,27 +74,14 @@ pub fn create<S: Source>(
     progress: Progress<'_>,
 ) -> Result<(Summary, u64), Failed<S::Error>> {
     let folder = Folder::create(path)?;
-    let mut manifest = folder.manifest()?.unwrap_or_default();
-    let (numbers, fetched) = (AtomicU64::new(folder.next_number()?), AtomicU64::new(0));
-    numbers
-        .fetch_max(manifest.parts.iter().map(|part| part.number + 1).max().unwrap_or(0), Relaxed);
-    folder.remove_others(&manifest.parts)?;
-    manifest.parts.retain(|part| folder.has(part));
-    let mut fruitless = 0;
+    let (mut manifest, fetched, mut fruitless) = (folder.resume()?, AtomicU64::new(0), 0);
     loop {
         let before = fetched.load(Relaxed);
-        let copied = sources[0].begin().map_err(Stop::from).and_then(|(snapshot_id, snapshot)| {
-            let copied = adopt(&mut manifest, &snapshot, path).and_then(|states| {
-                let job = Job {
-                    folder: &folder,
-                    snapshot_id,
-                    states,
-                    numbers: &numbers,
-                    fetched: &fetched,
-                    progress,
-                };
-                job.run(&mut manifest, sources)
-            });
+        let copied = sources[0].begin().and_then(|(snapshot_id, snapshot)| {
+            let states = adopt(&mut manifest, &snapshot, path).map_err(Failed::Backup);
+            let job =
+                |states| Job { folder: &folder, snapshot_id, states, fetched: &fetched, progress };
+            let copied = states.and_then(|states| job(states).run(&mut manifest, sources));
             sources[0].end(snapshot_id);
             copied
         });
@@ -101,53 +89,25 @@ pub fn create<S: Source>(
         match copied {
             Ok(()) => break,
             // A peer may have repaired it by the next snapshot, or an election may have ended.
-            Err(Stop::Unreadable(_) | Stop::Failed(Failed::SnapshotEnded))
-                if fruitless < FRUITLESS_MAX =>
-            {
+            Err(Failed::Unreadable(_) | Failed::SnapshotEnded) if fruitless < FRUITLESS_MAX => {
                 std::thread::sleep(PAUSE * fruitless)
             }
-            Err(Stop::Failed(failed)) => return Err(failed),
-            Err(Stop::Unreadable(what)) => {
-                return Err(BackupError(format!(
-                    "the broker cannot read {what}; see `corrupt` in its log, and the runbook"
-                ))
-                .into());
-            }
+            Err(failed) => return Err(failed),
         }
     }
     folder.commit(&manifest)?;
     Ok((Summary::of(&manifest), fetched.into_inner()))
 }
 
-enum Stop<E> {
-    Failed(Failed<E>),
-    Unreadable(String),
-}
-
-impl<E> From<Failed<E>> for Stop<E> {
-    fn from(failed: Failed<E>) -> Self {
-        Self::Failed(failed)
-    }
-}
-
-impl<E> From<BackupError> for Stop<E> {
-    fn from(error: BackupError) -> Self {
-        Self::Failed(error.into())
-    }
-}
-
 /// Moves the manifest on to a new snapshot, and keeps the parts that are still of use.
-fn adopt<E>(manifest: &mut Manifest, snapshot: &[u8], path: &Path) -> Result<States, Stop<E>> {
+fn adopt(manifest: &mut Manifest, snapshot: &[u8], path: &Path) -> Result<States, BackupError> {
     let newer =
         || BackupError("the broker runs a newer release than this; use that release".to_owned());
-    let (snapshot, old): (ClusterSnapshot, _) =
-        (decode(snapshot).ok_or_else(newer)?, &manifest.snapshot);
+    let snapshot: ClusterSnapshot = decode(snapshot).ok_or_else(newer)?;
+    let old = &manifest.snapshot;
     if !old.shards.is_empty() && old.cluster_id != snapshot.cluster_id {
-        return Err(BackupError(format!(
-            "{} holds a backup of another cluster; give this one a folder of its own",
-            path.display()
-        ))
-        .into());
+        let problem = "holds a backup of another cluster; give this one a folder of its own";
+        return Err(fault(path, problem));
     }
     manifest.parts.retain(|part| {
         let at = usize::from(part.shard.0);
@@ -161,7 +121,7 @@ fn adopt<E>(manifest: &mut Manifest, snapshot: &[u8], path: &Path) -> Result<Sta
         continues && part.stretches.iter().any(|stretch| stretch.range.meets(&now.ranges))
     });
     manifest.snapshot = snapshot;
-    Ok(States::of(&manifest.snapshot)?)
+    States::of(&manifest.snapshot)
 }
 
 /// The copying of one pinned snapshot.
@@ -169,44 +129,37 @@ struct Job<'a> {
     folder: &'a Folder,
     snapshot_id: u64,
     states: States,
-    numbers: &'a AtomicU64,
     fetched: &'a AtomicU64,
     progress: Progress<'a>,
 }
 
-type Shares = Mutex<VecDeque<(usize, Vec<Range>)>>;
+type Shares = Mutex<VecDeque<(ShardId, Vec<Range>)>>;
 
 impl Job<'_> {
     fn run<S: Source>(
         &self,
         Manifest { snapshot, parts }: &mut Manifest,
         sources: &mut [S],
-    ) -> Result<(), Stop<S::Error>> {
+    ) -> Result<(), Failed<S::Error>> {
         let (mut shares, mut total) = (VecDeque::new(), self.fetched.load(Relaxed));
-        for (at, shard) in snapshot.shards.iter().enumerate() {
-            if !self.has_same_history(at, &shard.ranges, parts, &mut sources[0])? {
-                parts.retain(|part| usize::from(part.shard.0) != at);
+        for (id, shard) in snapshot.numbered_shards() {
+            if !self.has_same_history(id, &shard.ranges, parts, &mut sources[0])? {
+                parts.retain(|part| part.shard != id);
             }
-            let gaps = Range::uncovered(&shard.ranges, held(parts, at));
+            let gaps =
+                Range::uncovered(&shard.ranges, held(parts, id).map(|stretch| stretch.range));
             let count = |ranges: &[Range]| ranges.iter().map(Range::count).sum::<u64>() as f64;
             let bytes = (shard.bytes as f64 * count(&gaps) / count(&shard.ranges).max(1.0)) as u64;
             total += bytes;
-            shares.extend(
-                Range::share_out(gaps, 1 + bytes / SHARE_BYTES)
-                    .into_iter()
-                    .map(|share| (at, share)),
-            );
+            let new = Range::share_out(gaps, 1 + bytes / SHARE_BYTES);
+            shares.extend(new.into_iter().map(|share| (id, share)));
         }
         let shares = &Mutex::new(shares);
-        let workers: Vec<_> = std::thread::scope(|scope| {
+        let (written, outcomes): (Vec<_>, Vec<_>) = std::thread::scope(|scope| {
             let worker = |source| scope.spawn(move || self.worker(source, shares, total));
             let running: Vec<_> = sources.iter_mut().map(worker).collect();
-            running
-                .into_iter()
-                .map(|worker| worker.join().expect("a worker does not panic"))
-                .collect()
+            running.into_iter().map(|worker| worker.join().expect("no worker panics")).unzip()
         });
-        let (written, outcomes): (Vec<_>, Vec<_>) = workers.into_iter().unzip();
         parts.extend(written.into_iter().flatten());
         outcomes.into_iter().collect()
     }
@@ -214,16 +167,12 @@ impl Job<'_> {
     /// Compares the newest batch that the parts have of a shard with the cluster's.
     fn has_same_history<S: Source>(
         &self,
-        shard: usize,
+        shard: ShardId,
         ranges: &[Range],
         parts: &[Part],
         source: &mut S,
-    ) -> Result<bool, Stop<S::Error>> {
-        let stretches = parts
-            .iter()
-            .filter(|part| usize::from(part.shard.0) == shard)
-            .flat_map(|part| &part.stretches);
-        let ends = stretches
+    ) -> Result<bool, Failed<S::Error>> {
+        let ends = held(parts, shard)
             .map(|stretch| (stretch, Range { first: stretch.range.last, ..stretch.range }));
         let Some((newest, end)) = ends
             .filter(|(_, end)| self.states.wanted(shard, *end) == Some(*end) && end.meets(ranges))
@@ -231,12 +180,12 @@ impl Job<'_> {
         else {
             return Ok(true);
         };
-        Ok(match source.read(self.snapshot_id, ShardId(shard as u16), &[end], 0) {
+        Ok(match source.read(self.snapshot_id, shard, &[end], 0) {
             Ok(records) => batches(&records)
                 .next()
                 .is_some_and(|(_, batch)| stretch_of(&batch).last_crc == newest.last_crc),
             Err(Failed::Damaged) => true,
-            Err(failed) => return Err(failed.into()),
+            Err(failed) => return Err(failed),
         })
     }
 
@@ -247,7 +196,7 @@ impl Job<'_> {
         source: &mut S,
         shares: &Shares,
         total: u64,
-    ) -> (Vec<Part>, Result<(), Stop<S::Error>>) {
+    ) -> (Vec<Part>, Result<(), Failed<S::Error>>) {
         let (mut parts, mut open, mut outcome) = (Vec::new(), None, Ok(()));
         let next = || shares.lock().unwrap_or_else(PoisonError::into_inner).pop_front();
         while outcome.is_ok()
@@ -255,16 +204,10 @@ impl Job<'_> {
         {
             outcome = self.copy(source, shard, ranges.into(), |records, batches| {
                 let is_over = |writer: &mut PartWriter| {
-                    usize::from(writer.part.shard.0) != shard || writer.part.bytes >= PART_BYTES
+                    writer.part.shard != shard || writer.part.bytes >= PART_BYTES
                 };
                 parts.extend(open.take_if(is_over).map(PartWriter::finish).transpose()?);
-                let mut writer = open.take().map_or_else(
-                    || {
-                        self.folder
-                            .begin_part(self.numbers.fetch_add(1, Relaxed), ShardId(shard as u16))
-                    },
-                    Ok,
-                )?;
+                let mut writer = open.take().map_or_else(|| self.folder.begin_part(shard), Ok)?;
                 writer.append(records, batches)?;
                 open = Some(writer);
                 (self.progress)(self.fetched.fetch_add(records.len() as u64, Relaxed), total);
@@ -275,44 +218,42 @@ impl Job<'_> {
             shares.lock().unwrap_or_else(PoisonError::into_inner).clear();
         }
         let finished = open.map(PartWriter::finish).transpose().map(|last| parts.extend(last));
-        (parts, outcome.and(finished.map_err(Stop::from)))
+        (parts, outcome.and(finished.map_err(Failed::Backup)))
     }
 
     fn copy<S: Source>(
         &self,
         source: &mut S,
-        shard: usize,
+        shard: ShardId,
         mut ranges: VecDeque<Range>,
         mut write: impl FnMut(&[u8], &[Batch]) -> Result<(), BackupError>,
-    ) -> Result<(), Stop<S::Error>> {
+    ) -> Result<(), Failed<S::Error>> {
         while let Some(next) = ranges.pop_front() {
             let Some(next) = self.states.wanted(shard, next) else { continue };
             ranges.push_front(next);
             let asked: Vec<_> = ranges.iter().take(READ_RANGES).copied().collect();
-            let records =
-                match source.read(self.snapshot_id, ShardId(shard as u16), &asked, READ_BYTES) {
-                    Err(Failed::Damaged) => Bytes::new(),
-                    read => read?,
-                };
+            let records = match source.read(self.snapshot_id, shard, &asked, READ_BYTES) {
+                Err(Failed::Damaged) => Bytes::new(),
+                read => read?,
+            };
             let mut sound = Vec::new();
             for (_, batch) in batches(&records) {
-                let is_next = |range: &Range| {
-                    range.stream == batch.header.stream
-                        && (batch.header.first..=batch.header.last()).contains(&range.first)
-                };
-                let Some(front) =
-                    ranges.front_mut().filter(|front| is_next(front) && batch.is_intact())
-                else {
+                let (header, front) = (batch.header, ranges.front_mut());
+                let Some(front) = front.filter(|front| front.stream == header.stream) else {
                     break;
                 };
-                front.first = batch.header.last() + 1;
+                if !(header.first..=header.last()).contains(&front.first) || !batch.is_intact() {
+                    break;
+                }
+                front.first = header.last() + 1;
                 ranges.pop_front_if(|front| front.count() == 0);
                 sound.push(batch);
             }
             if sound.is_empty() {
-                return Err(Stop::Unreadable(
-                    self.states.describe(shard, Range { last: next.first, ..next }),
-                ));
+                let what = self.states.describe(shard, Range { last: next.first, ..next });
+                return Err(Failed::Unreadable(BackupError(format!(
+                    "the broker cannot read {what}; see `corrupt` in its log, and the runbook"
+                ))));
             }
             write(&records[..sound.iter().map(|batch| batch.record().len()).sum()], &sound)?;
         }

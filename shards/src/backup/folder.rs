@@ -1,13 +1,18 @@
 //! The files of a backup. The manifest is replaced in one step, and only after the parts that it
 //! names are durable, so the folder always holds a whole backup or none.
 
+use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 use mortarmq_storage::Range;
 use mortarmq_storage::record::{Batch, batches};
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
 use super::contents::{BackupError, States};
 use super::manifest::{Manifest, Part, Stretch};
@@ -21,10 +26,24 @@ const PART: &str = ".batches";
 pub struct Folder {
     path: PathBuf,
     lock: File,
+    /// The number of the next part.
+    next_number: AtomicU64,
 }
 
 fn failed(operation: &str, path: &Path) -> impl FnOnce(io::Error) -> BackupError {
     move |error| BackupError(format!("cannot {operation} {}: {error}", path.display()))
+}
+
+/// Says what is wrong with a file or a folder.
+pub fn fault(path: &Path, problem: impl Display) -> BackupError {
+    BackupError(format!("{} {problem}", path.display()))
+}
+
+fn read_if_there(path: &Path) -> Result<Option<Bytes>, BackupError> {
+    match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        read => Ok(Some(read.map_err(failed("read", path))?.into())),
+    }
 }
 
 fn number_of(name: &str) -> Option<u64> {
@@ -63,14 +82,13 @@ impl Folder {
         path: &Path,
         lock_it: fn(&File) -> Result<(), TryLockError>,
     ) -> Result<Self, BackupError> {
-        let lock = File::open(path).map_err(failed("open", path))?;
+        let (lock, shown) = (File::open(path).map_err(failed("open", path))?, path.display());
         match lock_it(&lock) {
-            Ok(()) => Ok(Self { path: path.to_owned(), lock }),
+            Ok(()) => Ok(Self { path: path.to_owned(), lock, next_number: AtomicU64::new(1) }),
             Err(TryLockError::Error(error)) => Err(failed("lock", path)(error)),
-            Err(TryLockError::WouldBlock) => Err(BackupError(format!(
-                "another command is using {}; wait for it",
-                path.display()
-            ))),
+            Err(TryLockError::WouldBlock) => {
+                Err(BackupError(format!("another command is using {shown}; wait for it")))
+            }
         }
     }
 
@@ -78,90 +96,77 @@ impl Folder {
         self.path.join(format!("{number:08}{PART}"))
     }
 
-    pub fn manifest(&self) -> Result<Option<Manifest>, BackupError> {
+    fn manifest(&self) -> Result<Option<Manifest>, BackupError> {
         let path = self.path.join(MANIFEST);
-        let bytes = match fs::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            other => other.map_err(failed("read", &path))?,
-        };
-        let problem = match Manifest::decode(&bytes) {
-            Ok(Some(manifest)) => return Ok(Some(manifest)),
-            Ok(None) => {
-                "is damaged or cut short; use another backup, or make one in an empty folder"
-                    .to_owned()
-            }
-            Err(version) => {
-                format!("is of a newer release, with format version {version}; use that release")
-            }
-        };
-        Err(BackupError(format!("{} {problem}", path.display())))
+        let Some(bytes) = read_if_there(&path)? else { return Ok(None) };
+        match Manifest::decode(&bytes) {
+            Ok(Some(manifest)) => Ok(Some(manifest)),
+            Ok(None) => Err(fault(
+                &path,
+                "is damaged or cut short; use another backup, or make one in an empty folder",
+            )),
+            Err(version) => Err(fault(
+                &path,
+                format!("is of a newer release, with format version {version}; use that release"),
+            )),
+        }
     }
 
     /// The manifest, once it is known to name a part for every message of its snapshot.
     pub fn whole_manifest(&self) -> Result<Manifest, BackupError> {
         let path = self.path.join(MANIFEST);
-        let missing = || {
-            BackupError(format!(
-                "{} is missing, so this is no backup, or one that never finished",
-                path.display()
-            ))
-        };
-        let manifest = self.manifest()?.ok_or_else(missing)?;
+        let missing = fault(&path, "is missing, so this is no backup, or one that never finished");
+        let manifest = self.manifest()?.ok_or(missing)?;
         let states = States::of(&manifest.snapshot)?;
-        for (at, shard) in manifest.snapshot.shards.iter().enumerate() {
-            let gaps = Range::uncovered(&shard.ranges, held(&manifest.parts, at));
-            if let Some(gap) = gaps.into_iter().find_map(|gap| states.wanted(at, gap)) {
-                return Err(BackupError(format!(
-                    "{} names no file for {}",
-                    path.display(),
-                    states.describe(at, gap)
-                )));
+        for (id, shard) in manifest.snapshot.numbered_shards() {
+            let held = held(&manifest.parts, id).map(|stretch| stretch.range);
+            let gaps = Range::uncovered(&shard.ranges, held);
+            if let Some(gap) = gaps.into_iter().find_map(|gap| states.wanted(id, gap)) {
+                return Err(fault(
+                    &path,
+                    format!("names no file for {}", states.describe(id, gap)),
+                ));
             }
         }
         Ok(manifest)
     }
 
-    /// Whether a part's file is there, and as long as it should be.
-    pub fn has(&self, part: &Part) -> bool {
-        self.part_path(part.number).metadata().is_ok_and(|file| file.len() == part.bytes)
+    /// The manifest that a new backup starts from. It leaves out the parts whose files are missing
+    /// or of the wrong length, and the files that it does not name are removed.
+    pub fn resume(&self) -> Result<Manifest, BackupError> {
+        let (mut manifest, names) = (self.manifest()?.unwrap_or_default(), names(&self.path)?);
+        let listed = manifest.parts.iter().map(|part| part.number);
+        let last = names.iter().filter_map(|name| number_of(name)).chain(listed).max();
+        self.next_number.store(last.unwrap_or(0) + 1, Relaxed);
+        self.remove_others(&manifest.parts)?;
+        manifest.parts.retain(|part| {
+            self.part_path(part.number).metadata().is_ok_and(|file| file.len() == part.bytes)
+        });
+        Ok(manifest)
     }
 
     /// A part's batches, if its file is exactly as it was written.
     pub fn read(&self, part: &Part) -> Result<Vec<Batch>, BackupError> {
         let path = self.part_path(part.number);
-        let fault = |what: String| {
-            BackupError(format!(
-                "{} is {what}; delete it and run `backup create` again, or use another backup",
-                path.display()
-            ))
-        };
-        let bytes = Bytes::from(match fs::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                return Err(fault("missing".to_owned()));
-            }
-            other => other.map_err(failed("read", &path))?,
-        });
+        let advice = "delete it and run `backup create` again, or use another backup";
+        let unusable = |why: &str| Err(fault(&path, format!("is {why}; {advice}")));
+        let Some(bytes) = read_if_there(&path)? else { return unusable("missing") };
         let sound: Vec<_> =
             batches(&bytes).map(|(_, batch)| batch).take_while(Batch::is_intact).collect();
         let mut found = Part { number: part.number, shard: part.shard, ..Part::default() };
         sound.iter().for_each(|batch| record_batch(&mut found, batch));
-        match bytes.len() as u64 {
-            length if length < part.bytes => {
-                Err(fault(format!("cut short, to {length} of {} bytes", part.bytes)))
-            }
-            length if length > part.bytes || found != *part => {
-                Err(fault(format!("damaged at or before offset {}", found.bytes)))
-            }
-            _ => Ok(sound),
+        let length = bytes.len() as u64;
+        if length < part.bytes {
+            unusable(&format!("cut short, to {length} of {} bytes", part.bytes))
+        } else if length > part.bytes || found != *part {
+            unusable(&format!("damaged at or before offset {}", found.bytes))
+        } else {
+            Ok(sound)
         }
     }
 
-    /// A number above those of the parts that are here.
-    pub fn next_number(&self) -> Result<u64, BackupError> {
-        Ok(names(&self.path)?.iter().filter_map(|name| number_of(name)).max().unwrap_or(0) + 1)
-    }
-
-    pub fn begin_part(&self, number: u64, shard: ShardId) -> Result<PartWriter, BackupError> {
+    pub fn begin_part(&self, shard: ShardId) -> Result<PartWriter, BackupError> {
+        let number = self.next_number.fetch_add(1, Relaxed);
         let path = self.part_path(number);
         let file = File::create_new(&path).map_err(failed("create", &path))?;
         Ok(PartWriter { path, file, part: Part { number, shard, ..Part::default() } })
@@ -182,23 +187,21 @@ impl Folder {
         self.remove_others(&manifest.parts)
     }
 
-    pub fn remove_others(&self, kept: &[Part]) -> Result<(), BackupError> {
-        let kept: std::collections::BTreeSet<_> = kept.iter().map(|part| part.number).collect();
-        for name in names(&self.path)?
-            .iter()
-            .filter(|name| number_of(name).is_some_and(|number| !kept.contains(&number)))
-        {
-            let path = self.path.join(name);
-            fs::remove_file(&path).map_err(failed("remove", &path))?;
+    fn remove_others(&self, kept: &[Part]) -> Result<(), BackupError> {
+        let kept: BTreeSet<_> = kept.iter().map(|part| part.number).collect();
+        for name in names(&self.path)? {
+            if number_of(&name).is_some_and(|number| !kept.contains(&number)) {
+                let path = self.path.join(name);
+                fs::remove_file(&path).map_err(failed("remove", &path))?;
+            }
         }
         Ok(())
     }
 }
 
 /// What these parts have of a shard.
-pub fn held(parts: &[Part], shard: usize) -> impl Iterator<Item = Range> {
-    let of_shard = parts.iter().filter(move |part| usize::from(part.shard.0) == shard);
-    of_shard.flat_map(|part| &part.stretches).map(|stretch| stretch.range)
+pub fn held(parts: &[Part], shard: ShardId) -> impl Iterator<Item = &Stretch> {
+    parts.iter().filter(move |part| part.shard == shard).flat_map(|part| &part.stretches)
 }
 
 pub fn stretch_of(batch: &Batch) -> Stretch {
@@ -233,12 +236,7 @@ impl PartWriter {
     pub fn finish(self) -> Result<Part, BackupError> {
         self.file.sync_all().map_err(failed("write", &self.path))?;
         // Nobody reads it soon, so it should not push other files out of memory.
-        _ = nix::fcntl::posix_fadvise(
-            &self.file,
-            0,
-            0,
-            nix::fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED,
-        );
+        _ = posix_fadvise(&self.file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
         Ok(self.part)
     }
 }

@@ -9,7 +9,7 @@
 use bytes::Bytes;
 use mortarmq_storage::{FORMAT, Range, layout};
 
-use crate::model::ShardId;
+use crate::model::{GroupName, ShardId};
 use crate::stored::{decode, encode};
 
 const MAGIC: &[u8; 8] = b"MORTBAK\n";
@@ -17,22 +17,17 @@ const MAGIC: &[u8; 8] = b"MORTBAK\n";
 /// A snapshot of a cluster's state, without its messages.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ClusterSnapshot {
-    /// The cluster's id.
     pub cluster_id: u64,
     /// When it was taken, by the leader's wall clock.
     pub unix_ms: u64,
-    /// The catalog.
     pub catalog: LogSnapshot,
-    /// The shards, in order.
     pub shards: Vec<LogSnapshot>,
 }
 
-/// A log after one of its entries.
+/// A log after its entry with this index and term.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct LogSnapshot {
-    /// That entry's index.
     pub index: u64,
-    /// Its term.
     pub term: u64,
     /// What each stream retains.
     pub ranges: Vec<Range>,
@@ -45,7 +40,6 @@ pub struct LogSnapshot {
 /// Describes a backup's contents. A folder is a backup only if it has one.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Manifest {
-    /// The snapshot that was backed up.
     pub snapshot: ClusterSnapshot,
     /// The files that hold its messages, and maybe some that it no longer retains.
     pub parts: Vec<Part>,
@@ -56,9 +50,7 @@ pub struct Manifest {
 pub struct Part {
     /// The number in its file name.
     pub number: u64,
-    /// The shard whose batches it holds.
     pub shard: ShardId,
-    /// Its length.
     pub bytes: u64,
     /// What it has, in order.
     pub stretches: Vec<Stretch>,
@@ -67,7 +59,6 @@ pub struct Part {
 /// Consecutive batches in a part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stretch {
-    /// Their messages.
     pub range: Range,
     /// When the last was appended.
     pub last_us: u64,
@@ -80,6 +71,18 @@ layout! { struct LogSnapshot { index: u64, term: u64, ranges: Vec<Range>, bytes:
 layout! { struct Manifest { snapshot: ClusterSnapshot, parts: Vec<Part> } }
 layout! { struct Part { number: u64, shard: ShardId, bytes: u64, stretches: Vec<Stretch> } }
 layout! { struct Stretch { range: Range, last_us: u64, last_crc: u32 } }
+
+impl ClusterSnapshot {
+    pub fn numbered_shards(&self) -> impl Iterator<Item = (ShardId, &LogSnapshot)> {
+        (0..).map(ShardId).zip(&self.shards)
+    }
+
+    /// The shards' logs, and then the catalog's.
+    pub fn logs(&self) -> impl Iterator<Item = (GroupName, &LogSnapshot)> {
+        let shards = self.numbered_shards().map(|(id, log)| (GroupName::Shard(id), log));
+        shards.chain([(GroupName::Catalog, &self.catalog)])
+    }
+}
 
 impl Manifest {
     pub(crate) fn encode(&self) -> Vec<u8> {

@@ -1,6 +1,6 @@
 //! Backups: a folder of files, which is written from a running cluster and can become a new node.
 
-mod contents;
+pub(crate) mod contents;
 mod create;
 mod folder;
 pub(crate) mod manifest;

@@ -76,15 +76,11 @@ impl BackupSnapshots {
         on: &mut SnapshotContext<'_>,
     ) {
         let now_ms = on.now.ms();
-        if matches!(request, BackupRequest::Begin)
-            && self.open.len() + self.waiting.len() >= SNAPSHOTS_MAX
-        {
+        if matches!(request, BackupRequest::Begin) && self.is_full() {
             self.end_unused(YIELDING_MS, on);
         }
         let answer = match request {
-            BackupRequest::Begin if self.open.len() + self.waiting.len() >= SNAPSHOTS_MAX => {
-                Err(RequestError::TooManyBackups)
-            }
+            BackupRequest::Begin if self.is_full() => Err(RequestError::TooManyBackups),
             BackupRequest::Begin => return self.waiting.push_back((asker, now_ms + CHOOSING_MS)),
             BackupRequest::ClusterSnapshot(id, from) => self.renew(id, now_ms).map(|snapshot| {
                 let rest = snapshot.slice(from.min(snapshot.len())..);
@@ -107,6 +103,10 @@ impl BackupSnapshots {
             }
         };
         on.out.answer(asker, answer);
+    }
+
+    fn is_full(&self) -> bool {
+        self.open.len() + self.waiting.len() >= SNAPSHOTS_MAX
     }
 
     fn end_unused(&mut self, limit_ms: u64, on: &mut SnapshotContext<'_>) {
@@ -161,12 +161,8 @@ impl BackupSnapshots {
             let term = on.log.replica().leading().filter(|_| on.is_ready && now_ms < deadline_ms);
             let mut choosing = self.choosing.take().unwrap_or_else(|| {
                 let term = term.unwrap_or(0);
-                Choosing {
-                    id: term << 32 | on.out.correlation_id() as u32 as u64,
-                    term,
-                    stage: SnapshotStage::Settling,
-                    has_failed: false,
-                }
+                let id = term << 32 | u64::from(on.out.correlation_id() as u32);
+                Choosing { id, term, stage: SnapshotStage::Settling, has_failed: false }
             });
             let answer = if choosing.has_failed || term != Some(choosing.term) {
                 on.log.hold(false);
@@ -191,13 +187,8 @@ impl Choosing {
         match &mut self.stage {
             SnapshotStage::Settling => {
                 on.log.hold(true);
-                let last = on
-                    .log
-                    .catalog()
-                    .queues
-                    .iter()
-                    .filter_map(|(id, queue)| Some((*id, queue.pending.back()?.0)));
-                if on.log.is_idle() && on.shards.have_applied(&last.collect::<Vec<_>>()) {
+                let outstanding = on.log.catalog().outstanding(on.shards.ids());
+                if on.log.is_idle() && on.shards.have_applied(&outstanding) {
                     on.tell_shards(self.id, || SnapshotMessage::Freeze);
                     self.stage = SnapshotStage::Freezing(BTreeMap::new());
                 }

@@ -9,7 +9,7 @@ use crate::cluster::{
     CatalogStatus, DiskLimits, DiskSpace, HealthMonitor, Heartbeat, Lead, LeaderTable, Map,
     MemberPhase, Members, NodeOptions, Nodes, Observation, Reason, Release, Replicas, Role, Tier,
 };
-use crate::messages::internal::{Broadcast, Envelope};
+use crate::messages::internal::Envelope;
 use crate::messages::{FromReplica, NodeStatus, ShardStatus};
 use crate::model::{ConnectionId, GroupName, ShardId, TICK_MS};
 use crate::replication::{ElectionPolicy, NodeProgress, PeerMessage, Room};
@@ -251,7 +251,7 @@ impl Agent {
         let policy = self.monitor.election_policy(&seen, wanted);
         self.tell_replicas(now_ms);
         if let Some(health) = self.monitor.poll_change() {
-            self.out.push(Envelope::Cores(Broadcast::Health(health)));
+            self.out.push(Envelope::Health(health));
         }
         let health = self.monitor.health();
         self.reports.advance(&self.replicas, health, &self.disk, now_ms, &mut self.out);
@@ -260,7 +260,7 @@ impl Agent {
 
     fn update_map(&mut self, now_ms: u64) {
         if self.leader_table.update(self.nodes.known(), self.replicas.shard_count(), now_ms) {
-            self.out.push(Envelope::Cores(Broadcast::Map(self.leader_table.map().clone())));
+            self.out.push(Envelope::Map(self.leader_table.map().clone()));
         }
     }
 

@@ -12,7 +12,7 @@ use crate::catalog::CatalogLog;
 use crate::cluster::{CatalogStatus, DiskLimits, Member, Members, NodeOptions, Role};
 use crate::messages::ShardStatus;
 use crate::model::{GroupName, Now};
-use crate::replication::{Background, Replica, ReplicaOptions};
+use crate::replication::{Background, ReplicaOptions, create_log};
 
 /// A shard that leads, with nothing wrong.
 pub const WELL: ShardStatus = ShardStatus {
@@ -80,7 +80,7 @@ pub fn log() -> CatalogLog {
         background: Background::inline(),
     };
     let disk = Rc::new(SimDisk::new(0));
-    block_on(Replica::create(disk.clone(), &options)).unwrap();
+    block_on(create_log(disk.clone(), &options)).unwrap();
     let mut log = block_on(CatalogLog::open(disk, options.of_group(GroupName::Catalog))).unwrap();
     settle(&mut log);
     log

@@ -22,6 +22,14 @@ pub struct Outbox {
     pub packets: Vec<(u64, Packet)>,
 }
 
+/// What comes from a link to a peer. Each is told to the [`Driver`] by a method of its own.
+pub enum Arrival {
+    Packet(Packet),
+    Part,
+    Lost,
+    Linked(Option<Release>),
+}
+
 /// A state machine that has links to other nodes. Poll it after any input.
 pub trait Driver {
     /// What its own node sends it.
@@ -42,5 +50,14 @@ pub trait Driver {
     /// Whether it has ended cleanly.
     fn is_stopped(&self) -> bool {
         false
+    }
+
+    fn arrive(&mut self, peer: u64, arrival: Arrival, now: Now) {
+        match arrival {
+            Arrival::Packet(packet) => self.receive(peer, packet, now),
+            Arrival::Part => self.receiving(peer, now),
+            Arrival::Lost => self.link_lost(peer),
+            Arrival::Linked(release) => self.linked(peer, release, now),
+        }
     }
 }

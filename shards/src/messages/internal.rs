@@ -17,7 +17,9 @@ pub enum Envelope {
     /// For the connections of one executor.
     Core(u16, Event),
     /// For the connections of every executor.
-    Cores(Broadcast),
+    Health(Health),
+    /// Likewise, and for their RPC clients.
+    Map(Arc<Map>),
     /// For every executor. Answered with [`ControllerMessage::Installed`].
     Catalog(Arc<CatalogSnapshot>),
     Shard(ShardId, ShardMessage),
@@ -115,20 +117,4 @@ pub enum LifecycleCommand {
     Rest,
     /// The same, but delete the files.
     Delete,
-}
-
-/// An [`Event`] that every executor gets.
-#[derive(Clone, Debug)]
-pub enum Broadcast {
-    Health(Health),
-    Map(Arc<Map>),
-}
-
-impl From<Broadcast> for Event {
-    fn from(broadcast: Broadcast) -> Self {
-        match broadcast {
-            Broadcast::Health(health) => Self::Health(health),
-            Broadcast::Map(map) => Self::Map(map),
-        }
-    }
 }

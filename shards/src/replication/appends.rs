@@ -53,9 +53,9 @@ impl Appends {
 
     pub fn append(&mut self, entries: Vec<Entry>, hard_state: HardState, node: &RaftNode) {
         (self.unconfirmed, self.written) = (!entries.is_empty(), hard_state);
-        self.appended_ms = node.now().ms();
+        self.appended_ms = node.now.ms();
         node.log().append(entries, hard_state);
-        self.unsynced.push_back(Unsynced::Append { issued_us: node.now().uptime_us });
+        self.unsynced.push_back(Unsynced::Append { issued_us: node.now.uptime_us });
     }
 
     /// Holds Raft's `Ready` of this number, and its messages, until every append so far is durable.
@@ -68,7 +68,7 @@ impl Appends {
     pub fn close(&mut self, hard_state: HardState, is_forced: bool, node: &RaftNode) -> bool {
         let is_due = is_forced || self.unconfirmed || self.written != hard_state;
         // With a `Ready` pending, the hard state could name a commit index past the stored entries.
-        let closes = is_due && self.is_empty() && !node.raw().has_ready();
+        let closes = is_due && self.is_empty() && !node.raw.has_ready();
         if closes {
             self.append(Vec::new(), hard_state, node);
         }
@@ -83,7 +83,7 @@ impl Appends {
         latency: &mut Estimator,
     ) -> Result<Vec<Message>> {
         let (mut durable, mut released, now) =
-            (node.log().poll_durable(context)?, Vec::new(), node.now());
+            (node.log().poll_durable(context)?, Vec::new(), node.now);
         loop {
             let is_done =
                 |next: &mut Unsynced| durable > 0 || matches!(next, Unsynced::Ready { .. });
@@ -93,7 +93,7 @@ impl Appends {
                     latency.insert(now.uptime_us - issued_us, 1, now.ms());
                 }
                 Some(Unsynced::Ready { number, messages }) => {
-                    node.raw_mut().on_persist_ready(number);
+                    node.raw.on_persist_ready(number);
                     released.extend(messages);
                 }
                 None => return Ok(released),

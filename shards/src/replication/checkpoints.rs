@@ -56,7 +56,7 @@ impl Checkpoints {
     }
 
     pub fn tick(&mut self, idle_ms: u64, node: &RaftNode) {
-        if node.ticks().is_multiple_of(WATCH_TICKS) && self.watching.is_empty() {
+        if node.ticks.is_multiple_of(WATCH_TICKS) && self.watching.is_empty() {
             let log = node.log().clone();
             self.watching.push(async move { log.watch().await });
         }
@@ -73,7 +73,7 @@ impl Checkpoints {
     ) -> Result<()> {
         if let Some(watched) = self.watching.poll(context).pop()
             && repairs.tolerate(watched, node)? == Some(false)
-            && !self.is_busy(node.now())
+            && !self.is_busy(node.now)
         {
             tracing::warn!(log = node.path(), "a checkpoint was removed; writing it again");
             self.request();
@@ -93,7 +93,7 @@ impl Checkpoints {
         loop {
             self.requested |=
                 node.log().bytes_since_checkpoint() >= REPLAY_BYTES.max(4 * self.state_bytes);
-            if self.is_busy(node.now()) && !self.is_saving() && !waits {
+            if self.is_busy(node.now) && !self.is_saving() && !waits {
                 let state = machine.save();
                 (self.requested, self.saved_applied) = (false, node.applied());
                 self.state_bytes = state.len() as u64;
@@ -101,7 +101,7 @@ impl Checkpoints {
             }
             let Some(saved) = self.saving.poll(context).pop() else { return Ok(()) };
             if repairs.tolerate(saved, node)?.is_none() {
-                (self.requested, self.not_before_ms) = (true, node.now().ms() + RETRY_MS);
+                (self.requested, self.not_before_ms) = (true, node.now.ms() + RETRY_MS);
             }
         }
     }

@@ -31,7 +31,7 @@ impl Reconfiguration {
 
     pub fn applied(&mut self, node: &RaftNode) {
         if node.is_leader() {
-            tracing::debug!(log = node.path(), "changed to {:?}", node.configuration());
+            tracing::debug!(log = node.path(), "changed to {:?}", node.configuration);
             self.is_incomplete = true;
         }
     }
@@ -39,9 +39,9 @@ impl Reconfiguration {
     pub fn status(&self, node: &RaftNode, followers: &Followers) -> Option<GroupStatus> {
         node.leading().filter(|_| !self.is_incomplete && self.proposed_at <= node.applied())?;
         let is_in_sync =
-            |id: &u64| *id == node.options().node_id || followers.is_in_sync(*id, node.now());
-        let in_sync = node.configuration().all().filter(is_in_sync).collect();
-        Some(GroupStatus { configuration: node.configuration().clone(), in_sync })
+            |id: &u64| *id == node.options.node_id || followers.is_in_sync(*id, node.now);
+        let in_sync = node.configuration.all().filter(is_in_sync).collect();
+        Some(GroupStatus { configuration: node.configuration.clone(), in_sync })
     }
 
     /// Proposes the next change, or the empty entry that completes one.
@@ -52,9 +52,9 @@ impl Reconfiguration {
         if std::mem::take(&mut self.is_incomplete) {
             self.proposed_at = node.propose(Bytes::new());
         } else if std::mem::take(&mut self.is_due)
-            && !node.raft().has_pending_conf()
+            && !node.raw.raft.has_pending_conf()
             && let Some(status) = self.status(node, followers)
-            && let Some(next) = status.next(&node.options().members, node.options().node_id)
+            && let Some(next) = status.next(&node.options.members, node.options.node_id)
         {
             self.proposed_at = node.propose(next.payload());
         }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use futures_util::future::join_all;
 use mortarmq_storage::record::Batch;
-use mortarmq_storage::{Error, Log, Pack, Range, Result};
+use mortarmq_storage::{Damage, Error, Log, Pack, Range, Result};
 
 use super::fetcher::{Fetcher, Piece, add_through};
 use super::pace::FETCH_BYTES;
@@ -34,9 +34,8 @@ impl SnapshotCopy {
     /// was fetched either way.
     pub async fn all(&self, ranges: Vec<Range>, new_pack: impl Fn() -> Pack) -> Result<bool> {
         let workers = (self.budget_bytes / WORKER_BYTES).clamp(*WORKERS.start(), *WORKERS.end());
-        let shares = RefCell::new(
-            Range::share_out(ranges, (workers * SHARES_PER_WORKER) as u64).into_iter(),
-        );
+        let shares = Range::share_out(ranges, (workers * SHARES_PER_WORKER) as u64);
+        let shares = RefCell::new(shares.into_iter());
         let worker = async |_| {
             let (mut pack, mut is_whole) = (new_pack(), true);
             let next = || shares.borrow_mut().next();
@@ -45,10 +44,8 @@ impl SnapshotCopy {
             }
             pack.finish().await.map(|_| is_whole)
         };
-        join_all((0..workers).map(worker))
-            .await
-            .into_iter()
-            .try_fold(true, |all, is_whole: Result<bool>| Ok(is_whole? && all))
+        let outcomes: Vec<Result<bool>> = join_all((0..workers).map(worker)).await;
+        outcomes.into_iter().try_fold(true, |all, is_whole| Ok(is_whole? && all))
     }
 
     async fn share(&self, ranges: Vec<Range>, pack: &mut Pack) -> Result<bool> {
@@ -78,21 +75,20 @@ impl SnapshotCopy {
         let at =
             self.spares.partition_point(|b| (b.header.stream, b.header.last()) < (stream, first));
         let spare = self.spares.get(at).filter(|batch| batch.header.stream == stream);
-        let mut next = spare.map_or(u64::MAX, |batch| batch.header.first);
+        let next = spare.map_or(u64::MAX, |batch| batch.header.first);
         if next <= first {
             return Ok((spare.into_iter().cloned().collect(), next));
         }
         let Some(log) = &self.local_log else { return Ok((Vec::new(), next)) };
         match log.read(stream, first, FETCH_BYTES).await {
             Ok(batches) if batches.first().is_some_and(|batch| batch.header.first <= first) => {
-                return Ok((batches, next));
+                Ok((batches, next))
             }
-            Ok(_) => {}
-            Err(Error::Corrupt(damage)) => {
-                next = damage.items.map_or(next, |lost| next.min(lost.last + 1))
+            Err(Error::Corrupt(Damage { items: Some(lost), .. })) => {
+                Ok((Vec::new(), next.min(lost.last + 1)))
             }
-            Err(error) => return Err(error),
+            Ok(_) | Err(Error::Corrupt(_)) => Ok((Vec::new(), next)),
+            Err(error) => Err(error),
         }
-        Ok((Vec::new(), next))
     }
 }

@@ -80,7 +80,7 @@ pub(super) fn follower(disk: &SimDisk) -> RaftNode {
 /// The same, as if it had just been elected.
 pub(super) fn leader() -> RaftNode {
     let mut node = follower(&SimDisk::new(0));
-    node.raw_mut().raft.become_candidate();
-    node.raw_mut().raft.become_leader();
+    node.raw.raft.become_candidate();
+    node.raw.raft.become_leader();
     node
 }

@@ -60,7 +60,7 @@ impl Followers {
     }
 
     pub fn has_laggard(&self, node: &RaftNode) -> bool {
-        self.all.keys().any(|id| !self.is_in_sync(*id, node.now()) && node.is_voter(*id))
+        self.all.keys().any(|id| !self.is_in_sync(*id, node.now) && node.is_voter(*id))
     }
 
     pub fn heard_ms(&self, id: u64) -> Option<u64> {
@@ -75,14 +75,14 @@ impl Followers {
         let report = |(&node_id, follower): (_, &Follower)| FollowerReport {
             node_id,
             lag_entries: node.last_index() - node.matched(node_id),
-            lag_ms: node.now().ms() - follower.synced_ms.unwrap_or(follower.mark.1),
+            lag_ms: node.now.ms() - follower.synced_ms.unwrap_or(follower.mark.1),
         };
         self.all.iter().map(report).collect()
     }
 
     pub fn successors(&self, node: &RaftNode) -> impl Iterator<Item = u64> + use<> {
-        let is_ready = |id: &u64| node.is_voter(*id) && self.is_in_sync(*id, node.now());
-        let is_active = |id| node.options().members.phase(id) == Some(MemberPhase::Active);
+        let is_ready = |id: &u64| node.is_voter(*id) && self.is_in_sync(*id, node.now);
+        let is_active = |id| node.options.members.phase(id) == Some(MemberPhase::Active);
         let mut ready: Vec<_> = self.all.keys().copied().filter(is_ready).collect();
         ready.sort_by_key(|id| (is_active(*id), node.matched(*id)));
         ready.into_iter().rev()
@@ -96,9 +96,9 @@ impl Followers {
     /// The first entry that a follower is likely to ask for.
     pub fn needed_from(&self, node: &RaftNode) -> u64 {
         let needs = self.all.iter().filter_map(|(id, follower)| match &follower.offered {
-            Some(offered) => Some(offered.index() + 1),
+            Some(offered) => Some(offered.index + 1),
             None => {
-                (node.now().ms() - follower.heard_ms < AWAY_MAX_MS).then(|| node.matched(*id) + 1)
+                (node.now.ms() - follower.heard_ms < AWAY_MAX_MS).then(|| node.matched(*id) + 1)
             }
         });
         needs.min().unwrap_or(u64::MAX)
@@ -121,16 +121,16 @@ impl Followers {
 
     /// Makes the followers match the other voters and learners.
     pub fn track_configuration(&mut self, node: &RaftNode) {
-        let (heard_ms, mark) = (node.now().ms(), (node.last_index(), node.now().ms()));
+        let (heard_ms, mark) = (node.now.ms(), (node.last_index(), node.now.ms()));
         let new = || Follower { heard_ms, synced_ms: None, mark, admission: None, offered: None };
         let others =
-            node.configuration().all().filter(|id| *id != node.options().node_id && self.term != 0);
+            node.configuration.all().filter(|id| *id != node.options.node_id && self.term != 0);
         self.all = others.map(|id| (id, self.all.remove(&id).unwrap_or_else(new))).collect();
     }
 
     /// Raft has taken a message from this node.
     pub fn heard_from(&mut self, id: u64, node: &mut RaftNode) {
-        let (now_ms, last, matched) = (node.now().ms(), node.last_index(), node.matched(id));
+        let (now_ms, last, matched) = (node.now.ms(), node.last_index(), node.matched(id));
         let Some(follower) = self.all.get_mut(&id) else { return };
         follower.heard_ms = now_ms;
         let admitted_at = follower.admission.map_or(0, |admission| admission.index);
@@ -138,8 +138,8 @@ impl Followers {
             follower.synced_ms = Some(if matched >= last { now_ms } else { follower.mark.1 });
             follower.mark = (last, now_ms);
         }
-        follower.offered.take_if(|offered| matched >= offered.index());
-        if let Some(progress) = node.raw_mut().raft.mut_prs().get_mut(id) {
+        follower.offered.take_if(|offered| matched >= offered.index);
+        if let Some(progress) = node.progress_mut(id) {
             // raft-rs 0.7 can step below what has matched, on a rejection that arrives late.
             progress.next_idx = progress.next_idx.max(matched + 1);
         }
@@ -151,8 +151,8 @@ impl Followers {
         if !self.awaits_admission(id)
             && let Some(follower) = self.all.get_mut(&id)
         {
-            follower.heard_ms = node.now().ms();
-            if let Some(progress) = node.raw_mut().raft.mut_prs().get_mut(id) {
+            follower.heard_ms = node.now.ms();
+            if let Some(progress) = node.progress_mut(id) {
                 progress.recent_active = true;
             }
         }
@@ -173,7 +173,7 @@ impl Followers {
             }
             Some(_) => {}
             None => {
-                node.raw_mut().raft.abort_leader_transfer();
+                node.raw.raft.abort_leader_transfer();
                 forget_progress(id, node);
                 let index = node.propose(Bytes::new());
                 (follower.synced_ms, follower.offered) = (None, None);
@@ -186,12 +186,12 @@ impl Followers {
         for (&id, follower) in &mut self.all {
             if let Some(Readmission { nonce, index, granted: granted @ false }) =
                 &mut follower.admission
-                && *index <= node.raft().raft_log.committed
+                && *index <= node.raw.raft.raft_log.committed
             {
                 *granted = true;
                 // Messages that were made before the reset still acknowledge entries that it has
                 // dropped.
-                node.raw_mut().raft.msgs.retain(|message| message.to != id);
+                node.raw.raft.msgs.retain(|message| message.to != id);
                 forget_progress(id, node);
                 let (nonce, term, index) = (*nonce, node.term(), *index);
                 out.push((id, PeerMessage::Admit { nonce, term, index }.into()));
@@ -201,7 +201,7 @@ impl Followers {
 
     /// Offers a snapshot to each follower that Raft has no entries for.
     pub fn offer_snapshots(&mut self, node: &RaftNode, machine: &impl Machine, out: &mut Packets) {
-        let store = node.raw().store();
+        let store = node.raw.store();
         let mut stranded = store.stranded.take();
         if store.wanted.borrow().contains(&1) && prefers_snapshot(node.log()) {
             store.wanted.borrow_mut().remove(&1);
@@ -213,7 +213,7 @@ impl Followers {
             {
                 let offered =
                     follower.offered.get_or_insert_with(|| Offered::by_leader(node, machine));
-                out.extend(offered.poll_packet(node.now()).map(|packet| (id, packet)));
+                out.extend(offered.poll_packet(node.now).map(|packet| (id, packet)));
             }
         }
     }
@@ -221,7 +221,7 @@ impl Followers {
     /// Sends entries that were read from disk to the followers that wait for them.
     pub fn forward(&self, low: u64, entries: Vec<Entry>, node: &mut RaftNode) {
         let end = (low + entries.len() as u64).min(node.last_index());
-        node.raw_mut().mut_store().fetched = entries;
+        node.raw.mut_store().fetched = entries;
         for &id in self.all.keys() {
             // Going on until Raft asks for more starts the next read while these are on their way.
             let mut sent = None;
@@ -229,16 +229,16 @@ impl Followers {
                 && (low..=end).contains(&next)
                 && sent.replace(next) != Some(next)
             {
-                node.raw_mut().raft.send_append(id);
+                node.raw.raft.send_append(id);
             }
         }
-        node.raw_mut().mut_store().fetched = Vec::new();
+        node.raw.mut_store().fetched = Vec::new();
     }
 }
 
 fn forget_progress(id: u64, node: &mut RaftNode) {
     let next = node.last_index() + 1;
-    if let Some(progress) = node.raw_mut().raft.mut_prs().get_mut(id) {
+    if let Some(progress) = node.progress_mut(id) {
         progress.matched = 0;
         progress.become_probe();
         (progress.next_idx, progress.committed_index) = (next, 0);

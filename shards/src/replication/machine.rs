@@ -1,7 +1,7 @@
 //! What a replica needs of the state that it replicates.
 
 use bytes::Bytes;
-use mortarmq_storage::{Entry, Error, Log, Range, Result};
+use mortarmq_storage::{Entry, Error, Log, Range, Recovered, Result};
 
 use super::voters::Configuration;
 
@@ -21,6 +21,19 @@ pub trait Machine {
 }
 
 pub fn restore(machine: &mut impl Machine, state: &[u8], log: &Log) -> Result<()> {
-    let unknown = || Error::Unknown { path: log.disk().path(""), what: "a state".to_owned() };
-    machine.restore(state).ok_or_else(unknown)
+    machine.restore(state).ok_or_else(|| unknown_state(log))
+}
+
+pub fn unknown_state(log: &Log) -> Error {
+    Error::Unknown { path: log.disk().path(""), what: "a state".to_owned() }
+}
+
+/// Restores a checkpoint, and applies every entry after it, committed or not.
+pub fn replay(machine: &mut impl Machine, recovered: &Recovered, log: &Log) -> Result<()> {
+    restore(machine, &recovered.state, log)?;
+    for entry in &recovered.entries {
+        log.apply(entry.index);
+        machine.apply(entry, log, true)?;
+    }
+    Ok(())
 }

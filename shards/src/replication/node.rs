@@ -5,17 +5,15 @@ use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use mortarmq_storage::{Entry, HardState, Log, Recovered, Result, Terms};
-use raft::eraftpb::{
-    ConfChangeSingle, ConfChangeType, ConfChangeV2, ConfState, Message, MessageType,
-};
-use raft::{Config, Raft, RaftState, RawNode, StateRole};
+use raft::eraftpb::{ConfChange, ConfChangeType, ConfState, Message, MessageType};
+use raft::{Config, Progress, RaftState, RawNode, StateRole};
 
-use super::entry::to_raft;
 use super::machine::Machine;
 use super::options::ReplicaOptions;
 use super::packet::{Holdings, Packet};
-use super::store::Store;
+use super::store::{Store, to_raft};
 use super::voters::Configuration;
+use crate::backup::LogSnapshot;
 use crate::model::Now;
 
 /// How long a leader may be silent, or without a majority, before it loses leadership.
@@ -26,17 +24,29 @@ const HEARTBEAT_TICKS: usize = 3;
 pub type Packets = Vec<(u64, Packet)>;
 
 pub struct RaftNode {
-    options: ReplicaOptions,
-    raw: RawNode<Store>,
+    pub(super) options: ReplicaOptions,
+    pub(super) raw: RawNode<Store>,
     log: Log,
-    configuration: Configuration,
+    pub(super) configuration: Configuration,
     applied: u64,
-    now: Now,
-    ticks: u64,
+    pub(super) now: Now,
+    pub(super) ticks: u64,
 }
 
-/// What anyone may ask of a replica.
 impl RaftNode {
+    pub(super) fn new(
+        options: ReplicaOptions,
+        log: Log,
+        recovered: Recovered,
+        machine: &impl Machine,
+    ) -> Self {
+        let Recovered { applied, terms, hard_state, entries, .. } = recovered;
+        let configuration = options.configuration(machine);
+        let raw =
+            raw_node(options.node_id, &configuration, &log, hard_state, terms, applied, entries);
+        Self { options, raw, log, configuration, applied, now: Now::default(), ticks: 0 }
+    }
+
     pub fn log(&self) -> &Log {
         &self.log
     }
@@ -45,7 +55,6 @@ impl RaftNode {
         self.raw.raft.term
     }
 
-    /// The leader, if one is known.
     pub fn leader(&self) -> Option<u64> {
         Some(self.raw.raft.leader_id).filter(|leader| *leader != raft::INVALID_ID)
     }
@@ -63,7 +72,7 @@ impl RaftNode {
 
     /// That entry's term.
     pub fn applied_term(&self) -> u64 {
-        self.raw.store().term_at(self.applied)
+        self.raw.store().terms.at(self.applied)
     }
 
     /// How many entries are not applied yet.
@@ -91,61 +100,17 @@ impl RaftNode {
     pub fn is_voter(&self, id: u64) -> bool {
         self.configuration.voters.contains(&id)
     }
-}
 
-/// What the replica's parts need besides.
-impl RaftNode {
-    pub(super) fn new(
-        options: ReplicaOptions,
-        log: Log,
-        recovered: Recovered,
-        machine: &impl Machine,
-    ) -> Self {
-        let Recovered { applied, terms, hard_state, entries, .. } = recovered;
-        let configuration = options.configuration(machine);
-        let raw =
-            raw_node(options.node_id, &configuration, &log, hard_state, terms, applied, entries);
-        Self { options, raw, log, configuration, applied, now: Now::default(), ticks: 0 }
+    /// How many appends are not durable yet.
+    pub fn writes_in_flight(&self) -> usize {
+        self.log.pending_appends()
     }
 
-    pub(super) fn options(&self) -> &ReplicaOptions {
-        &self.options
-    }
-
-    pub(super) fn options_mut(&mut self) -> &mut ReplicaOptions {
-        &mut self.options
-    }
-
-    pub(super) fn raw(&self) -> &RawNode<Store> {
-        &self.raw
-    }
-
-    pub(super) fn raw_mut(&mut self) -> &mut RawNode<Store> {
-        &mut self.raw
-    }
-
-    pub(super) fn raft(&self) -> &Raft<Store> {
-        &self.raw.raft
-    }
-
-    pub(super) fn configuration(&self) -> &Configuration {
-        &self.configuration
-    }
-
-    pub(super) fn now(&self) -> Now {
-        self.now
-    }
-
-    pub(super) fn ticks(&self) -> u64 {
-        self.ticks
-    }
-
-    pub(super) fn set_time(&mut self, now: Now) {
-        self.now = now;
-    }
-
-    pub(super) fn tick(&mut self, now: Now) {
-        (self.now, self.ticks) = (now, self.ticks + 1);
+    /// What is applied, for a backup.
+    pub fn snapshot(&self, machine: &impl Machine) -> LogSnapshot {
+        let (index, term) = (self.applied, self.applied_term());
+        let (ranges, bytes) = (self.log.ranges(), self.log.held_bytes());
+        LogSnapshot { index, term, ranges, bytes, state: machine.save() }
     }
 
     /// Names its log in a message to the operator.
@@ -174,6 +139,10 @@ impl RaftNode {
     /// The next entry to send to a follower.
     pub(super) fn next_index(&self, id: u64) -> Option<u64> {
         Some(self.raw.raft.prs().get(id)?.next_idx)
+    }
+
+    pub(super) fn progress_mut(&mut self, id: u64) -> Option<&mut Progress> {
+        self.raw.raft.mut_prs().get_mut(id)
     }
 
     pub(super) fn unapplied_entries(&self) -> impl Iterator<Item = &Entry> {
@@ -247,12 +216,8 @@ impl RaftNode {
             .chain(configuration.learners.iter().map(|id| (*id, ConfChangeType::AddLearnerNode)))
             .chain(gone.map(|id| (id, ConfChangeType::RemoveNode)));
         for (node_id, change_type) in changes {
-            let changes =
-                vec![ConfChangeSingle { change_type, node_id, ..Default::default() }].into();
-            let change = ConfChangeV2 { changes, ..Default::default() };
-            self.raw
-                .apply_conf_change(&change)
-                .expect("the new voters come first, so one is always left");
+            let change = ConfChange { change_type, node_id, ..ConfChange::new() };
+            self.raw.apply_conf_change(&change).expect("new voters come first, so one is left");
         }
         // A node can be elected while the entry that demotes it is already in its log.
         let raft = &mut self.raw.raft;
@@ -267,8 +232,8 @@ impl RaftNode {
     pub(super) fn restart_at(&mut self, term: u64, hard_state: HardState, machine: &impl Machine) {
         let mut terms = Terms::default();
         terms.push(hard_state.commit, term);
-        (self.applied, self.configuration) =
-            (hard_state.commit, self.options.configuration(machine));
+        self.applied = hard_state.commit;
+        self.configuration = self.options.configuration(machine);
         self.restart(hard_state, terms, Vec::new());
     }
 

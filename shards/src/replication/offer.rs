@@ -26,7 +26,7 @@ pub(super) struct Offer {
 
 /// A snapshot, at the node that sends it.
 pub(super) struct Offered {
-    index: u64,
+    pub index: u64,
     view: View,
     packet: Option<Packet>,
     fetched_ms: u64,
@@ -36,7 +36,7 @@ pub(super) struct Offered {
 impl Offered {
     /// Pins what is applied.
     pub fn new(node: &RaftNode) -> Self {
-        let (index, view, fetched_ms) = (node.applied(), node.log().view(), node.now().ms());
+        let (index, view, fetched_ms) = (node.applied(), node.log().view(), node.now.ms());
         Self { index, view, packet: None, fetched_ms, sent_ms: None }
     }
 
@@ -46,10 +46,6 @@ impl Offered {
         let (index, ranges) = (pinned.index, pinned.view.ranges());
         let message = PeerMessage::Offer { term, index, index_term, ranges };
         Self { packet: Some(Packet { message, blobs: vec![machine.save()] }), ..pinned }
-    }
-
-    pub fn index(&self) -> u64 {
-        self.index
     }
 
     pub fn is_abandoned(&self, now: Now) -> bool {

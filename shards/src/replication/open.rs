@@ -1,13 +1,46 @@
-//! Opens a replica's log, and decides what to do about damage found there.
+//! Makes or opens a replica's log, and decides what to do about damage found there.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
+use std::task::Poll;
 
 use bytes::Bytes;
 use mortarmq_storage::disk::Disk;
-use mortarmq_storage::{Damage, Error, HardState, Log, OnDamage, Options, Recovered, Result};
+use mortarmq_storage::{
+    Damage, Entry, Error, HardState, Log, OnDamage, Options, Recovered, Result,
+};
 
-use super::machine::{Machine, restore};
+use super::machine::{Machine, replay, restore};
 use super::options::{ReplicaOptions, SALVAGE_TERMS};
+use super::voters::Configuration;
+
+/// Makes a log when the cluster is bootstrapped. Afterwards, a missing log is a lost one.
+pub async fn create_log(disk: Rc<dyn Disk>, options: &ReplicaOptions) -> Result<()> {
+    let (log, recovered) = Log::open(disk, options.log(OnDamage::Refuse)).await?;
+    log.checkpoint(recovered.state).await
+}
+
+/// Makes the log of a shard that a running cluster adds. Each of its first voters writes the same
+/// first entry, which names them all.
+pub async fn found_log(
+    disk: Rc<dyn Disk>,
+    options: &ReplicaOptions,
+    voters: BTreeSet<u64>,
+    machine: &mut impl Machine,
+) -> Result<()> {
+    let (log, _) = Log::open(disk, options.log(OnDamage::Refuse)).await?;
+    let payload = Configuration { voters, ..Configuration::default() }.payload();
+    let entry = Entry { index: 1, term: 1, payload };
+    log.append(vec![entry.clone()], HardState { term: 1, commit: 1, ..HardState::default() });
+    std::future::poll_fn(|context| match log.poll_durable(context) {
+        Ok(0) => Poll::Pending,
+        done => Poll::Ready(done),
+    })
+    .await?;
+    log.apply(entry.index);
+    machine.apply(&entry, &log, false)?;
+    log.checkpoint(machine.save()).await
+}
 
 async fn is_blank(disk: &dyn Disk) -> Result<bool> {
     let names = disk.list().await?;
@@ -40,20 +73,17 @@ pub(super) async fn recover_alone(
         }
         false => Log::open(disk.clone(), options.log(OnDamage::Refuse)).await?,
     };
-    restore(machine, &recovered.state, &log)?;
     let is_lost = !recovered.checkpointed && recovered.hard_state.term == 0;
     if !is_lost && recovered.damage.iter().all(|damage| damage.items.is_some()) {
+        restore(machine, &recovered.state, &log)?;
         return Ok((log, recovered, false));
     }
+    replay(machine, &recovered, &log)?;
     if is_lost {
         tracing::error!(log = disk.path(""), "salvaged: this log is lost, with all that it held");
     }
     for damage in &recovered.damage {
         tracing::error!("corrupt: {damage}; keeping what surrounds it");
-    }
-    for entry in &recovered.entries {
-        log.apply(entry.index);
-        machine.apply(entry, &log, true)?;
     }
     // The lost entries may have opened terms, and ids from those must not be given out again.
     let term =

@@ -16,11 +16,9 @@ pub const SALVAGE_TERMS: u64 = 1024;
 
 #[derive(Clone)]
 pub struct ReplicaOptions {
-    /// This node.
     pub node_id: u64,
     /// The cluster's nodes, as the superblock has them.
     pub members: Arc<Members>,
-    /// The size of the log's segments.
     pub segment_bytes: u64,
     /// The budget for applied entries that a follower still needs.
     pub cache_bytes: usize,

@@ -14,8 +14,8 @@ const READ_MIN_BYTES: usize = 64 << 10;
 #[derive(Default)]
 pub(super) struct Pace {
     /// Whether any log of the node is busy.
-    node_is_busy: bool,
-    is_busy: bool,
+    pub node_is_busy: bool,
+    pub is_busy: bool,
     writes: u32,
     appended_bytes: usize,
     /// This tick's read budget. `left_bytes` is what remains of it.
@@ -30,17 +30,9 @@ pub(super) struct Pace {
 }
 
 impl Pace {
-    pub fn is_busy(&self) -> bool {
-        self.is_busy
-    }
-
-    pub fn set_node_busy(&mut self, is_busy: bool) {
-        self.node_is_busy = is_busy;
-    }
-
     pub fn appended(&mut self, bytes: usize) {
-        (self.writes, self.appended_bytes) =
-            (self.writes.saturating_add(1), self.appended_bytes + bytes);
+        self.writes = self.writes.saturating_add(1);
+        self.appended_bytes += bytes;
     }
 
     /// `move_rate` is in bytes a second. What clients append meanwhile is passed on besides, or a

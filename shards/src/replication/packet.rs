@@ -15,7 +15,7 @@ use mortarmq_storage::{Entry, Range, Run, layout};
 use raft::eraftpb::{Message, MessageType};
 use serde::{Deserialize, Serialize};
 
-use super::entry::{from_raft, to_raft};
+use super::store::{from_raft, to_raft};
 use crate::cluster::Heartbeat;
 
 /// The cap on a frame. The largest is a snapshot's offer, which holds a shard's state.
@@ -24,7 +24,6 @@ pub const MAX_FRAME_BYTES: usize = 1 << 30;
 /// A message, with the bulk that goes with it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Packet {
-    /// The message.
     pub message: PeerMessage,
     /// Entries' payloads, a snapshot's state, or batches.
     pub blobs: Vec<Bytes>,
@@ -32,7 +31,6 @@ pub struct Packet {
 
 /// A message between two nodes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "the variants' comments describe their fields")]
 pub enum PeerMessage {
     /// A Raft message, with the time by the group's clock if it is a heartbeat or a vote. Each
     /// entry has a blob.
@@ -79,7 +77,6 @@ pub struct Following {
 
 /// Whether a node may take its catalog for current.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "the variants' comments describe their fields")]
 pub enum CatalogLease {
     /// Once it has the entry at `index`, it may until its own uptime `until_ms`.
     Granted { index: u64, until_ms: u64 },
@@ -91,7 +88,6 @@ pub enum CatalogLease {
 
 /// What a fetch asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "the variants' comments describe their fields")]
 pub enum Want {
     /// Batches, a blob each: of the snapshot at `offer`, or else of whatever is applied.
     Batches { offer: Option<u64>, stream: StreamId, from: u64 },
@@ -242,7 +238,6 @@ impl From<PeerMessage> for Packet {
 }
 
 impl Packet {
-    /// The size of its blobs.
     pub fn blob_bytes(&self) -> usize {
         self.blobs.iter().map(Bytes::len).sum()
     }
@@ -284,7 +279,6 @@ impl Packet {
 
 /// A frame that cannot be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[allow(missing_docs, reason = "each variant's message describes it")]
 pub enum BadFrame {
     #[error("a frame is damaged")]
     Damaged,

@@ -32,7 +32,7 @@ pub(super) struct AdmittedBy {
 
 impl Rejoin {
     pub fn new(node: &RaftNode) -> Self {
-        Self { nonce: node.options().seed ^ node.ticks(), admitted: None, heard: BTreeSet::new() }
+        Self { nonce: node.options.seed ^ node.ticks, admitted: None, heard: BTreeSet::new() }
     }
 
     /// The term of the last leader that admitted it.
@@ -64,17 +64,13 @@ impl Rejoin {
     }
 
     pub fn tick(&mut self, node: &RaftNode) {
-        if node.leader().is_none() && node.ticks() % COMPLAINT_TICKS == COMPLAINT_TICKS / 2 {
+        if node.leader().is_none() && node.ticks % COMPLAINT_TICKS == COMPLAINT_TICKS / 2 {
             let silent: Vec<_> = node.peers().filter(|peer| !self.heard.remove(peer)).collect();
-            match node.options().members.phase(node.options().node_id) {
-                Some(MemberPhase::Joining) => {
-                    tracing::warn!(
-                        log = node.path(),
-                        ?silent,
-                        "waiting for a leader to catch up from"
-                    )
-                }
-                _ => complain(&node.path(), &silent),
+            let log = node.path();
+            if node.options.members.phase(node.options.node_id) == Some(MemberPhase::Joining) {
+                tracing::warn!(log, ?silent, "waiting for a leader to catch up from");
+            } else {
+                complain(&log, &silent);
             }
         }
     }
@@ -88,7 +84,7 @@ impl Rejoin {
         };
         if node.term() == admitted.term {
             // It may have voted in this term before the loss.
-            node.raw_mut().raft.vote = admitted.leader;
+            node.raw.raft.vote = admitted.leader;
         }
         tracing::info!(log = node.path(), "caught up, and votes again");
         true

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::task::Context;
 
-use mortarmq_storage::record::batches;
+use mortarmq_storage::record::{BatchHeader, batches};
 use mortarmq_storage::{Damage, Entry, Error, Packs, Range, Result};
 
 use super::fetcher::Fetcher;
@@ -25,21 +25,15 @@ pub(super) struct Repairs {
     refused: BTreeSet<Range>,
     /// The last entry that may have damaged batches.
     suspect_through: u64,
-    /// At most one, with the ranges that it took on.
-    round: Tasks<(Vec<Range>, Result<Repaired>)>,
-    not_before_tick: u64,
-    /// The next round starts after this range, so that ranges which no peer has cannot starve the
-    /// rest.
-    last_tried: Option<Range>,
-    removing: Tasks<Result<()>>,
-}
-
-/// What a round fetched, and what it left of the ranges that it took on.
-struct Repaired {
-    packs: Packs,
-    missing: Vec<Range>,
-    /// The log's reset count when the round began.
+    /// At most one. It gives what it has fetched, and the ranges that no peer gave.
+    round: Tasks<Result<(Packs, Vec<Range>)>>,
+    /// What the last round took on. The next starts after those, so that ranges which no peer has
+    /// cannot starve the rest.
+    tried: Vec<Range>,
+    /// The log's reset count when that round began.
     resets: u64,
+    not_before_tick: u64,
+    removing: Tasks<Result<()>>,
 }
 
 impl Repairs {
@@ -60,10 +54,9 @@ impl Repairs {
     /// Reports as damaged the batches of an entry that no node had intact.
     pub fn inspect(&mut self, entry: &Entry, node: &RaftNode) {
         for (_, batch) in batches(&entry.payload).filter(|(_, batch)| !batch.is_intact()) {
-            let (stream, first, last) =
-                (batch.header.stream, batch.header.first, batch.header.last());
+            let header @ BatchHeader { stream, first, .. } = batch.header;
             self.suspect_through = self.suspect_through.max(entry.index);
-            self.report(node.log().gap(Range { stream, first, last }), node);
+            self.report(node.log().gap(Range { stream, first, last: header.last() }), node);
         }
     }
 
@@ -124,31 +117,29 @@ impl Repairs {
     /// Starts a round, if one is due.
     pub fn tick(&mut self, node: &RaftNode, fetcher: &Fetcher) {
         let peers: Vec<_> = node.peers().collect();
-        if !self.round.is_empty() || node.ticks() < self.not_before_tick || peers.is_empty() {
+        if !self.round.is_empty() || node.ticks < self.not_before_tick || peers.is_empty() {
             return;
         }
         let (tried, untried): (Vec<_>, Vec<_>) =
-            self.damage().partition(|range| Some(*range) <= self.last_tried);
+            self.damage().partition(|range| Some(range) <= self.tried.last());
         // A pack takes each stream's batches in order.
         let mut ranges = if untried.is_empty() { tried } else { untried };
         ranges.truncate(ROUND_RANGES);
-        let Some(&last) = ranges.last() else { return };
-        self.last_tried = Some(last);
-        let (mut pack, fetcher, resets) = (node.log().pack(), fetcher.clone(), node.log().resets());
+        if ranges.is_empty() {
+            return;
+        }
+        (self.tried, self.resets) = (ranges.clone(), node.log().resets());
+        let (mut pack, fetcher) = (node.log().pack(), fetcher.clone());
         self.round.push(async move {
-            let repaired = async {
-                let (mut missing, mut done) = (Vec::new(), None::<Range>);
-                for &range in &ranges {
-                    let passed =
-                        done.filter(|done| done.stream == range.stream).map_or(0, |done| done.last);
-                    let rest = Range { first: range.first.max(passed + 1), ..range };
-                    missing.extend(fetcher.gather(&peers, rest, &mut pack).await?);
-                    done = Some(Range { last: range.last.max(passed), ..range });
-                }
-                Ok(Repaired { packs: pack.finish().await?, missing, resets })
-            };
-            let repaired = repaired.await;
-            (ranges, repaired)
+            let (mut missing, mut done) = (Vec::new(), None::<Range>);
+            for range in ranges {
+                let passed =
+                    done.filter(|done| done.stream == range.stream).map_or(0, |done| done.last);
+                let rest = Range { first: range.first.max(passed + 1), ..range };
+                missing.extend(fetcher.gather(&peers, rest, &mut pack).await?);
+                done = Some(Range { last: range.last.max(passed), ..range });
+            }
+            Ok((pack.finish().await?, missing))
         });
     }
 
@@ -157,10 +148,10 @@ impl Repairs {
         for removed in self.removing.poll(context) {
             self.tolerate(removed, node)?;
         }
-        let Some((ranges, round)) = self.round.poll(context).pop() else { return Ok(false) };
-        self.not_before_tick = node.ticks() + RETRY_TICKS;
-        let round = self.tolerate(round, node)?.filter(|round| round.resets == node.log().resets());
-        let Some(Repaired { packs, missing, .. }) = round else { return Ok(false) };
+        let Some(round) = self.round.poll(context).pop() else { return Ok(false) };
+        self.not_before_tick = node.ticks + RETRY_TICKS;
+        let round = self.tolerate(round, node)?.filter(|_| self.resets == node.log().resets());
+        let Some((packs, missing)) = round else { return Ok(false) };
         for range in missing.iter().filter(|range| !self.refused.contains(range)) {
             tracing::error!(
                 log = node.path(),
@@ -171,18 +162,18 @@ impl Repairs {
                 range.last
             );
         }
-        self.refused
-            .retain(|range| self.damaged.contains(range) && ranges.binary_search(range).is_err());
+        let Self { damaged, tried, .. } = self;
+        self.refused.retain(|range| damaged.contains(range) && tried.binary_search(range).is_err());
         self.refused.extend(&missing);
-        if missing == ranges {
+        if missing == *tried {
             return Ok(false);
         }
         let count = |ranges: &[Range]| ranges.iter().map(Range::count).sum::<u64>();
-        let messages = count(&ranges) - count(&missing);
+        let messages = count(tried) - count(&missing);
         tracing::info!(log = node.path(), messages, "repaired messages from a peer");
         node.log().adopt(packs);
-        ranges.iter().for_each(|range| _ = self.damaged.remove(range));
-        self.damaged.extend(missing);
+        tried.iter().for_each(|range| _ = damaged.remove(range));
+        damaged.extend(missing);
         self.not_before_tick = 0;
         Ok(true)
     }

@@ -46,13 +46,7 @@ impl SnapshotReceiver {
     }
 
     /// `spares` are batches of the snapshot that lie here unapplied.
-    pub fn fetch(
-        &mut self,
-        offer: Offer,
-        mut spares: Vec<Batch>,
-        node: &RaftNode,
-        fetcher: Fetcher,
-    ) {
+    pub fn fetch(&mut self, offer: Offer, spares: Vec<Batch>, node: &RaftNode, fetcher: Fetcher) {
         let (log, term) = (node.log().clone(), offer.index_term);
         let (missing, local_log) = match may_differ(&offer, node) {
             true => (offer.ranges.clone(), None),
@@ -69,9 +63,9 @@ impl SnapshotReceiver {
         );
         let unapplied = node.unapplied_entries().take_while(|entry| entry.index <= offer.index);
         let unapplied: Vec<_> = unapplied.cloned().collect();
-        let (from, budget_bytes) = ((offer.from, offer.index), node.options().cache_bytes);
+        let (from, budget_bytes) = ((offer.from, offer.index), node.options.cache_bytes);
         self.0 = Some(SnapshotPhase::Fetching(Box::pin(async move {
-            spares.extend(shared_batches(&fetcher, &offer, &unapplied).await);
+            let mut spares = [spares, shared_batches(&fetcher, &offer, &unapplied).await].concat();
             spares.sort_by_key(|batch| (batch.header.stream, batch.header.first));
             let copy = SnapshotCopy { fetcher, local_log, spares, from, budget_bytes };
             (offer, copy.all(left, || log.pack_fetched(term)).await)
@@ -80,10 +74,8 @@ impl SnapshotReceiver {
 
     /// A snapshot that is all here. Unless it is then installed, it is given up.
     pub fn take_fetched(&mut self) -> Option<(Offer, Packs)> {
-        match self.0.take_if(|phase| matches!(phase, SnapshotPhase::Draining(..)))? {
-            SnapshotPhase::Draining(offer, packs) => Some((offer, packs)),
-            SnapshotPhase::Fetching(_) | SnapshotPhase::Saving(_) => None,
-        }
+        let phase = self.0.take_if(|phase| matches!(phase, SnapshotPhase::Draining(..)))?;
+        if let SnapshotPhase::Draining(offer, packs) = phase { Some((offer, packs)) } else { None }
     }
 
     /// Swaps a fetched snapshot in. No write and no checkpoint may be under way.
@@ -101,7 +93,7 @@ impl SnapshotReceiver {
         let hard_state = HardState { commit: offer.index, ..hard_state };
         node.log().install(offer.index, offer.index_term, &offer.ranges, packs, hard_state);
         node.restart_at(offer.index_term, hard_state, machine);
-        node.raw_mut().raft.leader_id = offer.term.map_or(raft::INVALID_ID, |_| offer.from);
+        node.raw.raft.leader_id = offer.term.map_or(raft::INVALID_ID, |_| offer.from);
         let checkpoint = node.log().checkpoint(offer.state.clone());
         self.0 = Some(SnapshotPhase::Saving(Box::pin(async { checkpoint.await.map(|()| offer) })));
         Ok(())

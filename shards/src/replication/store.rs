@@ -4,15 +4,15 @@ use std::cell::RefCell;
 use std::collections::{BTreeSet, VecDeque};
 
 use mortarmq_storage::{Entry, Log, Run, Terms};
-use raft::eraftpb::{self, Snapshot};
+use raft::eraftpb::{self, EntryType, Snapshot};
 use raft::{GetEntriesContext, RaftState, StorageError};
 
-use super::entry::to_raft;
+use super::voters::Configuration;
 
 pub(super) struct Store {
     log: Log,
     initial: RaftState,
-    terms: Terms,
+    pub terms: Terms,
     last: u64,
     /// The entries up to `last`: all that are not applied, and some that followers still need.
     recent: VecDeque<Entry>,
@@ -60,11 +60,6 @@ impl Store {
         Run { terms: self.terms.clone(), last: self.last }
     }
 
-    /// An entry's term, or 0 if that is no longer known.
-    pub fn term_at(&self, index: u64) -> u64 {
-        self.terms.at(index)
-    }
-
     /// An entry, if it is in memory.
     pub fn recent(&self, index: u64) -> Option<&Entry> {
         self.recent.get(index.checked_sub(self.recent.front()?.index)? as usize)
@@ -95,11 +90,8 @@ impl raft::Storage for Store {
         let first_recent = self.last + 1 - self.recent.len() as u64;
         let max_bytes = max_size.into().unwrap_or(u64::MAX);
         if low >= first_recent {
-            return Ok(convert(
-                self.recent.range((low - first_recent) as usize..),
-                high,
-                max_bytes,
-            ));
+            let recent = self.recent.range((low - first_recent) as usize..);
+            return Ok(convert(recent, high, max_bytes));
         }
         if let Ok(at) = self.fetched.binary_search_by_key(&low, |entry| entry.index) {
             return Ok(convert(self.fetched[at..].iter(), high, max_bytes));
@@ -140,4 +132,22 @@ fn convert<'a>(
         entry.index < high && (first || total <= max_bytes)
     });
     wanted.cloned().map(to_raft).collect()
+}
+
+/// An entry that holds a configuration is a conf change to raft-rs, which expects its own encoding
+/// in such an entry's data. So that payload goes in the context instead.
+pub(super) fn to_raft(Entry { index, term, payload }: Entry) -> eraftpb::Entry {
+    let blank = eraftpb::Entry { index, term, ..Default::default() };
+    match Configuration::of(&payload) {
+        Some(_) => {
+            eraftpb::Entry { entry_type: EntryType::EntryConfChange, context: payload, ..blank }
+        }
+        None => eraftpb::Entry { data: payload, ..blank },
+    }
+}
+
+pub(super) fn from_raft(entry: eraftpb::Entry) -> Entry {
+    let payload =
+        if entry.entry_type == EntryType::EntryNormal { entry.data } else { entry.context };
+    Entry { index: entry.index, term: entry.term, payload }
 }

@@ -2,12 +2,24 @@
 
 use mortarmq_storage::disk::SimDisk;
 use mortarmq_storage::record::StreamId;
+use mortarmq_storage::{HardState, Range};
+use raft::StateRole;
+use raft::eraftpb::Message;
 
+use super::appends::Appends;
+use super::checkpoints::Checkpoints;
+use super::election::Election;
+use super::fetcher::Fetcher;
 use super::fixtures::{Text, at, context, follower, leader};
-use super::*;
+use super::followers::Followers;
+use super::node::RaftNode;
+use super::rejoin::{AdmittedBy, Rejoin};
+use super::repair::Repairs;
+use super::{ElectionPolicy, Packet, PeerMessage};
+use crate::reports::Estimator;
 
 fn set_matched(node: &mut RaftNode, id: u64, index: u64) {
-    node.raw_mut().raft.mut_prs().get_mut(id).unwrap().matched = index;
+    node.raw.raft.mut_prs().get_mut(id).unwrap().matched = index;
 }
 
 fn followers_of(node: &RaftNode) -> Followers {
@@ -56,7 +68,7 @@ fn a_checkpoint_that_found_the_disk_full_is_tried_again_later() {
     poll(&mut checkpoints, &node);
     assert!(checkpoints.is_requested() && !checkpoints.is_busy(at(499)));
     disk.set_faults(|faults| faults.capacity_bytes = u64::MAX);
-    node.set_time(at(500));
+    node.now = at(500);
     poll(&mut checkpoints, &node);
     assert!(!checkpoints.is_requested() && !checkpoints.is_saving());
 }
@@ -66,7 +78,7 @@ fn only_a_replica_that_has_its_vote_and_is_willing_stands_for_election() {
     let stands = |policy, has_vote| {
         let (mut node, mut election) = (follower(&SimDisk::new(0)), Election::new(policy));
         (0..20).for_each(|_| election.tick(&mut node, &Followers::default(), has_vote));
-        node.raft().state != StateRole::Follower
+        node.raw.raft.state != StateRole::Follower
     };
     assert!(stands(ElectionPolicy::Any, true));
     assert!(!stands(ElectionPolicy::Lead, false));
@@ -82,7 +94,7 @@ fn a_leader_hands_over_only_to_a_follower_that_is_in_sync() {
     set_matched(&mut node, 2, 1);
     followers.heard_from(2, &mut node);
     election.pursue_policy(&mut node, &followers, true);
-    assert_eq!(node.raft().lead_transferee, Some(2));
+    assert_eq!(node.raw.raft.lead_transferee, Some(2));
 }
 
 #[test]
@@ -94,13 +106,13 @@ fn a_silent_follower_falls_out_of_sync_and_later_holds_no_entries_back() {
         followers.heard_from(id, &mut node);
     }
     assert!(!followers.has_laggard(&node));
-    node.set_time(at(1001));
+    node.now = at(1001);
     followers.heard_from(3, &mut node);
     assert_eq!(
         (Vec::from_iter(followers.successors(&node)), followers.needed_from(&node)),
         (vec![3], 2)
     );
-    node.set_time(at(62_000));
+    node.now = at(62_000);
     assert_eq!(followers.needed_from(&node), u64::MAX);
 }
 
@@ -110,10 +122,10 @@ fn a_follower_that_lost_its_log_is_admitted_once_an_entry_has_committed_without_
     let mut followers = followers_of(&node);
     set_matched(&mut node, 2, 1);
     followers.handle_rejoin(2, 77, &mut node, &mut out);
-    node.raw_mut().raft.raft_log.committed = 1;
+    node.raw.raft.raft_log.committed = 1;
     followers.grant_admissions(&mut node, &mut out);
     assert!(out.is_empty() && followers.awaits_admission(2) && node.matched(2) == 0);
-    node.raw_mut().raft.raft_log.committed = 2;
+    node.raw.raft.raft_log.committed = 2;
     followers.grant_admissions(&mut node, &mut out);
     let is_admit =
         |packet: &Packet| matches!(packet.message, PeerMessage::Admit { nonce: 77, index: 2, .. });
@@ -134,7 +146,7 @@ fn a_rejoiner_takes_no_admission_that_was_meant_for_an_earlier_start() {
     assert!(rejoin.is_admitted_by(2, 0, &mut out) && !rejoin.finish(&mut node));
     rejoin.handle_admit(nonce, admitted);
     assert!(rejoin.finish(&mut node));
-    assert_eq!(node.raft().vote, 2, "it must not vote for another in that term");
+    assert_eq!(node.raw.raft.vote, 2, "it must not vote for another in that term");
 }
 
 #[test]

@@ -45,25 +45,18 @@ impl GroupStatus {
     /// The next configuration on the way to `members`, unless the group has to wait. It differs by
     /// one voter at most, and a leader never removes itself as a voter.
     pub fn next(&self, members: &Members, leader: u64) -> Option<Configuration> {
-        let mut next = Configuration { revision: members.revision, ..self.configuration.clone() };
+        let current @ Configuration { voters, learners, .. } = &self.configuration;
+        let mut next = Configuration { revision: members.revision, ..current.clone() };
         let is_active = |id: &u64| members.phase(*id) == Some(MemberPhase::Active);
-        let promoted = self
-            .configuration
-            .learners
-            .iter()
-            .find(|id| is_active(id) && self.in_sync.contains(id));
         let may_go = |id: u64| id != leader && self.margin_without(|other| other == id) >= 0;
-        if let Some(id) = promoted {
+        if let Some(id) = learners.intersection(&self.in_sync).find(|id| is_active(id)) {
             next.voters.insert(*id);
-        } else if let Some(id) =
-            self.configuration.voters.iter().find(|id| !is_active(id) && may_go(**id))
-        {
+        } else if let Some(id) = voters.iter().find(|id| !is_active(id) && may_go(**id)) {
             next.voters.remove(id);
         }
         next.learners =
             members.nodes.keys().copied().filter(|id| !next.voters.contains(id)).collect();
-        (members.revision >= self.configuration.revision.max(1) && next != self.configuration)
-            .then_some(next)
+        (members.revision >= current.revision.max(1) && next != *current).then_some(next)
     }
 }
 

@@ -14,9 +14,7 @@ use crate::messages::remote::{Reply, RpcRequest};
 use crate::messages::{
     ControllerMessage, FromShard, ReplyTo, ShardMessage, ToConnection, ToController, ToShard,
 };
-use crate::model::{
-    ConnectionId, GroupId, GroupName, MemberId, Origin, PartitionId, RequestError, ShardId,
-};
+use crate::model::{ConnectionId, GroupId, MemberId, Origin, PartitionId, RequestError, ShardId};
 use crate::partition::deliver::Next;
 use crate::partition::publish::{FenceTable, Op, Outcome, Publish, Requests};
 
@@ -46,6 +44,7 @@ enum Pending {
     Order(Box<FromShard>),
 }
 
+#[derive(Default)]
 pub struct InFlight {
     /// It means nothing on the catalog's session.
     shard: ShardId,
@@ -61,10 +60,8 @@ pub struct InFlight {
 }
 
 impl InFlight {
-    pub fn new(group: GroupName) -> Self {
-        let shard = if let GroupName::Shard(shard) = group { shard } else { ShardId::default() };
-        let (pending, watchers, pollers, fences, spare_lists) = Default::default();
-        Self { shard, pending, last_id: FIRST_ID, bytes: 0, watchers, pollers, fences, spare_lists }
+    pub fn new(shard: ShardId) -> Self {
+        Self { shard, last_id: FIRST_ID, ..Self::default() }
     }
 
     /// The size of the unanswered batches.
@@ -80,12 +77,22 @@ impl InFlight {
     pub fn track(&mut self, from: ConnectionId, request: &RpcRequest) -> u64 {
         let awaited = match request {
             RpcRequest::Shard(_, message) => self.track_for_shard(from, message),
-            RpcRequest::Controller(message) => {
-                self.track_for_controller(from, message).map(|pending| (ReplyTo::ADMIN_ID, pending))
+            RpcRequest::Controller(ToController::Ask(_, AdminRequest::Transfer(to))) => {
+                Some((ReplyTo::ADMIN_ID, Pending::Transfer(*to)))
+            }
+            RpcRequest::Controller(ToController::Ask(..)) => {
+                Some((ReplyTo::ADMIN_ID, Pending::Admin))
+            }
+            RpcRequest::Controller(ToController::Closed(_)) => {
+                self.forget(from);
+                None
             }
             RpcRequest::Order(_, _, message) => ShardMessage::refusal(message)
                 .map(|refusal| (refusal.correlation_id(), Pending::Order(refusal.into()))),
-            RpcRequest::Disconnected(..) => None,
+            RpcRequest::Controller(
+                ToController::Resized(..) | ToController::Leave(_) | ToController::Disconnected(_),
+            )
+            | RpcRequest::Disconnected(..) => None,
         };
         let Some((correlation_id, pending)) = awaited else { return ReplyTo::NO_ID };
         self.pending.insert(ReplyTo::new(from, correlation_id), pending);
@@ -125,24 +132,6 @@ impl InFlight {
         Some((self.last_id, pending))
     }
 
-    fn track_for_controller(
-        &mut self,
-        from: ConnectionId,
-        message: &ToController,
-    ) -> Option<Pending> {
-        match message {
-            ToController::Ask(_, AdminRequest::Transfer(to)) => Some(Pending::Transfer(*to)),
-            ToController::Ask(..) => Some(Pending::Admin),
-            ToController::Closed(_) => {
-                self.forget(from);
-                None
-            }
-            ToController::Resized(..) | ToController::Leave(_) | ToController::Disconnected(_) => {
-                None
-            }
-        }
-    }
-
     fn track_batch(&mut self, Requests { ops, contents, .. }: &Requests) -> Pending {
         let part =
             |op: &Op| op.publish().map_or((op.partition(), Origin::default()), Publish::name);
@@ -177,7 +166,7 @@ impl InFlight {
     }
 
     /// Passes a leader's message on, and completes the request that it answers, if any.
-    pub fn complete(&mut self, to: ReplyTo, reply: Reply, send_buffer: &mut SendBuffer) {
+    pub fn complete(&mut self, to: ReplyTo, reply: Reply, out: &mut SendBuffer) {
         let connection = to.connection;
         match (self.pending.remove(&to), &reply) {
             (
@@ -197,8 +186,8 @@ impl InFlight {
             _ => {}
         }
         match reply {
-            Reply::Client(message) => send_buffer.deliver(connection, message),
-            Reply::CatalogLeader(message) => send_buffer.push(Envelope::Controller(
+            Reply::Client(message) => out.deliver(connection, message),
+            Reply::CatalogLeader(message) => out.push(Envelope::Controller(
                 ControllerMessage::FromCatalogLeader(self.shard, message),
             )),
             Reply::Unknown => {}
@@ -224,7 +213,7 @@ impl InFlight {
     }
 
     /// Answers a request in its leader's place.
-    pub fn refuse(&mut self, to: ReplyTo, error: RequestError, send_buffer: &mut SendBuffer) {
+    pub fn refuse(&mut self, to: ReplyTo, error: RequestError, out: &mut SendBuffer) {
         let shard = self.shard;
         let refusal = match self.pending.get(&to) {
             None => return,
@@ -247,26 +236,24 @@ impl InFlight {
             })),
             Some(Pending::Order(_)) => {
                 if let Some(Pending::Order(refusal)) = self.pending.remove(&to) {
-                    self.complete(to, Reply::CatalogLeader(*refusal), send_buffer);
+                    self.complete(to, Reply::CatalogLeader(*refusal), out);
                 }
                 return;
             }
         };
-        self.complete(to, Reply::Client(refusal), send_buffer);
+        self.complete(to, Reply::Client(refusal), out);
     }
 
     /// The leader is lost.
-    pub fn refuse_all(&mut self, send_buffer: &mut SendBuffer) {
+    pub fn refuse_all(&mut self, out: &mut SendBuffer) {
         // In the order sent, as the leader would have answered each connection's batches.
         for to in self.pending.keys().copied().collect::<BTreeSet<_>>() {
-            self.refuse(to, RequestError::ReadOnly, send_buffer);
+            self.refuse(to, RequestError::ReadOnly, out);
         }
-        for connection in std::mem::take(&mut self.watchers) {
-            send_buffer.deliver(connection, ToConnection::Appended);
-        }
+        out.deliver_to_all(&std::mem::take(&mut self.watchers), || ToConnection::Appended);
         for (connection, groups) in std::mem::take(&mut self.pollers) {
             for group in groups {
-                send_buffer.deliver(connection, ToConnection::Available(self.shard, group));
+                out.deliver(connection, ToConnection::Available(self.shard, group));
             }
         }
     }

@@ -39,8 +39,8 @@ use crate::replication::{BadFrame, Packet};
 /// The key under which the controller's own messages travel. No connection has it.
 const CATALOG_LEADER: usize = usize::MAX - 2;
 
+#[derive(Default)]
 pub struct RpcClient {
-    node_id: u64,
     core: u16,
     map: Arc<Map>,
     /// The nodes that it has a link to.
@@ -64,23 +64,8 @@ pub struct RpcClient {
 impl RpcClient {
     /// Sessions are numbered from `seed`, so that an answer from before a restart matches none.
     pub fn new(node_id: u64, (core, is_admin): (u16, bool), seed: u64) -> Self {
-        let (map, linked, warned_of, sessions, numbers, holding, subscribers) = Default::default();
         let (last_number, send_buffer) = (seed as u32, SendBuffer::new(node_id));
-        Self {
-            node_id,
-            core,
-            map,
-            linked,
-            warned_of,
-            sessions,
-            numbers,
-            last_number,
-            holding,
-            subscribers,
-            is_admin,
-            send_buffer,
-            now_ms: 0,
-        }
+        Self { core, last_number, is_admin, send_buffer, ..Self::default() }
     }
 
     /// Takes a message from its own node. It needs no clock, so that the runtime can call it from
@@ -108,9 +93,9 @@ impl RpcClient {
             RpcClientMessage::Reply(to, reply) => self.on_reply(to, reply),
             RpcClientMessage::Map(map) => {
                 if std::mem::replace(&mut self.map, map).shards.is_empty() {
-                    self.sessions
-                        .values_mut()
-                        .for_each(|session| session.expect_leader(self.now_ms));
+                    for session in self.sessions.values_mut() {
+                        session.expect_leader(self.now_ms);
+                    }
                 }
                 self.reroute();
             }
@@ -137,25 +122,21 @@ impl RpcClient {
     }
 
     fn on_reply(&mut self, to: ReplyTo, reply: Reply) {
-        let (group, connection) =
-            (self.numbers.get(&to.connection.session), to.connection.at_home());
-        match (group, reply) {
+        let connection = to.connection.at_home();
+        match reply {
             // These answer nothing, and are addressed as the controller knows the member.
-            (
-                _,
-                Reply::Client(
-                    message @ (ToConnection::Ready { .. }
-                    | ToConnection::Called { .. }
-                    | ToConnection::Notice(_)
-                    | ToConnection::Expelled(_)),
-                ),
+            Reply::Client(
+                message @ (ToConnection::Ready { .. }
+                | ToConnection::Called { .. }
+                | ToConnection::Notice(_)
+                | ToConnection::Expelled(_)),
             ) => self.send_buffer.deliver(connection, message),
-            (Some(group), reply) => {
+            reply => {
+                // A session that has ended has refused what was in flight.
+                let Some(group) = self.numbers.get(&to.connection.session) else { return };
                 let session = self.sessions.get_mut(group).expect("an open session is listed");
                 session.on_reply(ReplyTo { connection, ..to }, reply, &mut self.send_buffer);
             }
-            // Its session has ended, and refused what was in flight.
-            (None, _) => {}
         }
     }
 
@@ -173,51 +154,41 @@ impl RpcClient {
         for group in self.map.groups() {
             self.sessions.entry(group).or_insert_with(|| Session::new(group, self.now_ms));
         }
-        for (&group, session) in &mut self.sessions {
-            let is_reached = |node_id| node_id == self.node_id || self.linked.contains(&node_id);
+        let Self { sessions, subscribers, send_buffer: out, .. } = self;
+        let own_id = out.node_id;
+        let is_reached = |node_id| node_id == own_id || self.linked.contains(&node_id);
+        for (&group, session) in sessions {
             let lead = self.map.server(group).filter(|lead| is_reached(lead.node_id));
-            if session.suits(lead.map(|lead| (lead.node_id, lead.leader_epoch))) {
+            let (lead, shard) = (lead.map(|lead| (lead.node_id, lead.leader_epoch)), session.shard);
+            if session.suits(lead) {
                 continue;
             }
-            let shard = if let GroupName::Shard(shard) = group { Some(shard) } else { None };
-            let tell = |send_buffer: &mut SendBuffer, news: &dyn Fn() -> ToConnection| {
-                self.subscribers
-                    .iter()
-                    .for_each(|subscriber| send_buffer.deliver(*subscriber, news()));
-            };
-            if let Some(link) =
-                session.close(self.core, is_reached, self.now_ms, &mut self.send_buffer)
-            {
+            if let Some(link) = session.close(self.core, is_reached, self.now_ms, out) {
                 self.numbers.remove(&link.number);
                 self.holding.insert(group);
-                tell(&mut self.send_buffer, &|| {
-                    shard.map_or(ToConnection::Forgotten(None), |shard| {
-                        ToConnection::Lost(shard, link.leader_epoch)
-                    })
+                out.deliver_to_all(subscribers, || match shard {
+                    Some(shard) => ToConnection::Lost(shard, link.leader_epoch),
+                    None => ToConnection::Forgotten(None),
                 });
             }
-            if let Some(lead) = lead {
+            if let Some((node_id, leader_epoch)) = lead {
                 self.last_number = self.last_number.wrapping_add(1);
                 self.numbers.insert(self.last_number, group);
-                let link = Link {
-                    node_id: lead.node_id,
-                    leader_epoch: lead.leader_epoch,
-                    number: self.last_number,
-                };
+                let link = Link { node_id, leader_epoch, number: self.last_number };
                 // A new leader is told of every member. The same one has dropped those that it
                 // served.
-                match (shard, session.open(link, &mut self.send_buffer) == Some(lead.node_id)) {
+                match (shard, session.open(link, out) == Some(node_id)) {
                     (Some(_), true) => {
-                        tell(&mut self.send_buffer, &|| ToConnection::Forgotten(shard))
+                        out.deliver_to_all(subscribers, || ToConnection::Forgotten(shard))
                     }
-                    (Some(shard), false) => {
-                        tell(&mut self.send_buffer, &|| ToConnection::Reached(shard))
+                    (Some(id), false) => {
+                        out.deliver_to_all(subscribers, || ToConnection::Reached(id))
                     }
                     (None, _) => {}
                 }
             }
             if let Some(shard) = shard.filter(|_| self.is_admin) {
-                self.send_buffer.push(Envelope::Controller(ControllerMessage::Rerouted(shard)));
+                out.push(Envelope::Controller(ControllerMessage::Rerouted(shard)));
             }
         }
     }
@@ -254,19 +225,16 @@ impl Driver for RpcClient {
     fn poll(&mut self, _: &mut Context<'_>, now: Now, outbox: &mut Outbox) -> Result<()> {
         self.now_ms = now.ms();
         self.holding.retain(|group| {
-            self.sessions
-                .get_mut(group)
-                .is_some_and(|session| session.release(now.ms(), &mut self.send_buffer))
+            let session = self.sessions.get_mut(group);
+            session.is_some_and(|session| session.release(now.ms(), &mut self.send_buffer))
         });
         self.send_buffer.empty_into(outbox);
         Ok(())
     }
 
     fn due_ms(&self) -> u64 {
-        self.holding
-            .iter()
-            .filter_map(|group| self.sessions[group].due_ms())
-            .fold(NEVER_MS, u64::min)
+        let holding = self.holding.iter().map(|group| &self.sessions[group]);
+        holding.filter_map(Session::due_ms).fold(NEVER_MS, u64::min)
     }
 }
 

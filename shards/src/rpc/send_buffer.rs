@@ -3,7 +3,7 @@
 //! Each blob of a packet is a [`ReplyTo`] and then a request or a reply. The address comes first so
 //! that a node can name a message that it cannot read.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use bytes::Bytes;
 use serde::Serialize;
@@ -11,7 +11,6 @@ use serde::de::DeserializeOwned;
 
 use crate::messages::driver::Outbox;
 use crate::messages::internal::Envelope;
-use crate::messages::remote::RpcRequest;
 use crate::messages::{ReplyTo, ToConnection};
 use crate::model::ConnectionId;
 use crate::replication::{Packet, PeerMessage};
@@ -20,6 +19,7 @@ use crate::stored::{decode, encode};
 /// A packet takes no more messages once it is this large.
 const PACKET_BYTES: usize = 64 << 10;
 
+#[derive(Default)]
 pub struct SendBuffer {
     pub node_id: u64,
     envelopes: VecDeque<Envelope>,
@@ -34,7 +34,7 @@ pub fn unpack<T: DeserializeOwned>(blob: &[u8]) -> Option<(ReplyTo, Option<T>)> 
 
 impl SendBuffer {
     pub fn new(node_id: u64) -> Self {
-        Self { node_id, envelopes: VecDeque::new(), blobs: BTreeMap::new() }
+        Self { node_id, ..Self::default() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -49,12 +49,8 @@ impl SendBuffer {
         self.push(Envelope::for_connection(to, message));
     }
 
-    pub fn send(&mut self, node_id: u64, from: ReplyTo, request: RpcRequest) {
-        if node_id == self.node_id {
-            self.push(Envelope::for_leader(from, request))
-        } else {
-            self.pack(node_id, from, &request)
-        }
+    pub fn deliver_to_all(&mut self, to: &BTreeSet<ConnectionId>, news: impl Fn() -> ToConnection) {
+        to.iter().for_each(|connection| self.deliver(*connection, news()));
     }
 
     pub fn pack(&mut self, node_id: u64, address: ReplyTo, message: &impl Serialize) {

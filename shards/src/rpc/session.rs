@@ -10,7 +10,7 @@ use crate::catalog::AdminRequest;
 use crate::messages::internal::Envelope;
 use crate::messages::remote::{Reply, RpcRequest};
 use crate::messages::{ControllerMessage, Disconnect, ReplyTo, ToController, ToShard};
-use crate::model::{ConnectionId, GroupName, RequestError};
+use crate::model::{ConnectionId, GroupName, RequestError, ShardId};
 
 /// A message waits this long for a new leader, which is enough for an election. After that it is
 /// refused.
@@ -28,8 +28,10 @@ pub struct Link {
     pub number: u32,
 }
 
+#[derive(Default)]
 pub struct Session {
-    group: GroupName,
+    /// `None` for the catalog.
+    pub shard: Option<ShardId>,
     link: Option<Link>,
     /// Whether the link has to end, though its leader is still there.
     is_broken: bool,
@@ -48,26 +50,21 @@ fn publishes(request: &RpcRequest) -> bool {
 }
 
 impl Link {
-    fn send(self, from: ReplyTo, request: RpcRequest, send_buffer: &mut SendBuffer) {
-        let connection =
-            ConnectionId { node_id: send_buffer.node_id, session: self.number, ..from.connection };
-        send_buffer.send(self.node_id, ReplyTo { connection, ..from }, request);
+    fn send(self, mut from: ReplyTo, request: RpcRequest, out: &mut SendBuffer) {
+        (from.connection.node_id, from.connection.session) = (out.node_id, self.number);
+        if self.node_id == out.node_id {
+            out.push(Envelope::for_leader(from, request))
+        } else {
+            out.pack(self.node_id, from, &request)
+        }
     }
 }
 
 impl Session {
     pub fn new(group: GroupName, now_ms: u64) -> Self {
-        let (held, holders) = Default::default();
-        Self {
-            group,
-            link: None,
-            is_broken: false,
-            last_node: None,
-            closed_ms: now_ms,
-            held,
-            holders,
-            in_flight: InFlight::new(group),
-        }
+        let shard = if let GroupName::Shard(shard) = group { Some(shard) } else { None };
+        let in_flight = InFlight::new(shard.unwrap_or_default());
+        Self { shard, closed_ms: now_ms, in_flight, ..Self::default() }
     }
 
     /// Whether it can go on as it is, with this node and leader epoch in the lead.
@@ -81,15 +78,11 @@ impl Session {
     }
 
     /// Returns the node that it last went to.
-    pub fn open(&mut self, link: Link, send_buffer: &mut SendBuffer) -> Option<u64> {
+    pub fn open(&mut self, link: Link, out: &mut SendBuffer) -> Option<u64> {
         self.link = Some(link);
-        if let GroupName::Shard(shard) = self.group {
+        if let Some(shard) = self.shard {
             for (from, fence) in self.in_flight.fences().hand_over() {
-                link.send(
-                    ReplyTo::new(from, ReplyTo::NO_ID),
-                    RpcRequest::Shard(shard, fence),
-                    send_buffer,
-                );
+                link.send(ReplyTo::new(from, ReplyTo::NO_ID), RpcRequest::Shard(shard, fence), out);
             }
         }
         self.last_node.replace(link.node_id)
@@ -102,36 +95,31 @@ impl Session {
         core: u16,
         is_reached: impl Fn(u64) -> bool,
         now_ms: u64,
-        send_buffer: &mut SendBuffer,
+        out: &mut SendBuffer,
     ) -> Option<Link> {
         let link = self.link.take()?;
         if is_reached(link.node_id) {
-            let disconnect =
-                Disconnect { node_id: send_buffer.node_id, core, session: Some(link.number) };
+            let disconnect = Disconnect { node_id: out.node_id, core, session: Some(link.number) };
             let from = ReplyTo::new(ConnectionId::new(core, 0), ReplyTo::NO_ID);
-            link.send(from, RpcRequest::Disconnected(self.group, disconnect), send_buffer);
+            let group = self.shard.map_or(GroupName::Catalog, GroupName::Shard);
+            link.send(from, RpcRequest::Disconnected(group, disconnect), out);
         }
         (self.closed_ms, self.is_broken) = (now_ms, false);
         for (from, transfer) in self.in_flight.take_transfers() {
-            self.send(from, transfer, send_buffer);
+            self.send(from, transfer, out);
         }
-        self.in_flight.refuse_all(send_buffer);
+        self.in_flight.refuse_all(out);
         Some(link)
     }
 
     /// Says whether the message has to wait for [`Session::release`].
-    pub fn send(
-        &mut self,
-        from: ConnectionId,
-        request: RpcRequest,
-        send_buffer: &mut SendBuffer,
-    ) -> bool {
+    pub fn send(&mut self, from: ConnectionId, request: RpcRequest, out: &mut SendBuffer) -> bool {
         let waits = match (&request, self.link) {
             // A member has one credit grant out at a time, which its other shards are waiting for.
             (RpcRequest::Shard(_, ToShard::GrantCredit(_)), None) => false,
             (_, None) => true,
             (_, Some(link)) => {
-                let is_queued = !self.held.is_empty() || self.is_full(link, send_buffer);
+                let is_queued = !self.held.is_empty() || self.is_full(link, out);
                 is_queued && (self.holders.contains_key(&from) || publishes(&request))
             }
         };
@@ -139,22 +127,22 @@ impl Session {
             *self.holders.entry(from).or_default() += 1;
             self.held.push_back((from, request));
         } else {
-            self.pass_on(from, request, send_buffer);
+            self.pass_on(from, request, out);
         }
         waits
     }
 
     /// Passes on what need wait no longer, and says whether anything is left.
-    pub fn release(&mut self, now_ms: u64, send_buffer: &mut SendBuffer) -> bool {
+    pub fn release(&mut self, now_ms: u64, out: &mut SendBuffer) -> bool {
         while self.held.front().is_some_and(|(_, request)| match self.link {
-            Some(link) => !(self.is_full(link, send_buffer) && publishes(request)),
+            Some(link) => !(self.is_full(link, out) && publishes(request)),
             None => now_ms >= self.closed_ms + HOLD_MS,
         }) && let Some((from, request)) = self.held.pop_front()
         {
             if *self.holders.entry(from).and_modify(|count| *count -= 1).or_default() == 0 {
                 self.holders.remove(&from);
             }
-            self.pass_on(from, request, send_buffer);
+            self.pass_on(from, request, out);
         }
         !self.held.is_empty()
     }
@@ -163,37 +151,33 @@ impl Session {
         self.link.is_none().then_some(self.closed_ms + HOLD_MS)
     }
 
-    pub fn on_reply(&mut self, to: ReplyTo, reply: Reply, send_buffer: &mut SendBuffer) {
+    pub fn on_reply(&mut self, to: ReplyTo, reply: Reply, out: &mut SendBuffer) {
         match reply {
             // Its refusal would be taken for the answer to an earlier batch, so all are refused.
             Reply::Unknown if self.in_flight.is_batch(to) => self.is_broken = true,
-            Reply::Unknown => self.in_flight.refuse(to, RequestError::UnknownRequest, send_buffer),
-            reply => self.in_flight.complete(to, reply, send_buffer),
+            Reply::Unknown => self.in_flight.refuse(to, RequestError::UnknownRequest, out),
+            reply => self.in_flight.complete(to, reply, out),
         }
     }
 
     /// What a connection sends to its own node is already within that node's memory budget.
-    fn is_full(&self, link: Link, send_buffer: &SendBuffer) -> bool {
-        link.node_id != send_buffer.node_id && self.in_flight.bytes() >= WINDOW_BYTES
+    fn is_full(&self, link: Link, out: &SendBuffer) -> bool {
+        link.node_id != out.node_id && self.in_flight.bytes() >= WINDOW_BYTES
     }
 
-    fn pass_on(&mut self, from: ConnectionId, request: RpcRequest, send_buffer: &mut SendBuffer) {
-        match (self.link, request) {
-            (Some(link), request) => {
-                let correlation_id = self.in_flight.track(from, &request);
-                link.send(ReplyTo::new(from, correlation_id), request, send_buffer);
-            }
+    fn pass_on(&mut self, from: ConnectionId, request: RpcRequest, out: &mut SendBuffer) {
+        if let Some(link) = self.link {
+            let correlation_id = self.in_flight.track(from, &request);
+            link.send(ReplyTo::new(from, correlation_id), request, out);
+        } else if let RpcRequest::Controller(
+            asked @ ToController::Ask(_, AdminRequest::ClusterStatus),
+        ) = request
+        {
             // The node's own controller can say what it last knew.
-            (
-                None,
-                RpcRequest::Controller(message @ ToController::Ask(_, AdminRequest::ClusterStatus)),
-            ) => {
-                send_buffer.push(Envelope::Controller(ControllerMessage::Client(message)));
-            }
-            (None, request) => {
-                self.in_flight.track(from, &request);
-                self.in_flight.refuse_all(send_buffer);
-            }
+            out.push(Envelope::Controller(ControllerMessage::Client(asked)));
+        } else {
+            self.in_flight.track(from, &request);
+            self.in_flight.refuse_all(out);
         }
     }
 }

@@ -3,19 +3,19 @@
 use std::time::Duration;
 
 use super::core::Core;
-use super::data_dir::DataDir;
+use super::data_dir::{DataDir, groups};
 use super::error::{NodeError, removed};
+use super::lifecycle::replica_options;
 use super::member_list::JOIN_NOTICE;
 use super::random::random;
-use super::settings::Settings;
-use super::superblock::check_shards;
+use super::settings::NodeSettings;
 use super::timer::sleep;
 use super::{peers, raising};
 use crate::FORMAT;
 use crate::backup::new_cluster;
-use crate::cluster::{Hello, Identity, Lineage, Phase, next};
-use crate::model::{GroupName, ShardId};
-use crate::replication::Replica;
+use crate::cluster::{Hello, Identity, Lineage, Members, Phase, next};
+use crate::model::{GroupName, MAX_SHARDS, ShardId};
+use crate::replication::create_log;
 use crate::stored::superblock::{NodeFate, Superblock};
 
 const PAUSE: Duration = Duration::from_millis(50);
@@ -23,11 +23,11 @@ const PAUSE: Duration = Duration::from_millis(50);
 /// Checks that a directory is this node's, and returns its superblock.
 pub(super) fn check_superblock(
     data_dir: &DataDir,
-    settings: &Settings,
+    settings: &NodeSettings,
 ) -> Result<Superblock, NodeError> {
-    let (path, is_forcing) = (settings.data_dir.display(), settings.force_new_cluster);
+    let (path, is_forcing) = (data_dir.path.display(), settings.force_new_cluster);
     let refuse = |problem: &str| Err(NodeError::Mismatch(format!("data_dir {path} {problem}")));
-    let (mut superblock, both_copies) = match data_dir.superblock()? {
+    let (mut superblock, both_copies) = match Superblock::read(&data_dir.path)? {
         _ if data_dir.is_restoring() => {
             return refuse("holds half of a restore; run `mortarmq backup restore` again");
         }
@@ -50,7 +50,7 @@ pub(super) fn check_superblock(
             tracing::warn!("--force-new-cluster has done its work, and is ignored; remove it")
         }
         (true, Phase::Bootstrapped(identity)) => {
-            superblock.check_owner(&settings.data_dir, settings.node_id)?;
+            superblock.check_owner(&data_dir.path, settings.node_id)?;
             superblock = forced(superblock, identity);
         }
         (true, _) => {
@@ -59,16 +59,10 @@ pub(super) fn check_superblock(
             );
         }
     }
-    let listed = settings.members.configured.voters();
-    superblock.check(
-        &settings.data_dir,
-        settings.node_id,
-        &listed,
-        settings.cluster.is_some(),
-        settings.shards,
-    )?;
+    let (listed, takes_peers) = (settings.members.configured.voters(), settings.peering.is_some());
+    superblock.check(&data_dir.path, settings.node_id, &listed, takes_peers, settings.shards)?;
     // A node that has never voted has nothing for an earlier release to go on with.
-    if !matches!(superblock.phase, Phase::Bootstrapped(_)) {
+    if !superblock.is_formed() {
         superblock.format = FORMAT;
     }
     if (!both_copies || superblock != before) && !superblock.is_old() {
@@ -80,8 +74,8 @@ pub(super) fn check_superblock(
     Ok(superblock)
 }
 
-fn superblock(settings: &Settings, phase: Phase) -> Superblock {
-    Superblock::new(settings.node_id, settings.members.founders(), phase)
+fn superblock(settings: &NodeSettings, phase: Phase) -> Superblock {
+    Superblock::new(settings.node_id, settings.members.founders.voters(), phase)
 }
 
 /// The superblock for `--force-new-cluster`. It is written before the logs are changed, so that the
@@ -95,29 +89,26 @@ fn forced(old: Superblock, identity: Identity) -> Superblock {
     Superblock { lineage, is_forced: true, fate: Some(NodeFate::Forcing), ..alone }
 }
 
-async fn force(core: &Core, Identity { shards, .. }: Identity) -> Result<(), NodeError> {
-    let mut disks = Vec::new();
-    for group in groups(shards) {
-        disks.push(core.disk(group)? as _);
-    }
-    new_cluster::force(disks, &core.replica_options(GroupName::Catalog, shards)).await?;
+async fn force(core: &Core, shards: u16) -> Result<(), NodeError> {
+    let disks = groups(shards).map(|group| Ok((group, core.shared.data_dir.disk(group)? as _)));
+    let disks = disks.collect::<Result<_, NodeError>>()?;
+    new_cluster::force(disks, &replica_options(core, GroupName::Catalog, shards)).await?;
     tracing::warn!(
         "forced a new cluster of this node alone. Whatever only the others had is lost, acknowledged or not, and \
          its sequences are used again, so restart every client. Terms and epochs jump by {}. Wipe or fence the old \
          nodes now: a majority of them that cannot reach this one would still take writes",
         new_cluster::TERM_MARGIN
     );
-    core.0.shared.change_superblock(|superblock| superblock.fate = None)
-}
-
-fn groups(shards: u16) -> impl Iterator<Item = GroupName> {
-    (0..shards).map(|shard| GroupName::Shard(ShardId(shard))).chain([GroupName::Catalog])
+    core.shared.change_superblock(|superblock| superblock.fate = None)
 }
 
 /// A single node's superblock says nothing that its directories do not.
-fn rebuild_superblock(data_dir: &DataDir, settings: &Settings) -> Result<Superblock, NodeError> {
+fn rebuild_superblock(
+    data_dir: &DataDir,
+    settings: &NodeSettings,
+) -> Result<Superblock, NodeError> {
     let exists = |shard: &u16| data_dir.group(GroupName::Shard(ShardId(*shard))).exists();
-    let shards = (0..crate::model::MAX_SHARDS).rfind(exists).map_or(1, |last| last + 1);
+    let shards = (0..MAX_SHARDS).rfind(exists).map_or(1, |last| last + 1);
     tracing::warn!(shards, "the stamp of data_dir is missing or corrupt; rebuilding it");
     let phase = Phase::Bootstrapped(Identity { shards, ..settings.new_identity() });
     let superblock = Superblock::new(settings.node_id, vec![settings.node_id], phase);
@@ -125,93 +116,85 @@ fn rebuild_superblock(data_dir: &DataDir, settings: &Settings) -> Result<Superbl
     Ok(superblock)
 }
 
+/// Returns once the node's logs may be opened.
 pub(super) async fn run(core: &Core) -> Result<Identity, NodeError> {
-    let (shared, settings) = (&core.0.shared, &core.0.shared.settings);
-    let proposal =
-        (settings.members.founders()[0] == settings.node_id).then(|| settings.new_identity());
+    let identity @ Identity { cluster_id, shards, .. } = form_or_join(core).await?;
+    raising::run(core).await?;
+    core.shared.data_dir.sweep();
+    if core.shared.superblock().fate == Some(NodeFate::Forcing) {
+        force(core, shards).await?;
+    }
+    tracing::info!(cluster_id = format!("{cluster_id:016x}"), shards, "formed");
+    Ok(identity)
+}
+
+async fn form_or_join(core: &Core) -> Result<Identity, NodeError> {
+    let (shared, settings) = (&core.shared, &core.shared.settings);
+    let mut others = settings.members.founders.voters();
+    let proposal = (others[0] == settings.node_id).then(|| settings.new_identity());
+    others.retain(|id| *id != settings.node_id);
     for round in 0u64.. {
         let phase = shared.superblock().phase;
-        check_shards(phase, shared.superblock().lineage.members.as_ref(), settings.shards)?;
+        shared.superblock().check_shards(settings.shards)?;
         if let Phase::Bootstrapped(identity) = phase {
-            raising::run(core).await?;
-            shared.data_dir.sweep();
-            if shared.superblock().fate == Some(NodeFate::Forcing) {
-                force(core, identity).await?;
-            }
-            tracing::info!(
-                cluster_id = format!("{:016x}", identity.cluster_id),
-                shards = identity.shards,
-                "formed"
-            );
             return Ok(identity);
         }
         let (hellos, is_due) = (peers::inquire(core).await, round % 200 == 20);
-        let listing = hellos.iter().flatten().filter(|hello| hello.lineage.members.is_some());
-        let newest = listing
-            .max_by_key(|hello| hello.lineage.members.as_ref().map(|members| members.revision));
+        let lists = hellos
+            .iter()
+            .flatten()
+            .filter_map(|hello| Some((hello, hello.lineage.members.as_ref()?)));
+        let newest = lists.max_by_key(|(_, members)| members.revision);
         // A founder that has recorded the identity has never voted, so it starts with logs of its
         // own.
-        let is_founder = newest.is_some_and(|hello| phase.identity() == hello.phase.identity());
-        if (newest.is_some() && !is_founder) || !settings.join().is_empty() {
-            if !join(core, newest, is_due)? {
-                sleep(PAUSE).await;
-            }
+        let is_stranger =
+            newest.is_some_and(|(hello, _)| phase.identity() != hello.phase.identity());
+        if is_stranger || !settings.join().is_empty() {
+            try_to_join(core, newest, is_due).await?;
             continue;
         }
         let peers: Vec<_> = hellos.iter().map(|hello| Some(hello.as_ref()?.phase)).collect();
-        let record =
-            |phase| shared.change_superblock(|stored| *stored = superblock(settings, phase));
-        match (phase, next(phase, &peers, proposal)) {
-            (before, after) if before == after => {
-                if is_due {
-                    let others = settings
-                        .members
-                        .founders()
-                        .into_iter()
-                        .filter(|id| *id != settings.node_id);
-                    let away: Vec<_> = others
-                        .zip(&peers)
-                        .filter(|(_, phase)| phase.is_none())
-                        .map(|(id, _)| id)
-                        .collect();
-                    tracing::warn!(
-                        ?away,
-                        "waiting to form the cluster, which takes every node once"
-                    );
-                }
-                sleep(PAUSE).await;
-                continue;
+        let next_phase = next(phase, &peers, proposal);
+        if next_phase == phase {
+            if is_due {
+                let away = others.iter().zip(&peers).filter(|(_, phase)| phase.is_none());
+                let away: Vec<_> = away.map(|(id, _)| id).collect();
+                tracing::warn!(?away, "waiting to form the cluster, which takes every node once");
             }
-            (Phase::Proposed(before), Phase::Bootstrapped(after)) if before == after => {
-                create_logs(core, after).await?;
-                record(Phase::Bootstrapped(after))?;
-            }
-            // It has no logs, so each replica has to rejoin.
-            (_, after) => {
-                shared.data_dir.clear()?;
-                record(after)?;
+            sleep(PAUSE).await;
+            continue;
+        }
+        shared.data_dir.clear()?;
+        // Any other node is left without logs, so each of its replicas has to rejoin.
+        if let Phase::Bootstrapped(identity) = next_phase
+            && phase == Phase::Proposed(identity)
+        {
+            for group in groups(identity.shards) {
+                let options = replica_options(core, group, identity.shards);
+                create_log(shared.data_dir.disk(group)?, &options).await?;
             }
         }
+        shared.change_superblock(|stored| *stored = superblock(settings, next_phase))?;
     }
     unreachable!("the rounds never run out")
 }
 
-/// Joins a running cluster, once that lists this node as a member. Returns whether it has joined.
-fn join(core: &Core, newest: Option<&Hello>, is_due: bool) -> Result<bool, NodeError> {
-    let (shared, node_id) = (&core.0.shared, core.0.shared.settings.node_id);
-    let listed = newest.and_then(|hello| Some((hello, hello.lineage.members.as_ref()?)));
-    let waits = match listed {
-        Some((_, members)) if members.removed.contains(&node_id) => {
-            return Err(removed(node_id));
-        }
+/// Joins a running cluster if that lists this node as a member, and otherwise pauses.
+async fn try_to_join(
+    core: &Core,
+    newest: Option<(&Hello, &Members)>,
+    is_due: bool,
+) -> Result<(), NodeError> {
+    let (shared, node_id) = (&core.shared, core.shared.settings.node_id);
+    let waits = match newest {
+        Some((_, members)) if members.removed.contains(&node_id) => return Err(removed(node_id)),
         Some((hello, members)) if members.nodes.contains_key(&node_id) => {
-            let (phase, lineage) = (hello.phase, hello.lineage.clone());
-            let superblock =
-                Superblock { lineage, ..Superblock::new(node_id, members.voters(), phase) };
-            check_shards(phase, Some(members), shared.settings.shards)?;
+            let mut superblock = Superblock::new(node_id, members.voters(), hello.phase);
+            superblock.lineage = hello.lineage.clone();
+            superblock.check_shards(shared.settings.shards)?;
             // It has no logs, so each replica has to rejoin.
             shared.data_dir.clear()?;
-            return shared.change_superblock(|stored| *stored = superblock).map(|()| true);
+            return shared.change_superblock(|stored| *stored = superblock);
         }
         Some(_) => format!(
             "the cluster to admit it; run `mortarmq cluster add {node_id} --peer HOST:PORT --client HOST:PORT`"
@@ -221,13 +204,6 @@ fn join(core: &Core, newest: Option<&Hello>, is_due: bool) -> Result<bool, NodeE
     if is_due {
         tracing::warn!("this node waits for {waits}");
     }
-    Ok(false)
-}
-
-async fn create_logs(core: &Core, identity: Identity) -> Result<(), NodeError> {
-    core.0.shared.data_dir.clear()?;
-    for group in groups(identity.shards) {
-        Replica::create(core.disk(group)?, &core.replica_options(group, identity.shards)).await?;
-    }
+    sleep(PAUSE).await;
     Ok(())
 }

@@ -1,24 +1,27 @@
 //! The data directory: its lock, its superblock, and a directory for each Raft group.
 
 use std::fs::{self, File, TryLockError};
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::time::Duration;
 
+use mortarmq_storage::disk::DirectDisk;
+
 use super::error::NodeError;
+use super::random::random;
 use super::superblock::COPIES;
-use crate::model::GroupName;
+use crate::model::{GroupName, MAX_SHARDS, ShardId};
 use crate::stored::superblock::Superblock;
 
 /// The file that is there while a backup is being restored.
 pub(crate) const RESTORING: &str = "restoring";
-
 /// How the name of a directory starts while it is being deleted.
 const DISCARDED: &str = "discarded-";
 
 /// Makes a directory and any above it, and syncs their parents so that they survive a crash.
-pub(crate) fn create_durably(path: &Path) -> std::io::Result<()> {
+pub(crate) fn create_durably(path: &Path) -> io::Result<()> {
     let new: Vec<_> = path.ancestors().take_while(|path| !path.exists()).collect();
     fs::create_dir_all(path)?;
     new.iter()
@@ -26,10 +29,14 @@ pub(crate) fn create_durably(path: &Path) -> std::io::Result<()> {
         .try_for_each(|new| File::open(new.join(".."))?.sync_all())
 }
 
+/// The Raft groups of a node. The catalog comes last, since its directory stands for them all.
+pub(crate) fn groups(shards: u16) -> impl Iterator<Item = GroupName> {
+    (0..shards).map(ShardId).map(GroupName::Shard).chain([GroupName::Catalog])
+}
+
 /// A data directory, locked for as long as this lives.
-#[derive(Debug)]
 pub struct DataDir {
-    path: PathBuf,
+    pub(super) path: PathBuf,
     lock: File,
 }
 
@@ -52,33 +59,25 @@ impl DataDir {
         )))
     }
 
-    /// Makes a directory if there is none, and locks it.
-    pub(crate) fn create(path: &Path) -> Result<Self, NodeError> {
-        create_durably(path).map_err(NodeError::io("create", path))?;
-        Self::lock(path)
-    }
-
     /// The directory of a group's log.
     pub fn group(&self, group: GroupName) -> PathBuf {
         self.path.join(group.to_string())
     }
 
-    pub(crate) fn create_group(&self, group: GroupName) -> Result<PathBuf, NodeError> {
+    /// Makes that directory, if there is none.
+    pub(crate) fn disk(&self, group: GroupName) -> Result<Rc<DirectDisk>, NodeError> {
         let path = self.group(group);
-        fs::create_dir_all(&path)
-            .and_then(|()| self.lock.sync_all())
-            .map_err(NodeError::io("create", &path))?;
-        Ok(path)
+        let created = fs::create_dir_all(&path).and_then(|()| self.lock.sync_all());
+        created.map_err(NodeError::io("create", &path))?;
+        Ok(Rc::new(DirectDisk::new(path)))
     }
 
     /// Takes a group's directory away in one step, and says whether there was one.
     pub(super) fn discard(&self, group: GroupName) -> Result<bool, NodeError> {
-        let (path, aside) = (
-            self.group(group),
-            self.path.join(format!("{DISCARDED}{:016x}", super::random::random())),
-        );
+        let path = self.group(group);
+        let aside = self.path.join(format!("{DISCARDED}{:016x}", random()));
         match fs::rename(&path, aside).and_then(|()| self.lock.sync_all()) {
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(false),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
             renamed => renamed.map_err(NodeError::io("remove", &path))?,
         }
         self.sweep();
@@ -105,9 +104,7 @@ impl DataDir {
         match self.path.metadata().map(identity) {
             Ok(found) if found == identity(locked) => Ok(()),
             Ok(_) => Err(self.changed("replaced")),
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
-                Err(self.changed("removed"))
-            }
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(self.changed("removed")),
             Err(error) => Err(NodeError::io("examine", &self.path)(error)),
         }
     }
@@ -133,21 +130,10 @@ impl DataDir {
 
     /// Removes the logs of a node that has never voted.
     pub(crate) fn clear(&self) -> Result<(), NodeError> {
-        let shards = (0..crate::model::MAX_SHARDS)
-            .map(|shard| GroupName::Shard(crate::model::ShardId(shard)));
-        for path in shards
-            .chain([GroupName::Catalog])
-            .map(|group| self.group(group))
-            .filter(|path| path.exists())
-        {
+        for path in groups(MAX_SHARDS).map(|group| self.group(group)).filter(|path| path.exists()) {
             fs::remove_dir_all(&path).map_err(NodeError::io("remove", &path))?;
         }
         Ok(())
-    }
-
-    /// The superblock, and whether both copies hold it.
-    pub fn superblock(&self) -> Result<Option<(Superblock, bool)>, NodeError> {
-        Superblock::read(&self.path)
     }
 
     pub(crate) fn set_superblock(&self, superblock: &Superblock) -> Result<(), NodeError> {

@@ -16,9 +16,7 @@ const CONNECTIONS_MIN: u64 = 8;
 /// Divides the descriptor limit among logs, peers and clients.
 #[derive(Clone, Copy, Debug)]
 pub struct Descriptors {
-    /// The limit.
     pub limit: u64,
-    /// How many executors the node has.
     pub executors: u64,
     /// How many other nodes it has links to.
     pub peers: u64,

@@ -3,6 +3,8 @@
 use std::io;
 use std::path::Path;
 
+use mortarmq_storage::Error;
+
 /// A reason to stop. Its text names the cause and the fix.
 #[derive(Debug, thiserror::Error)]
 pub enum NodeError {
@@ -14,19 +16,17 @@ pub enum NodeError {
     Host(String),
     /// A disk failed, or holds what cannot be used.
     #[error("{0}; {fix}", fix = fix(.0))]
-    Storage(#[from] mortarmq_storage::Error),
+    Storage(#[from] Error),
 }
 
-fn fix(error: &mortarmq_storage::Error) -> &'static str {
+fn fix(error: &Error) -> &'static str {
     match error {
-        mortarmq_storage::Error::Corrupt(_) => {
+        Error::Corrupt(_) => {
             "restore data_dir from a backup, or give up the damaged part with `mortarmq serve \
              --salvage`"
         }
-        mortarmq_storage::Error::Version { .. } | mortarmq_storage::Error::Unknown { .. } => {
-            "nothing in it was given up"
-        }
-        mortarmq_storage::Error::Changed { .. } => {
+        Error::Version { .. } | Error::Unknown { .. } => "nothing in it was given up",
+        Error::Changed { .. } => {
             "it can no longer vouch for its files, so it stops. Find out what touched data_dir, and \
              start the node again"
         }
@@ -36,11 +36,6 @@ fn fix(error: &mortarmq_storage::Error) -> &'static str {
 }
 
 impl NodeError {
-    /// Whether the fix is in the configuration.
-    pub fn is_misconfiguration(&self) -> bool {
-        matches!(self, Self::Mismatch(_))
-    }
-
     pub(super) fn io(operation: &str, path: &Path) -> impl FnOnce(io::Error) -> Self {
         let what = format!("cannot {operation} {}", path.display());
         move |error| {

@@ -1,12 +1,14 @@
 //! What a node needs of its host, checked before anything depends on it.
 
+use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
+use nix::libc::{EINVAL, O_DIRECT};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 
-use super::data_dir::DataDir;
+use super::data_dir::{DataDir, create_durably};
 use super::error::NodeError;
 
 /// Glommio refuses to start with less.
@@ -16,9 +18,18 @@ const MEMLOCK_MIN_BYTES: u64 = 512 << 10;
 pub fn prepare(path: &Path) -> Result<DataDir, NodeError> {
     check_memlock()?;
     check_io_uring()?;
-    let data_dir = DataDir::create(path)?;
+    create_durably(path).map_err(NodeError::io("create", path))?;
+    let data_dir = DataDir::lock(path)?;
     check_direct_io(path)?;
     Ok(data_dir)
+}
+
+/// An executor for work on the files of a node that does not run.
+pub(crate) fn executor() -> Result<glommio::LocalExecutor, NodeError> {
+    check_memlock()?;
+    check_io_uring()?;
+    let executor = glommio::LocalExecutorBuilder::default().io_memory(64 << 10).make();
+    executor.map_err(|error| NodeError::Host(format!("cannot start an executor: {error}")))
 }
 
 /// Raises a soft limit as far as it goes, and returns it.
@@ -59,14 +70,10 @@ pub fn check_direct_io(directory: &Path) -> Result<(), NodeError> {
         return Err(refused("is on tmpfs, which has no real O_DIRECT and loses all at a reboot"));
     }
     let probe = directory.join(format!("probe.{}", std::process::id()));
-    let opened = std::fs::File::options()
-        .write(true)
-        .create(true)
-        .custom_flags(nix::libc::O_DIRECT)
-        .open(&probe);
+    let opened = File::options().write(true).create(true).custom_flags(O_DIRECT).open(&probe);
     _ = std::fs::remove_file(&probe);
     match opened {
-        Err(error) if error.raw_os_error() == Some(nix::libc::EINVAL) => {
+        Err(error) if error.raw_os_error() == Some(EINVAL) => {
             Err(refused("is on a file system without O_DIRECT"))
         }
         Err(error) if error.kind() != std::io::ErrorKind::StorageFull => {

@@ -30,8 +30,9 @@ impl<T> Inbox<T> {
         self.items.borrow().len()
     }
 
-    pub fn clear(&self) {
-        self.items.take();
+    /// Takes all that there are now.
+    pub fn drain(&self) -> Vec<T> {
+        self.items.take()
     }
 
     /// Swaps the items with an empty buffer, and wakes `waker` at the next push.
@@ -41,13 +42,11 @@ impl<T> Inbox<T> {
     }
 
     /// Waits for at least one item, and takes all.
-    pub async fn take(&self) -> Vec<T> {
-        let mut items = Vec::new();
-        let some = std::future::poll_fn(|context| {
+    pub fn take(&self) -> impl Future<Output = Vec<T>> {
+        std::future::poll_fn(|context| {
+            let mut items = Vec::new();
             self.swap(&mut items, context.waker());
-            if items.is_empty() { Poll::Pending } else { Poll::Ready(()) }
-        });
-        some.await;
-        items
+            if items.is_empty() { Poll::Pending } else { Poll::Ready(items) }
+        })
     }
 }

@@ -14,11 +14,11 @@ use super::host;
 use crate::catalog::Catalog;
 use crate::cluster::Phase;
 use crate::model::{GroupName, PartitionId, Policy, ShardId};
-use crate::replication::{Machine, restore};
+use crate::replication::{Machine, replay};
 use crate::shard::Shard;
+use crate::stored::superblock::Superblock;
 
 /// What a walk comes across.
-#[allow(missing_docs, reason = "the variants' comments describe their fields")]
 pub enum Inspected<'a> {
     /// A shard's log, with the size of its retained batches.
     Log { bytes: u64 },
@@ -33,42 +33,32 @@ pub type Visitor<'a> = &'a mut dyn FnMut(Inspected<'_>) -> bool;
 
 /// Shows `visit` every retained batch, and all damage.
 pub fn walk(path: &Path, visit: Visitor<'_>) -> Result<(), NodeError> {
-    let executor = executor()?;
-    let data_dir = DataDir::lock(path)?;
-    let superblock = data_dir.superblock()?;
-    let membership = superblock
-        .as_ref()
-        .and_then(|(found, _)| Some((found.node_id, found.lineage.members.clone()?)));
-    let holds = |shard: ShardId| {
-        membership.as_ref().is_none_or(|(id, members)| {
-            members.completed(shard.0 + 1).hosts(GroupName::Shard(shard), *id)
-        })
-    };
-    let Some((Phase::Bootstrapped(identity), both_copies)) =
-        superblock.map(|(superblock, both)| (superblock.phase, both))
+    let (executor, data_dir) = (host::executor()?, DataDir::lock(path)?);
+    let (found, path) = (Superblock::read(path)?, path.display());
+    let Some((superblock @ Superblock { phase: Phase::Bootstrapped(identity), .. }, both_copies)) =
+        found
     else {
         return Err(NodeError::Host(format!(
-            "{} has no stamp of a formed node; give the path of a data_dir",
-            path.display()
+            "{path} has no stamp of a formed node; give the path of a data_dir"
         )));
     };
     if !both_copies {
-        visit(Inspected::Damage(format!(
-            "one copy of the stamp in {} is damaged; the next start mends it",
-            path.display()
-        )));
+        let damage = format!("one copy of the stamp in {path} is damaged; the next start mends it");
+        visit(Inspected::Damage(damage));
     }
+    let holds = |id: &ShardId| {
+        let members = superblock.members().map(|members| members.completed(id.0 + 1));
+        members.is_none_or(|members| members.hosts(GroupName::Shard(*id), superblock.node_id))
+    };
     executor.run(async {
         let (mut catalog, mut shards) = (Catalog::default(), Vec::new());
-        replay(data_dir.group(GroupName::Catalog), &mut catalog, visit).await?;
-        for id in (0..identity.shards).map(ShardId).filter(|id| holds(*id)) {
+        open(data_dir.group(GroupName::Catalog), &mut catalog, visit).await?;
+        for id in (0..identity.shards).map(ShardId).filter(holds) {
             let mut shard = Shard::new(id, Policy::default(), 0, 0);
-            if let Some(log) =
-                replay(data_dir.group(GroupName::Shard(id)), &mut shard, visit).await?
+            if let Some(log) = open(data_dir.group(GroupName::Shard(id)), &mut shard, visit).await?
             {
-                visit(Inspected::Log {
-                    bytes: log.ranges().iter().map(|range| log.stream_bytes(range.stream)).sum(),
-                });
+                let bytes = log.ranges().iter().map(|range| log.stream_bytes(range.stream)).sum();
+                visit(Inspected::Log { bytes });
                 shards.push((log, shard));
             }
         }
@@ -92,20 +82,13 @@ pub fn walk(path: &Path, visit: Visitor<'_>) -> Result<(), NodeError> {
 pub fn topic_names(path: &Path) -> Result<BTreeSet<String>, NodeError> {
     let (log, mut catalog) = (path.join(GroupName::Catalog.to_string()), Catalog::default());
     if log.exists() {
-        executor()?.run(replay(log, &mut catalog, &mut |_| true))?;
+        host::executor()?.run(open(log, &mut catalog, &mut |_| true))?;
     }
     Ok(catalog.names.keys().map(ToString::to_string).collect())
 }
 
-fn executor() -> Result<glommio::LocalExecutor, NodeError> {
-    host::check_memlock()?;
-    host::check_io_uring()?;
-    let executor = glommio::LocalExecutorBuilder::default().io_memory(64 << 10).make();
-    executor.map_err(|error| NodeError::Host(format!("cannot start an executor: {error}")))
-}
-
 /// Applies every entry that is stored, committed or not.
-async fn replay(
+async fn open(
     path: PathBuf,
     machine: &mut impl Machine,
     visit: Visitor<'_>,
@@ -117,9 +100,8 @@ async fn replay(
         open_files: 2,
         read_only: true,
     };
-    let (log, recovered) = match Log::open(Rc::new(DirectDisk::read_only(path.clone())), options)
-        .await
-    {
+    let disk = Rc::new(DirectDisk::read_only(path));
+    let (log, recovered) = match Log::open(disk, options).await {
         Err(error @ (Error::Version { .. } | Error::Unknown { .. })) => return Err(error.into()),
         Err(error) => {
             visit(Inspected::Damage(error.to_string()));
@@ -127,11 +109,7 @@ async fn replay(
         }
         Ok(opened) => opened,
     };
-    restore(machine, &recovered.state, &log)?;
-    for entry in &recovered.entries {
-        log.apply(entry.index);
-        machine.apply(entry, &log, true)?;
-    }
+    replay(machine, &recovered, &log)?;
     // Damage that names its messages is met again when those are read.
     let lost =
         recovered.damage.iter().filter(|damage| damage.items.is_none()).map(ToString::to_string);
@@ -158,15 +136,15 @@ async fn read_stream(
     let number = state.partition_of(range.stream).map(PartitionId::number);
     while let Some(from) = state.readable_from(range.stream, next) {
         match log.read(range.stream, from, 1 << 20).await {
-            Ok(batches)
-                if let Some(partition) = number
-                    && !batches
-                        .iter()
-                        .all(|batch| visit(Inspected::Batch { topic, partition, batch })) =>
-            {
-                return Ok(false);
+            Ok(batches) => {
+                for (batch, partition) in batches.iter().filter_map(|batch| Some((batch, number?)))
+                {
+                    if !visit(Inspected::Batch { topic, partition, batch }) {
+                        return Ok(false);
+                    }
+                }
+                next = batches.last().map_or(u64::MAX, |batch| batch.header.last() + 1);
             }
-            Ok(batches) => next = batches.last().map_or(u64::MAX, |batch| batch.header.last() + 1),
             Err(Error::Corrupt(damage)) => {
                 let place =
                     number.map_or("scheduled".to_owned(), |number| format!("partition {number}"));

@@ -1,93 +1,85 @@
 //! Runs the lifecycle commands that create, open, rest or delete a shard's replica.
 
-use std::collections::BTreeSet;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::core::Core;
+use super::driver_task::drive;
 use super::error::NodeError;
 use super::peers::{self, LinkKind};
-use super::replica_slot::ReplicaSlot;
+use super::random::random;
 use super::timer::sleep;
-use crate::cluster::Members;
 use crate::messages::ControllerMessage;
-use crate::messages::internal::{Envelope, LifecycleCommand};
+use crate::messages::internal::LifecycleCommand;
 use crate::model::{GroupName, Policy, ShardId};
-use crate::replication::Replica;
+use crate::replication::{Background, ReplicaOptions, found_log};
 use crate::shard::{ReplicatedShard, Shard};
 
-impl Core {
-    pub(super) fn replica_slot(&self, shard: ShardId) -> Rc<ReplicaSlot> {
-        let new = || {
-            let replica_slot = Rc::<ReplicaSlot>::default();
-            self.spawn(self.clone().run_commands(shard, replica_slot.clone()));
-            replica_slot
-        };
-        self.0.replica_slots.borrow_mut().entry(shard).or_insert_with(new).clone()
-    }
+const CATALOG_SEGMENT_BYTES: u64 = 256 << 10;
+/// The start of 2026, before which no log was written, in minutes of Unix time.
+const MINUTE_ZERO: u64 = 29_453_760;
 
-    async fn run_commands(
-        self,
-        shard: ShardId,
-        replica_slot: Rc<ReplicaSlot>,
-    ) -> Result<(), NodeError> {
-        // A new task may run at once, while `replica_slots` is still borrowed.
-        futures_lite::future::yield_now().await;
-        loop {
-            for command in replica_slot.commands.take().await {
-                match command {
-                    LifecycleCommand::Open(members) => {
-                        self.run_replica(shard, &replica_slot, members).await?
-                    }
-                    LifecycleCommand::Found(voters) => self.found(shard, voters).await?,
-                    LifecycleCommand::Rest => {}
-                    LifecycleCommand::Delete
-                        if self.0.shared.data_dir.discard(GroupName::Shard(shard))? =>
-                    {
-                        tracing::info!(
-                            shard = shard.0,
-                            "deleted this node's copy of a shard, which has moved"
-                        );
-                    }
-                    LifecycleCommand::Delete => {}
-                }
+pub(super) async fn run_commands(core: &Core, shard: ShardId) -> Result<(), NodeError> {
+    let slot = core.replica_slot(shard);
+    loop {
+        for command in slot.commands.take().await {
+            carry_out(core, shard, command).await?;
+        }
+    }
+}
+
+async fn carry_out(core: &Core, id: ShardId, command: LifecycleCommand) -> Result<(), NodeError> {
+    let (data_dir, settings) = (&core.shared.data_dir, &core.shared.settings);
+    let group = GroupName::Shard(id);
+    match command {
+        LifecycleCommand::Open(members) => {
+            let (disk, shards) = (data_dir.disk(group)?, core.shared.shard_count());
+            let options = ReplicaOptions { members, ..replica_options(core, group, shards) };
+            let (policy, cpu) = (settings.policy, settings.cores[usize::from(core.index())]);
+            let shard =
+                ReplicatedShard::open(disk.clone(), options, (id, shards), policy, cpu).await?;
+            peers::dial_all(core, LinkKind::Group(group));
+            drive(core, &core.replica_slot(id).inputs, &shard.into()).await?;
+            // Wait for its background work, which must not touch the next log in the directory.
+            while Rc::strong_count(&disk) > 1 {
+                sleep(Duration::from_millis(10)).await;
             }
         }
-    }
-
-    async fn run_replica(
-        &self,
-        shard: ShardId,
-        replica_slot: &ReplicaSlot,
-        members: Arc<Members>,
-    ) -> Result<(), NodeError> {
-        let (group, settings, shards) =
-            (GroupName::Shard(shard), &self.0.shared.settings, self.shard_count());
-        let (disk, cpu) = (self.disk(group)?, settings.cores[usize::from(self.index())]);
-        let options =
-            crate::replication::ReplicaOptions { members, ..self.replica_options(group, shards) };
-        let driver =
-            ReplicatedShard::open(disk.clone(), options, (shard, shards), settings.policy, cpu)
-                .await?;
-        peers::dial_all(self, LinkKind::Group(group));
-        replica_slot.task.run(self, &driver.into()).await?;
-        // Wait for its background work, which must not touch the next log in the same directory.
-        while Rc::strong_count(&disk) > 1 {
-            sleep(Duration::from_millis(10)).await;
+        LifecycleCommand::Found(voters) => {
+            // Any existing directory is from an earlier try, and has never run.
+            data_dir.discard(group)?;
+            let options = replica_options(core, group, id.0 + 1);
+            let mut state = Shard::new(id, Policy::default(), 0, 0);
+            found_log(data_dir.disk(group)?, &options, voters, &mut state).await?;
+            core.tell_controller(ControllerMessage::Bootstrapped(id));
         }
-        Ok(())
+        LifecycleCommand::Delete if data_dir.discard(group)? => {
+            tracing::info!(shard = id.0, "deleted this node's copy of a shard, which has moved");
+        }
+        LifecycleCommand::Delete | LifecycleCommand::Rest => {}
     }
+    Ok(())
+}
 
-    /// Creates the log of a new shard. Any existing directory is from an earlier try, and has never
-    /// run.
-    async fn found(&self, shard: ShardId, voters: BTreeSet<u64>) -> Result<(), NodeError> {
-        let group = GroupName::Shard(shard);
-        self.0.shared.data_dir.discard(group)?;
-        let (options, mut state) =
-            (self.replica_options(group, shard.0 + 1), Shard::new(shard, Policy::default(), 0, 0));
-        Replica::found(self.disk(group)?, &options, voters, &mut state).await?;
-        self.route(Envelope::Controller(ControllerMessage::Bootstrapped(shard)));
-        Ok(())
+pub(super) fn replica_options(core: &Core, group: GroupName, shards: u16) -> ReplicaOptions {
+    let (shared, settings, queue) = (&core.shared, &core.shared.settings, core.background_queue());
+    let (segment_bytes, cache_bytes) = match group {
+        GroupName::Catalog => (CATALOG_SEGMENT_BYTES, 1 << 20),
+        GroupName::Shard(_) => (shared.segment_bytes(shards), settings.policy.shard_bytes(shards)),
+    };
+    ReplicaOptions {
+        node_id: settings.node_id,
+        members: settings.members.of(&shared.superblock()).into(),
+        segment_bytes,
+        cache_bytes: cache_bytes as usize,
+        open_files: settings.descriptors.open_files(shards),
+        salvage: settings.salvage,
+        // A single node's term rises by one at each start, so it stays below this count of minutes.
+        unused_term: (shared.now().unix_ms() / 60_000).saturating_sub(MINUTE_ZERO).min(1 << 23),
+        seed: random(),
+        background: Background(Rc::new(move |task| {
+            let task = glommio::spawn_local_into(task, queue).expect("the queue exists").detach();
+            Box::pin(async { _ = task.await })
+        })),
     }
 }

@@ -17,7 +17,7 @@ pub struct MemberList {
     /// The nodes in `peers`.
     pub(super) configured: Members,
     /// The nodes that a cluster would be formed with: those, or else this one alone.
-    founders: Members,
+    pub(super) founders: Members,
     current: RwLock<Arc<Members>>,
     cluster_id: AtomicU64,
 }
@@ -26,12 +26,8 @@ impl MemberList {
     /// `alone` lists this node at the addresses that it listens on.
     pub fn new(configured: Members, alone: Members) -> Self {
         let founders = if configured.nodes.is_empty() { alone } else { configured.clone() };
-        Self {
-            configured,
-            current: Arc::new(founders.clone()).into(),
-            founders,
-            cluster_id: AtomicU64::new(0),
-        }
+        let current = Arc::new(founders.clone()).into();
+        Self { configured, founders, current, cluster_id: AtomicU64::new(0) }
     }
 
     /// The members, with any address that `peers` overrides.
@@ -44,14 +40,10 @@ impl MemberList {
         self.cluster_id.load(Relaxed)
     }
 
-    pub(super) fn founders(&self) -> Vec<u64> {
-        self.founders.voters()
-    }
-
     /// The members that a superblock has or implies.
     pub(super) fn of(&self, superblock: &Superblock) -> Members {
         let Some(identity) = superblock.phase.identity() else { return self.founders.clone() };
-        match &superblock.lineage.members {
+        match superblock.members() {
             Some(members) if members.revision == 0 => {
                 members.completed(identity.shards).overridden(&self.configured)
             }

@@ -9,13 +9,13 @@ mod error;
 mod executor;
 pub mod host;
 mod inbox;
+pub(crate) mod inputs;
 pub mod inspect;
 mod lifecycle;
 mod member_list;
 mod peers;
 mod raising;
 mod random;
-mod replica_slot;
 mod settings;
 mod shared;
 pub mod sockets;
@@ -34,13 +34,13 @@ use nix::unistd::Pid;
 
 pub use self::core::Core;
 pub use self::data_dir::DataDir;
-pub(crate) use self::data_dir::{RESTORING, create_durably};
+pub(crate) use self::data_dir::{RESTORING, create_durably, groups};
 pub use self::error::NodeError;
 pub use self::member_list::{JOIN_NOTICE, MemberList};
 use self::peers::{Contact, Contacts};
 pub use self::peers::{Secret, Secrets};
 pub(crate) use self::random::random;
-pub use self::settings::{BoxedStream, Cluster, Duplex, Settings, Tls};
+pub use self::settings::{BoxedStream, NodeSettings, Peering, Tls};
 use self::shared::NodeShared;
 pub use self::timer::{Sleep, sleep};
 
@@ -48,28 +48,27 @@ pub use self::timer::{Sleep, sleep};
 const CHANNEL_BATCHES: usize = 64;
 /// How long one task may keep an executor from its I/O.
 const PREEMPT: Duration = Duration::from_micros(500);
-
 /// How often to check that the data directory is still in place.
 const WATCH: Duration = Duration::from_secs(2);
 
-/// A running node. Its threads end with the process.
-pub struct Node {
+/// Its threads end with the process.
+pub struct RunningNode {
     shared: Arc<NodeShared>,
     ended: mpsc::Receiver<Result<(), NodeError>>,
 }
 
-impl Node {
+impl RunningNode {
     /// Starts the executors on a directory from [`host::prepare`], each with a `frontend` to serve
     /// its connections. A frontend returns once it has drained, after [`Core::stopping`].
     pub fn start<F: Future<Output = ()> + 'static>(
-        settings: Settings,
+        settings: NodeSettings,
         data_dir: DataDir,
         frontend: impl Fn(Core) -> F + Send + Sync + 'static,
     ) -> Result<Self, NodeError> {
         let memlock_bytes = host::check_memlock()?;
         let superblock = bootstrap::check_superblock(&data_dir, &settings)?;
-        let file_system = nix::sys::statvfs::statvfs(&settings.data_dir)
-            .map_err(|error| NodeError::io("measure", &settings.data_dir)(error.into()))?;
+        let file_system = nix::sys::statvfs::statvfs(&data_dir.path)
+            .map_err(|error| NodeError::io("measure", &data_dir.path)(error.into()))?;
 
         let mut cpus = settings.cores.clone();
         let admin = cpus.iter().position(|cpu| *cpu == settings.admin_core).unwrap_or(cpus.len());
@@ -103,13 +102,13 @@ impl Node {
                     shared.watchdogs[usize::from(index)].attach(&executor);
                     executor.run(async {
                         let core = Core::new(index, shared, channels);
-                        core.clone().run(frontend(core)).await;
+                        executor::run(&core, frontend(core.clone())).await;
                     })
                 }
-                Err(error) => shared.end(Err(NodeError::Host(format!(
+                Err(error) => shared.fail(NodeError::Host(format!(
                     "cannot start an executor on CPU {cpu}: {error}; check `cores`, `ulimit -l` \
                      and `ulimit -n`"
-                )))),
+                ))),
             };
             let spawned = std::thread::Builder::new().name(format!("mortarmq-{cpu}")).spawn(run);
             spawned.map_err(|error| {
@@ -128,11 +127,9 @@ impl Node {
     /// Watches over the executors, from the admin core's CPU, until the node has stopped or failed.
     /// The process must then exit.
     pub fn wait(self) -> Result<(), NodeError> {
-        let mut cpus = CpuSet::new();
+        let (mut cpus, admin_core) = (CpuSet::new(), self.shared.settings.admin_core);
         // A CPU that cannot be had is for its executor to report.
-        _ = cpus
-            .set(self.shared.settings.admin_core)
-            .and_then(|()| sched_setaffinity(Pid::from_raw(0), &cpus));
+        _ = cpus.set(admin_core).and_then(|()| sched_setaffinity(Pid::from_raw(0), &cpus));
         let mut watched = Instant::now();
         loop {
             if watched.elapsed() >= WATCH {

@@ -18,7 +18,7 @@ const PAUSE: Duration = Duration::from_millis(25);
 const QUIET_ROUNDS: u64 = 400;
 
 pub(super) async fn run(core: &Core) -> Result<(), NodeError> {
-    let shared = &core.0.shared;
+    let shared = &core.shared;
     let from = shared.superblock().format;
     if from == FORMAT {
         return Ok(());
@@ -26,7 +26,7 @@ pub(super) async fn run(core: &Core) -> Result<(), NodeError> {
     for round in 0u64.. {
         // Only a node of this format answers.
         let hellos = peers::inquire(core).await;
-        let (superblock, members) = (shared.superblock(), shared.settings.members.get());
+        let (superblock, members) = (shared.superblock(), shared.members());
         let runs_this = |id: &u64| {
             *id == superblock.node_id || hellos.iter().flatten().any(|hello| hello.from == *id)
         };

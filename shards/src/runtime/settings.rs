@@ -1,8 +1,7 @@
 //! What the operator chose, already validated.
 
 use std::io;
-use std::net::TcpListener;
-use std::path::PathBuf;
+use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 
 use futures_lite::future::BoxedLocal;
@@ -15,13 +14,9 @@ use super::random::random;
 use crate::cluster::Identity;
 use crate::model::Policy;
 
-/// Where a node runs and keeps its data.
-#[derive(Clone)]
-pub struct Settings {
-    /// This node, from 1.
+pub struct NodeSettings {
+    /// From 1.
     pub node_id: u64,
-    /// The directory that the node locks and owns.
-    pub data_dir: PathBuf,
     /// The CPUs of the shard executors: at least one, none twice.
     pub cores: Vec<usize>,
     /// The CPU of the admin core. If it is in `cores`, it shares that executor.
@@ -34,15 +29,12 @@ pub struct Settings {
     pub spreads_leaders: bool,
     /// The size at which a segment is sealed.
     pub segment_max_bytes: u64,
-    /// How the state machines behave.
     pub policy: Policy,
     /// The nodes of its cluster, which the node keeps up to date.
     pub members: Arc<MemberList>,
-    /// How it meets other nodes, if it does.
-    pub cluster: Option<Cluster>,
+    pub peering: Option<Peering>,
     /// Where Kafka's clients reach this node, if it takes them.
     pub kafka_address: Option<String>,
-    /// How the process's descriptors are shared out.
     pub descriptors: Descriptors,
     /// The node may give up the entries that it can neither read nor get from a peer.
     pub salvage: bool,
@@ -50,14 +42,19 @@ pub struct Settings {
     pub force_new_cluster: bool,
 }
 
-impl Settings {
+impl NodeSettings {
     pub(super) fn new_identity(&self) -> Identity {
         let (shards, spreads_leaders) = (self.first_shards, self.spreads_leaders);
         Identity { cluster_id: random(), shards, spreads_leaders }
     }
 
     pub(crate) fn join(&self) -> &[String] {
-        self.cluster.as_ref().map_or(&[], |cluster| &cluster.join)
+        self.peering.as_ref().map_or(&[], |peering| &peering.join)
+    }
+
+    /// Where it listens for peers.
+    pub(super) fn peer_address(&self) -> Option<SocketAddr> {
+        self.peering.as_ref()?.listener.local_addr().ok()
     }
 
     /// Whether it would form a cluster alone, were its data lost.
@@ -67,31 +64,24 @@ impl Settings {
 }
 
 /// How to reach and trust the other nodes.
-#[derive(Clone)]
-pub struct Cluster {
+pub struct Peering {
     /// Peer addresses at which to ask for the cluster. With any, the node never forms one.
     pub join: Vec<String>,
-    /// What every node knows, and nobody else.
     pub secrets: Arc<Secrets>,
-
-    /// Where they call this one.
     pub listener: Arc<TcpListener>,
-    /// What encrypts the links, if anything.
     pub tls: Option<Arc<dyn Tls>>,
 }
 
 /// A connection, plain or encrypted.
-pub type BoxedStream = Box<dyn Duplex>;
+pub type BoxedStream = Box<dyn ByteStream>;
 
-/// Something to read from and write to.
-pub trait Duplex: AsyncRead + AsyncWrite + Unpin {}
+pub trait ByteStream: AsyncRead + AsyncWrite + Unpin {}
 
-impl<T: AsyncRead + AsyncWrite + Unpin> Duplex for T {}
+impl<T: AsyncRead + AsyncWrite + Unpin> ByteStream for T {}
 
 /// Encrypts links.
 pub trait Tls: Send + Sync {
     /// Starts TLS as the client of `address`.
     fn connect(&self, address: &str, stream: BoxedStream) -> BoxedLocal<io::Result<BoxedStream>>;
-    /// Starts TLS as the server.
     fn accept(&self, stream: BoxedStream) -> BoxedLocal<io::Result<BoxedStream>>;
 }

@@ -3,20 +3,25 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::task::Poll;
-use std::time::Instant;
+use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use futures_util::task::AtomicWaker;
+use mortarmq_storage::disk::BLOCK_BYTES;
 
 use super::data_dir::DataDir;
 use super::error::NodeError;
-use super::peers::Contacts;
-use super::settings::Settings;
+use super::peers::{Contacts, LinkKind};
+use super::settings::{NodeSettings, Peering};
 use super::watchdog::Watchdog;
-use crate::cluster::Phase;
+use crate::cluster::{Members, Phase};
+use crate::model::{GroupName, Now};
 use crate::stored::superblock::Superblock;
 
+/// A shard's share of a small disk holds at least this many segments, if they are of 256 KiB.
+const SEGMENTS_MIN: u64 = 16;
+
 pub(super) struct NodeShared {
-    pub settings: Settings,
+    pub settings: NodeSettings,
     pub data_dir: DataDir,
     pub file_system_bytes: u64,
     /// Tells this process from another that has the same node id.
@@ -25,6 +30,7 @@ pub(super) struct NodeShared {
     /// The executor that is the admin core.
     pub admin: u16,
     pub started: Instant,
+    /// One for each executor.
     pub watchdogs: Vec<Arc<Watchdog>>,
     pub superblock: Mutex<Superblock>,
     pub controller_open: AtomicBool,
@@ -33,6 +39,40 @@ pub(super) struct NodeShared {
 }
 
 impl NodeShared {
+    pub fn now(&self) -> Now {
+        let unix = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let uptime_us = self.started.elapsed().as_micros() as u64;
+        Now { uptime_us, unix_us: unix.as_micros() as u64 }
+    }
+
+    pub fn members(&self) -> Arc<Members> {
+        self.settings.members.get()
+    }
+
+    pub fn peering(&self) -> &Peering {
+        self.settings.peering.as_ref().expect("only a cluster has peers")
+    }
+
+    pub fn needs_link(&self, kind: LinkKind, peer: u64) -> bool {
+        // Any two nodes have the catalog's link, which is how one hears that it has been removed.
+        let LinkKind::Group(shard @ GroupName::Shard(_)) = kind else { return true };
+        let members = self.members();
+        members.hosts(shard, self.settings.node_id) && members.hosts(shard, peer)
+    }
+
+    /// How many shards the node has, or is likely to get.
+    pub fn shard_count(&self) -> u16 {
+        let identity = self.superblock().phase.identity();
+        identity.map_or(self.settings.first_shards, |identity| identity.shards)
+    }
+
+    /// Space is reclaimed a segment at a time, so a small disk gets smaller ones.
+    pub fn segment_bytes(&self, shards: u16) -> u64 {
+        let cap = self.settings.policy.disk_max_bytes.unwrap_or(u64::MAX);
+        let fitting = cap.min(self.file_system_bytes) / u64::from(shards) / SEGMENTS_MIN;
+        self.settings.segment_max_bytes.min(fitting.max(256 << 10)) / BLOCK_BYTES * BLOCK_BYTES
+    }
+
     pub fn superblock(&self) -> Superblock {
         self.superblock.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
@@ -44,7 +84,7 @@ impl NodeShared {
         let mut changed = current.clone();
         change(&mut changed);
         // With the list in its superblock, a node can do without `peers`.
-        if matches!(changed.phase, Phase::Bootstrapped(_)) && changed.voters.len() > 1 {
+        if changed.is_formed() && changed.voters.len() > 1 {
             changed.lineage.members = Some(self.settings.members.of(&changed));
         }
         if changed != *current && !changed.is_old() {
@@ -60,7 +100,7 @@ impl NodeShared {
     pub fn watch_data_dir(&self) -> Result<(), NodeError> {
         self.data_dir.check_in_place()?;
         let current = self.superblock.lock().unwrap_or_else(PoisonError::into_inner);
-        match self.data_dir.superblock() {
+        match Superblock::read(&self.data_dir.path) {
             _ if current.is_old() => Ok(()),
             // Descriptors may be short for a moment, and the logs notice a disk that fails.
             Err(NodeError::Host(_)) => Ok(()),
@@ -90,8 +130,12 @@ impl NodeShared {
         })
     }
 
-    pub fn end(&self, outcome: Result<(), NodeError>) {
-        // Only the first outcome is waited for.
-        _ = self.ended.send(outcome);
+    /// Ends the node. Only the first outcome is waited for.
+    pub fn fail(&self, error: NodeError) {
+        _ = self.ended.send(Err(error));
+    }
+
+    pub fn end_cleanly(&self) {
+        _ = self.ended.send(Ok(()));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd};
 use std::time::Duration;
 
 use glommio::net::TcpStream;
@@ -76,9 +76,8 @@ fn advice(cause: Option<Errno>) -> Option<&'static str> {
 /// Makes a dead peer show within seconds, even on a link that carries nothing.
 #[allow(unsafe_code, reason = "glommio's stream gives only its raw descriptor")]
 pub(super) fn tune_for_peer(socket: &TcpStream) -> io::Result<()> {
-    let descriptor: RawFd = socket.as_raw_fd();
     // SAFETY: `socket` is borrowed for the whole call, so its descriptor stays open.
-    let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
+    let descriptor = unsafe { BorrowedFd::borrow_raw(socket.as_raw_fd()) };
     let (socket, second) = (SockRef::from(&descriptor), Duration::from_secs(1));
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(2 * second).with_interval(second))?;

@@ -6,7 +6,7 @@ use std::path::Path;
 use mortarmq_storage::{Error, FORMAT};
 
 use super::error::{NodeError, removed};
-use crate::cluster::{Members, Phase};
+use crate::cluster::{Identity, Members, Phase};
 use crate::stored::superblock::{NodeFate, Superblock};
 
 pub(super) const COPIES: [&str; 2] = ["node.a", "node.b"];
@@ -20,9 +20,26 @@ impl Superblock {
         Ok(a.or(b).map(|superblock| (superblock, agree)))
     }
 
+    pub(crate) fn is_formed(&self) -> bool {
+        matches!(self.phase, Phase::Bootstrapped(_))
+    }
+
+    /// Its member list, unless the config file says all about the members.
+    pub(crate) fn members(&self) -> Option<&Members> {
+        self.lineage.members.as_ref()
+    }
+
+    pub(crate) fn revision(&self) -> u64 {
+        self.members().map_or(0, |members| members.revision)
+    }
+
+    pub(crate) fn has_removed(&self, node_id: u64) -> bool {
+        self.members().is_some_and(|members| members.removed.contains(&node_id))
+    }
+
     /// How many nodes its cluster has.
     pub fn member_count(&self) -> usize {
-        self.lineage.members.as_ref().map_or(self.voters.len(), |members| members.nodes.len())
+        self.members().map_or(self.voters.len(), |members| members.nodes.len())
     }
 
     /// Checks that a node with this configuration may use the directory. `listed` are the ids in
@@ -35,24 +52,15 @@ impl Superblock {
         takes_peers: bool,
         shards: Option<u16>,
     ) -> Result<(), NodeError> {
-        let (path, voters, lineage) = (data_dir.display(), &self.voters, &self.lineage);
+        let (path, voters) = (data_dir.display(), &self.voters);
         self.check_owner(data_dir, node_id)?;
         let given = if listed.is_empty() { &[node_id] } else { listed };
         // Once the members have changed, `peers` gives only addresses.
-        let has_changed = !lineage.former_clusters.is_empty()
-            || lineage
-                .members
-                .as_ref()
-                .is_some_and(|members| members.revision > 0 || listed.is_empty());
+        let has_changed = !self.lineage.former_clusters.is_empty()
+            || self.members().is_some_and(|members| members.revision > 0 || listed.is_empty());
         let problem = match self.fate {
             Some(NodeFate::Superseded(by)) => return Err(superseded(by)),
-            _ if lineage
-                .members
-                .as_ref()
-                .is_some_and(|members| members.removed.contains(&node_id)) =>
-            {
-                return Err(removed(node_id));
-            }
+            _ if self.has_removed(node_id) => return Err(removed(node_id)),
             _ if !has_changed && voters != given => format!(
                 "belongs to a cluster of nodes {voters:?}, but `peers` makes it {given:?}; restore `peers`, and change the members with `mortarmq cluster add` and `remove`"
             ),
@@ -60,20 +68,34 @@ impl Superblock {
                 "belongs to a cluster of several nodes; set peer_secret, listen_peer and `join`"
                     .to_owned()
             }
-            _ => return check_shards(self.phase, lineage.members.as_ref(), shards),
+            _ => return self.check_shards(shards),
         };
         Err(NodeError::Mismatch(format!("data_dir {path} {problem}")))
     }
 
     pub(super) fn check_owner(&self, data_dir: &Path, node_id: u64) -> Result<(), NodeError> {
-        match self.node_id {
-            owner if owner == node_id => Ok(()),
-            owner => Err(NodeError::Mismatch(format!(
-                "data_dir {} belongs to node {owner}, but node_id is {node_id}; give each node its \
-                 own data_dir",
-                data_dir.display()
-            ))),
+        let (path, owner) = (data_dir.display(), self.node_id);
+        if owner == node_id {
+            return Ok(());
         }
+        Err(NodeError::Mismatch(format!(
+            "data_dir {path} belongs to node {owner}, but node_id is {node_id}; give each node its \
+             own data_dir"
+        )))
+    }
+
+    /// Once `cluster configure` has the count, the `shards` setting no longer matters.
+    pub(super) fn check_shards(&self, wanted: Option<u16>) -> Result<(), NodeError> {
+        if let (Some(Identity { shards, .. }), Some(wanted)) = (self.phase.identity(), wanted)
+            && wanted != shards
+            && self.members().is_none_or(|members| members.scale.shards == 0)
+        {
+            return Err(NodeError::Mismatch(format!(
+                "shards is {wanted}, but this data was formed with {shards}; remove the key, as any \
+                 number of cores can open it, and raise the count with `mortarmq cluster configure --shards`"
+            )));
+        }
+        Ok(())
     }
 }
 
@@ -82,26 +104,6 @@ pub(super) fn superseded(by: u64) -> NodeError {
         "this node's cluster was replaced by {by:016x}, with --force-new-cluster; copy data_dir away \
          if you need it, empty it, and `mortarmq cluster add` this node there"
     ))
-}
-
-/// Once `cluster configure` has the count, the `shards` setting no longer matters.
-pub(super) fn check_shards(
-    phase: Phase,
-    members: Option<&Members>,
-    wanted: Option<u16>,
-) -> Result<(), NodeError> {
-    match (phase, wanted.filter(|_| members.is_none_or(|members| members.scale.shards == 0))) {
-        (Phase::Bootstrapped(identity) | Phase::Proposed(identity), Some(wanted))
-            if wanted != identity.shards =>
-        {
-            Err(NodeError::Mismatch(format!(
-                "shards is {wanted}, but this data was formed with {}; remove the key, as any \
-                 number of cores can open it, and raise the count with `mortarmq cluster configure --shards`",
-                identity.shards
-            )))
-        }
-        _ => Ok(()),
-    }
 }
 
 /// `None` if the file is missing or damaged.

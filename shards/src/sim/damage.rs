@@ -64,7 +64,8 @@ impl Damage {
                 if world.nodes.iter().any(|node| Some(node.id) == *last && !node.is_whole()) {
                     return None;
                 }
-                world.wipe(at);
+                world.crash(at);
+                world.nodes[at].disks.clear();
                 *last = Some(world.nodes[at].id);
                 Some("wiped")
             }

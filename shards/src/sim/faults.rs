@@ -3,7 +3,6 @@
 use super::calls::End;
 use super::damage::Damage;
 use super::world::World;
-use crate::cluster::Role;
 
 pub const HOUR_MS: i64 = 3_600_000;
 
@@ -24,10 +23,7 @@ impl Faults {
         if !world.one_in(self.odds) {
             return;
         }
-        let (count, leader) = (
-            world.nodes.len(),
-            world.nodes.iter().position(|node| node.health.role == Role::Leader),
-        );
+        let (count, leader) = (world.nodes.len(), world.leader());
         let at = leader.filter(|_| world.rng.bool()).unwrap_or_else(|| world.rng.usize(..count));
         let (id, other) = (world.nodes[at].id, world.nodes[world.rng.usize(..count)].id);
         let Some(disk) = world.rng.choice(world.nodes[at].disks.values()).cloned() else { return };

@@ -7,7 +7,6 @@ use super::limp::Limp;
 use super::node::Node;
 use super::settings::{FAULTS_MS, RECOVERY_MS, SHARDS, STEP_MS};
 use super::world::{Phase, Tally, World};
-use crate::cluster::Role;
 use crate::stored::superblock::Superblock;
 
 /// How often the operator of a ruined cluster looks for what to salvage.
@@ -162,7 +161,7 @@ fn salvage_topics(world: &mut World) {
 /// early.
 fn force_if_stuck(world: &mut World) {
     let is_late = world.ms > FAULTS_MS + RECOVERY_MS / 2
-        && world.nodes.iter().any(|node| node.revision() > 0);
+        && world.nodes.iter().any(|node| node.superblock.revision() > 0);
     if world.is_stormy()
         || world.is_healthy()
         || world.nodes.len() == 1
@@ -170,8 +169,7 @@ fn force_if_stuck(world: &mut World) {
     {
         return;
     }
-    let leader = world.nodes.iter().position(|node| node.health.role == Role::Leader);
-    let at = leader.unwrap_or_else(|| world.rng.usize(..world.nodes.len()));
+    let at = world.leader().unwrap_or_else(|| world.rng.usize(..world.nodes.len()));
     (0..world.nodes.len()).for_each(|at| world.crash(at));
     let mut node = world.nodes.swap_remove(at);
     node.superblock = Superblock::new(node.id, vec![node.id], node.superblock.phase);

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::node::Node;
 use super::world::World;
-use crate::cluster::Role;
 use crate::model::GroupName;
 
 /// How long the others get to notice, and to commit a few messages.
@@ -37,8 +36,7 @@ impl Limp {
     /// Every node must be healthy.
     pub fn begin(world: &mut World) -> Self {
         use Ailment::{Dead, FilesVanish, Isolated, SlowLinks, Stalled};
-        let count = world.nodes.len();
-        let leader = world.nodes.iter().position(|node| node.health.role == Role::Leader);
+        let (count, leader) = (world.nodes.len(), world.leader());
         let mut broken: Vec<_> = (0..count).collect();
         world.rng.shuffle(&mut broken);
         if world.rng.u8(..4) > 0 {
@@ -95,11 +93,7 @@ impl Limp {
 
 /// Each Raft group's highest term on any node, since the nodes that hold a group can change.
 fn terms(world: &World) -> BTreeMap<GroupName, u64> {
-    let all: BTreeSet<_> = world
-        .nodes
-        .iter()
-        .flat_map(Node::replicas)
-        .map(|(id, replica)| (id, replica.term()))
-        .collect();
-    all.into_iter().collect()
+    let replicas = world.nodes.iter().flat_map(Node::replicas);
+    let ascending: BTreeSet<_> = replicas.map(|(group, replica)| (group, replica.term())).collect();
+    ascending.into_iter().collect()
 }

@@ -8,7 +8,11 @@ use crate::replication::Replica;
 
 /// The newest member list that any node has.
 pub fn newest(nodes: &[Node]) -> Members {
-    nodes.iter().max_by_key(|node| node.revision()).expect("a cluster has a node").members()
+    nodes
+        .iter()
+        .max_by_key(|node| node.superblock.revision())
+        .expect("a cluster has a node")
+        .members()
 }
 
 /// Whether the running nodes are exactly the members, and each has all its votes.
@@ -21,9 +25,9 @@ pub fn is_at_rest(nodes: &[Node]) -> bool {
     members.nodes.values().all(|member| member.phase == MemberPhase::Active)
         && members.nodes.len() == nodes.len()
         && is_arranged(nodes, &members)
-        && nodes
-            .iter()
-            .all(|node| node.revision() == members.revision && node.replicas().all(votes))
+        && nodes.iter().all(|node| {
+            node.superblock.revision() == members.revision && node.replicas().all(votes)
+        })
 }
 
 /// Whether the cluster is laid out as its settings say: no replica is left over, and every shard is

@@ -2,7 +2,6 @@
 //! clock, network and disk. One seed replays one history exactly, and a broken promise panics.
 //! Its clients are in the broker's crate, with the sessions that they speak to.
 
-// What everything here agrees on.
 mod backup;
 mod calls;
 mod damage;
@@ -15,7 +14,7 @@ mod node;
 mod oracle;
 mod plans;
 mod process;
-mod replica_slot;
+mod replica;
 mod settings;
 mod slot;
 mod streams;
@@ -28,9 +27,3 @@ pub use self::history::History;
 pub use self::node::Node;
 pub use self::settings::{SHARDS, peer_address, policy};
 pub use self::world::{Recruitment, Tally, World};
-
-// The network, and a node.
-
-// What clients were told, and the checks against it.
-
-// The cluster, and what happens to it.

@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use fastrand::Rng;
+
 use super::calls::{Calls, End};
+use crate::messages::driver::Arrival;
 use crate::model::GroupName;
 use crate::replication::Packet;
 
@@ -11,13 +14,6 @@ type Link = (u64, u64, GroupName);
 
 /// How often a receiver hears that a long packet is still arriving.
 const PROGRESS_MS: u64 = 100;
-
-/// What reaches a node.
-pub enum Arrival {
-    Packet(Packet),
-    Part,
-    Lost,
-}
 
 #[derive(Default)]
 pub struct Network {
@@ -40,13 +36,7 @@ impl Network {
         self.cut.extend((1..=last_id).flat_map(|other| [(node, other), (other, node)]));
     }
 
-    pub fn send(
-        &mut self,
-        (from, to, group): Link,
-        packet: Packet,
-        ms: u64,
-        rng: &mut fastrand::Rng,
-    ) {
+    pub fn send(&mut self, (from, to, group): Link, packet: Packet, ms: u64, rng: &mut Rng) {
         if self.cut.contains(&(from, to)) {
             return;
         }
@@ -78,7 +68,7 @@ impl Network {
         number: u64,
         packet: &Packet,
         ms: u64,
-        rng: &mut fastrand::Rng,
+        rng: &mut Rng,
     ) {
         if self.loss > 0 && rng.u64(..10 * self.loss) == 0 {
             return self.calls.hang_up(end, node, peer);
@@ -97,11 +87,9 @@ impl Network {
 
     /// How many pairs of nodes have spoken in each Raft group, added up.
     pub fn group_links(&self) -> usize {
-        self.queues
-            .keys()
-            .map(|&(a, b, group)| (a.min(b), a.max(b), group))
-            .collect::<BTreeSet<_>>()
-            .len()
+        let pairs =
+            self.queues.keys().map(|&(from, to, group)| (from.min(to), from.max(to), group));
+        BTreeSet::from_iter(pairs).len()
     }
 
     /// Forgets the links that carry nothing now, and what has been sent.

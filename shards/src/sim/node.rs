@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
+use fastrand::Rng;
 use futures_lite::future::block_on;
 use mortarmq_storage::Result;
 use mortarmq_storage::disk::SimDisk;
@@ -10,17 +11,20 @@ use mortarmq_storage::disk::SimDisk;
 use super::calls::End;
 use super::network::Network;
 use super::process::{Process, Turn};
-use super::settings::{SHARDS, groups, peer_address, policy};
+use super::replica::SimReplica;
+use super::settings::{SHARDS, peer_address, policy};
 use super::slot::nudge;
 use crate::backup::new_cluster;
 use crate::catalog::Catalog;
 use crate::cluster::{DiskLimits, Health, Identity, Member, Members, NodeOptions, Phase, Release};
 use crate::controller::Controller;
-use crate::messages::internal::{Broadcast, Envelope, LifecycleCommand};
+use crate::messages::driver::Arrival;
+use crate::messages::internal::{Envelope, LifecycleCommand};
 use crate::messages::remote::{Reply, RpcClientMessage};
 use crate::messages::{ControllerMessage, Event, ToConnection, ToController, ToShard};
 use crate::model::{ConnectionId, GroupName, Now, ShardId};
-use crate::replication::{Background, Replica, ReplicaOptions, Task};
+use crate::replication::{Background, Replica, ReplicaOptions, Task, create_log};
+use crate::runtime::groups;
 use crate::shard::Shard;
 use crate::stored::superblock::Superblock;
 
@@ -66,18 +70,13 @@ pub struct Node {
 
 impl Node {
     /// One of the nodes that form a cluster.
-    pub fn found(
-        id: u64,
-        voters: Vec<u64>,
-        spreads_leaders: bool,
-        rng: &mut fastrand::Rng,
-    ) -> Self {
+    pub fn found(id: u64, voters: Vec<u64>, spreads_leaders: bool, rng: &mut Rng) -> Self {
         let phase =
             Phase::Bootstrapped(Identity { cluster_id: 1, shards: SHARDS, spreads_leaders });
         let mut node = Self::blank(Superblock::new(id, voters, phase));
-        for group in groups(SHARDS) {
-            block_on(Replica::create(Rc::new(node.disk(group, rng)), &node.options(rng)))
-                .expect("a new disk is sound");
+        for group in BTreeSet::from_iter(groups(SHARDS)) {
+            let disk = Rc::new(node.disk(group, rng));
+            block_on(create_log(disk, &node.options(rng))).expect("a new disk is sound");
         }
         node
     }
@@ -92,7 +91,7 @@ impl Node {
             incarnation: superblock.node_id << 32,
             health: Health::STARTING,
             started_ms: 0,
-            now: Now { uptime_us: 0, unix_us: 0 },
+            now: Now::default(),
             skew_ms: 0,
             superblock,
             force: false,
@@ -105,7 +104,7 @@ impl Node {
         }
     }
 
-    pub fn disk(&mut self, group: GroupName, rng: &mut fastrand::Rng) -> SimDisk {
+    pub fn disk(&mut self, group: GroupName, rng: &mut Rng) -> SimDisk {
         self.disks.entry(group).or_insert_with(|| SimDisk::new(rng.u64(..))).clone()
     }
 
@@ -126,29 +125,20 @@ impl Node {
             let nodes = self.superblock.voters.iter().map(founder).collect();
             Members { nodes, ..Members::default() }.founding(self.identity())
         };
-        self.superblock.lineage.members.clone().unwrap_or_else(founders)
-    }
-
-    pub fn revision(&self) -> u64 {
-        self.superblock.lineage.members.as_ref().map_or(0, |known| known.revision)
-    }
-
-    pub fn has_removed(&self, id: u64) -> bool {
-        self.superblock.lineage.members.as_ref().is_some_and(|known| known.removed.contains(&id))
+        self.superblock.members().cloned().unwrap_or_else(founders)
     }
 
     /// Adopts a newer member list, from its catalog or from a peer's handshake.
     pub fn learn(&mut self, members: Members) {
         if let Life::Up(running) = &mut self.life
-            && members.revision
-                > self.superblock.lineage.members.as_ref().map_or(0, |known| known.revision)
+            && members.revision > self.superblock.revision()
         {
             self.superblock.take_members(&members);
             running.controller.inbox.push_back(ControllerMessage::Members(members.into()));
         }
     }
 
-    pub fn options(&self, rng: &mut fastrand::Rng) -> ReplicaOptions {
+    pub fn options(&self, rng: &mut Rng) -> ReplicaOptions {
         ReplicaOptions {
             node_id: self.id,
             members: self.members().into(),
@@ -162,13 +152,11 @@ impl Node {
         }
     }
 
-    fn recover(&mut self, rng: &mut fastrand::Rng) -> Task<Result<Controller>> {
-        let (shards, options) = (self.shard_count(), self.options(rng));
+    fn recover(&mut self, rng: &mut Rng) -> Task<Result<Controller>> {
+        let (shards, options, is_forced) = (self.shard_count(), self.options(rng), self.force);
         let disk = Rc::new(self.disk(GroupName::Catalog, rng));
-        let forced = groups(shards).skip(1).chain([GroupName::Catalog]).filter(|_| self.force);
-        let forced: Vec<_> = forced.collect();
-        let forced: Vec<_> =
-            forced.into_iter().map(|group| Rc::new(self.disk(group, rng)) as _).collect();
+        let forced = groups(shards).filter(|_| is_forced);
+        let forced = forced.map(|group| (group, Rc::new(self.disk(group, rng)) as _)).collect();
         let node_options =
             NodeOptions { own_peer: Some(peer_address(self.id)), ..NodeOptions::default() };
         let limits = DiskLimits {
@@ -178,9 +166,7 @@ impl Node {
             file_system_bytes: 1 << 40,
         };
         Box::pin(async move {
-            if !forced.is_empty() {
-                new_cluster::force(forced, &options).await?;
-            }
+            new_cluster::force(forced, &options).await?;
             Controller::open(disk, options, shards, policy(), limits, node_options).await
         })
     }
@@ -199,15 +185,13 @@ impl Node {
     }
 
     pub fn shard(&self, id: ShardId) -> Option<(&Replica, &Shard)> {
-        Some(self.running()?.replica_slots.get(&id)?.shard()?.parts())
+        Some(self.running()?.replicas.get(&id)?.shard()?.parts())
     }
 
     /// The shards that are running on this node.
     pub fn shards(&self) -> impl Iterator<Item = (ShardId, &Replica, &Shard)> + Clone {
-        let replica_slots = self.running().into_iter().flat_map(|up| &up.replica_slots);
-        replica_slots.filter_map(|(id, replica_slot)| {
-            replica_slot.shard().map(|shard| (*id, shard.parts().0, shard.parts().1))
-        })
+        let ids = self.running().into_iter().flat_map(|running| running.replicas.keys());
+        ids.filter_map(|id| self.shard(*id).map(|(replica, shard)| (*id, replica, shard)))
     }
 
     pub fn replica(&self, group: GroupName) -> Option<&Replica> {
@@ -238,7 +222,8 @@ impl Node {
         {
             self.links.remove(&peer);
             self.links.extend(incarnation.map(|incarnation| (peer, incarnation)));
-            running.controller.link(peer, incarnation.map(|_| Release::own()), self.now);
+            let release = incarnation.map(|_| Release::own());
+            running.controller.arrive(peer, Arrival::Linked(release), self.now);
         }
     }
 
@@ -263,8 +248,7 @@ impl Node {
     /// Reports damage that one of the simulator's reads has found, so that the replica repairs it.
     pub fn report(&mut self, shard: ShardId, damage: mortarmq_storage::Damage) {
         if let Life::Up(running) = &mut self.life
-            && let Some(slot) =
-                running.replica_slots.get_mut(&shard).and_then(|replica_slot| replica_slot.slot())
+            && let Some(slot) = running.replicas.get_mut(&shard).and_then(SimReplica::running)
         {
             slot.driver.replica_mut().damaged(damage);
         }
@@ -286,10 +270,10 @@ impl Node {
             (&mut running.rpc_client.inbox, &mut running.controller.inbox);
         match envelope {
             Envelope::Shard(shard, message) => {
-                running.replica_slots.entry(shard).or_default().deliver(message)
+                running.replicas.entry(shard).or_default().slot.deliver(message)
             }
             Envelope::LifecycleCommand(shard, order) => {
-                running.replica_slots.entry(shard).or_default().order(order)
+                running.replicas.entry(shard).or_default().slot.order(order)
             }
             Envelope::Controller(message) => controller.push_back(message),
             Envelope::RpcClient(_, message) => rpc_client.push_back(message),
@@ -302,13 +286,13 @@ impl Node {
             Envelope::Reply(to, reply) => running.rpc_server.inbox.push_back((to, reply)),
             Envelope::HangUp(peer) => running.set_call(End::RpcServer, peer, None, self.now),
             Envelope::Core(_, event) => self.events.push(event),
-            Envelope::Cores(broadcast) => {
-                if let Broadcast::Health(health) = broadcast {
-                    self.health = health;
-                } else if let Broadcast::Map(map) = &broadcast {
-                    rpc_client.push_back(RpcClientMessage::Map(map.clone()));
-                }
-                self.events.push(broadcast.into());
+            Envelope::Health(health) => {
+                self.health = health;
+                self.events.push(Event::Health(health));
+            }
+            Envelope::Map(map) => {
+                rpc_client.push_back(RpcClientMessage::Map(map.clone()));
+                self.events.push(Event::Map(map));
             }
             // The listeners take it in this step, before they read another request.
             Envelope::Catalog(snapshot) => {
@@ -328,7 +312,7 @@ impl Node {
         ms: u64,
         peers: &BTreeSet<u64>,
         network: &mut Network,
-        rng: &mut fastrand::Rng,
+        rng: &mut Rng,
     ) -> Result<()> {
         let unix_ms = (1_800_000_000_000 + ms).saturating_add_signed(self.skew_ms);
         self.now = Now { uptime_us: (ms - self.started_ms) * 1000, unix_us: unix_ms * 1000 };
@@ -355,41 +339,32 @@ impl Node {
         Ok(())
     }
 
-    fn carry_out_orders(&mut self, rng: &mut fastrand::Rng) {
+    fn carry_out_orders(&mut self, rng: &mut Rng) {
         let Life::Up(running) = &mut self.life else { return };
-        let orders: Vec<_> = running
-            .replica_slots
-            .iter_mut()
-            .filter_map(|(id, replica_slot)| Some((*id, replica_slot.next_order()?)))
-            .collect();
-        for (id, order) in orders {
+        let replicas = running.replicas.iter_mut();
+        let orders = replicas.filter_map(|(id, replica)| Some((*id, replica.next_order()?)));
+        for (id, order) in orders.collect::<Vec<_>>() {
             let group = GroupName::Shard(id);
             match order {
                 LifecycleCommand::Delete => {
-                    self.deleted.extend(self.disks.remove(&group).map(|_| group))
+                    self.deleted.extend(self.disks.remove(&group).map(|_| group));
+                    continue;
                 }
+                LifecycleCommand::Rest => continue,
                 LifecycleCommand::Found(_) => _ = self.disks.remove(&group),
-                LifecycleCommand::Open(_) | LifecycleCommand::Rest => {}
+                LifecycleCommand::Open(_) => {}
             }
-            if matches!(order, LifecycleCommand::Open(_) | LifecycleCommand::Found(_)) {
-                let (disk, options, shards) =
-                    (self.disk(group, rng), self.options(rng), self.shard_count());
-                let Life::Up(running) = &mut self.life else { return };
-                running.replica_slots.entry(id).or_default().begin(
-                    order,
-                    (id, shards),
-                    disk,
-                    options,
-                );
-            }
+            let (disk, options, shards) =
+                (self.disk(group, rng), self.options(rng), self.shard_count());
+            let Life::Up(running) = &mut self.life else { return };
+            running.replicas.entry(id).or_default().begin(order, (id, shards), disk, options);
         }
     }
 
     fn run(&mut self, peers: &BTreeSet<u64>, turn: &mut Turn<'_>) -> Result<()> {
         let Life::Up(running) = &mut self.life else { return Ok(()) };
-        let removed = self.superblock.lineage.members.as_ref().map(|members| &members.removed);
         for (from, group, arrival) in turn.network.arrivals(self.id, turn.ms) {
-            if removed.is_none_or(|all| !all.contains(&from)) {
+            if !self.superblock.has_removed(from) {
                 running.receive(from, group, arrival, turn);
             }
         }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures_lite::future::block_on;
-use mortarmq_storage::Error;
+use mortarmq_storage::{Error, Log, Range, Result};
 
 use super::node::Node;
 use super::plans::Plans;
@@ -205,88 +205,80 @@ impl Oracle {
         if nodes.iter().any(|node| node.running().is_none()) {
             return false;
         }
-        let held = nodes
-            .iter()
-            .enumerate()
-            .flat_map(|(at, node)| node.shards().map(move |shard| (at, shard.0)));
-        for (node, shard) in held.collect::<Vec<_>>() {
-            let (replica, running) = nodes[node].shard(shard).expect("it runs");
-            let (log, state) = (replica.log().clone(), running.state().clone());
-            for range in log.ranges() {
-                let (id, mut next) = (PartitionId(range.stream.0), range.first);
-                let name = self.names.get(&id.topic()).cloned();
-                let (readable, mut timed) =
-                    (|next| state.readable_from(range.stream, next), Vec::new());
-                while let Some(from) = readable(next).filter(|from| *from <= range.last) {
-                    let batches = match block_on(log.read(range.stream, from, 1 << 20)) {
-                        Err(Error::Corrupt(damage)) => {
-                            nodes[node].report(shard, damage);
-                            return false;
-                        }
-                        batches => batches.expect("the disk is sound again"),
-                    };
-                    next = batches.last().map_or(u64::MAX, |batch| batch.header.last() + 1);
-                    for message in
-                        block_on(as_native(batches, from, usize::MAX)).iter().flat_map(Messages::of)
-                    {
-                        match name.as_deref() {
-                            Some(TOPIC) => {
-                                self.stored(id.number(), message.sequence, message.origin)
-                            }
-                            Some(TIMED) => timed.extend(
-                                message
-                                    .content
-                                    .value
-                                    .first_chunk()
-                                    .copied()
-                                    .map(u64::from_le_bytes),
-                            ),
-                            Some(COMPACTED) => {}
-                            Some(STREAMED) if self.is_ruined => {}
-                            Some(STREAMED) => {
-                                self.streams.stored(message.sequence, message.content.value)
-                            }
-                            Some(name) => {
-                                let named =
-                                    message.content.value.split(|byte| *byte == b' ').next();
-                                assert_eq!(
-                                    named,
-                                    Some(name.as_bytes()),
-                                    "a message is in another topic"
-                                );
-                            }
-                            None => {}
-                        }
+        for node in nodes {
+            for shard in Vec::from_iter(node.shards().map(|(id, ..)| id)) {
+                let (replica, running) = node.shard(shard).expect("it runs");
+                let (log, state) = (replica.log(), running.state());
+                let check = |range| self.check_stream(range, state, log, is_final);
+                match log.ranges().into_iter().try_for_each(check) {
+                    Err(Error::Corrupt(damage)) => {
+                        node.report(shard, damage);
+                        return false;
                     }
+                    checked => checked.expect("the disk is sound again"),
                 }
-                if name.as_deref() == Some(TIMED) && is_final && !self.is_ruined {
-                    // With the time lost, an id's window may have passed between two tries.
-                    let mut seen = BTreeSet::new();
-                    timed.retain(|number| {
-                        seen.insert(*number) || !self.time_is_lost || number % 2 == 1
-                    });
-                    self.plans.check_arrived(id.number(), &timed);
-                }
-            }
-            let is_checked = |id: &&PartitionId| {
-                !self.is_ruined && self.names.get(&id.topic()).is_some_and(|name| name == COMPACTED)
-            };
-            for id in state.partitions.keys().filter(is_checked) {
-                // A clock that has gone back can put compaction off for as long.
-                if !self.writes.check(*id, &state, &log) && is_final && !self.time_is_lost {
-                    return false;
+                let is_checked =
+                    |id: &&PartitionId| !self.is_ruined && self.name(**id) == Some(COMPACTED);
+                for id in state.partitions.keys().filter(is_checked) {
+                    // A clock that has gone back can put compaction off for as long.
+                    if !self.writes.check(*id, state, log) && is_final && !self.time_is_lost {
+                        return false;
+                    }
                 }
             }
         }
         true
     }
-}
 
-impl Oracle {
+    fn check_stream(
+        &mut self,
+        range: Range,
+        state: &ShardState,
+        log: &Log,
+        is_final: bool,
+    ) -> Result<()> {
+        let (id, mut next, mut timed) = (PartitionId(range.stream.0), range.first, Vec::new());
+        let name = self.name(id).map(str::to_owned);
+        while let Some(from) =
+            state.readable_from(range.stream, next).filter(|from| *from <= range.last)
+        {
+            let batches = block_on(log.read(range.stream, from, 1 << 20))?;
+            next = batches.last().map_or(u64::MAX, |batch| batch.header.last() + 1);
+            let batches = block_on(as_native(batches, from, usize::MAX));
+            for message in batches.iter().flat_map(Messages::of) {
+                let (sequence, value) = (message.sequence, message.content.value);
+                match name.as_deref() {
+                    Some(TOPIC) => self.stored(id.number(), sequence, message.origin),
+                    Some(TIMED) => {
+                        timed.extend(value.first_chunk().copied().map(u64::from_le_bytes))
+                    }
+                    Some(COMPACTED) | None => {}
+                    Some(STREAMED) if self.is_ruined => {}
+                    Some(STREAMED) => self.streams.stored(sequence, value),
+                    Some(name) => {
+                        let named = value.split(|byte| *byte == b' ').next();
+                        assert_eq!(named, Some(name.as_bytes()), "a message is in another topic");
+                    }
+                }
+            }
+        }
+        if name.as_deref() == Some(TIMED) && is_final && !self.is_ruined {
+            // With the time lost, an id's window may have passed between two tries.
+            let mut seen = BTreeSet::new();
+            timed.retain(|number| seen.insert(*number) || !self.time_is_lost || number % 2 == 1);
+            self.plans.check_arrived(id.number(), &timed);
+        }
+        Ok(())
+    }
+
+    /// The name that a partition's topic was declared with.
+    fn name(&self, id: PartitionId) -> Option<&str> {
+        self.names.get(&id.topic()).map(String::as_str)
+    }
+
     /// Replicas that have applied the same entries must be the same, and their numbers must add up.
     pub fn check_replicas(&self, nodes: &[Node], now_ms: u64) {
-        let (mut catalogs, mut states, mut newest) =
-            (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
+        let (mut catalogs, mut states) = (BTreeMap::new(), BTreeMap::new());
         for (replica, catalog) in nodes.iter().filter_map(Node::catalog) {
             let first = catalogs.entry(replica.applied()).or_insert(&catalog.topics);
             assert!(self.is_ruined || **first == catalog.topics, "the catalogs differ");
@@ -299,7 +291,8 @@ impl Oracle {
                 self.check_partition(state, *id, partition, now_ms);
             }
         }
-        newest.extend(states.into_iter().map(|((shard, _), state)| (shard, state)));
+        let newest: BTreeMap<_, _> =
+            states.into_iter().map(|((id, _), state)| (id, state)).collect();
         self.check_quota(newest.into_values());
     }
 
@@ -313,7 +306,7 @@ impl Oracle {
         let counters = partition.counters;
         let depth = partition.last - partition.ack_floor;
         assert_eq!(counters.produced, counters.delivered + counters.dropped + counters.dlq + depth);
-        match self.names.get(&id.topic()).map(String::as_str).filter(|_| !self.is_ruined) {
+        match self.name(id).filter(|_| !self.is_ruined) {
             Some(TOPIC) => {
                 let dlq = &state.partitions[&id.dlq()];
                 assert!(counters.dlq <= dlq.last, "a dead letter is not in its topic");
@@ -341,8 +334,7 @@ impl Oracle {
 
     /// A quota is for all partitions together. Only what was in flight may overshoot it.
     fn check_quota<'a>(&self, states: impl Iterator<Item = &'a ShardState>) {
-        let is_capped =
-            |id: &PartitionId| self.names.get(&id.topic()).is_some_and(|it| it == CAPPED);
+        let is_capped = |id: &PartitionId| self.name(*id) == Some(CAPPED);
         let partitions = states.flat_map(|state| &state.partitions).filter(|(id, _)| is_capped(id));
         let bytes: u64 = partitions.map(|(_, partition)| partition.counters.bytes).sum();
         assert!(bytes <= 2 * QUOTA_BYTES || self.is_ruined, "a topic outgrew its quota: {bytes}");
@@ -400,26 +392,4 @@ impl Oracle {
             [(!is_served, "not served"), (is_due, "still scheduled"), (!is_settled, "not settled")];
         lacks.into_iter().find_map(|(is_so, what)| is_so.then_some(what))
     }
-}
-
-/// The members, each node's health, and each group that is behind on it.
-pub fn describe(nodes: &[Node]) -> String {
-    let newest = nodes.iter().max_by_key(|node| node.revision());
-    let mut lines = Vec::from_iter(newest.map(|node| format!("\n{:?}", node.members())));
-    for node in nodes {
-        let (id, health, revision) = (node.id, node.health, node.revision());
-        lines.push(format!(
-            "node {id}: {health:?}, whole: {}, revision {revision}",
-            node.is_whole()
-        ));
-        lines
-            .extend(node.catalog().map(|(catalog, _)| format!("  catalog {}", catalog.describe())));
-        for (id, replica, shard) in node.shards() {
-            let figures = shard.figures();
-            let behind: Vec<_> =
-                figures.all_progress().filter(|(_, progress)| progress.lag > 0).collect();
-            lines.push(format!("  shard {} {}, behind: {behind:?}", id.0, replica.describe()));
-        }
-    }
-    lines.join("\n")
 }

@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use mortarmq_storage::Result;
 
 use super::calls::End;
-use super::network::{Arrival, Network};
-use super::replica_slot::ReplicaSlot;
+use super::network::Network;
+use super::replica::SimReplica;
 use super::slot::Slot;
 use crate::cluster::Release;
 use crate::controller::Controller;
+use crate::messages::driver::Arrival;
 use crate::messages::internal::Envelope;
 use crate::model::{GroupName, Now, ShardId};
 use crate::rpc::{RpcClient, RpcServer};
@@ -25,7 +26,7 @@ pub struct Turn<'a> {
 
 pub struct Process {
     pub controller: Slot<Controller>,
-    pub replica_slots: BTreeMap<ShardId, ReplicaSlot>,
+    pub replicas: BTreeMap<ShardId, SimReplica>,
     pub rpc_client: Slot<RpcClient>,
     pub rpc_server: Slot<RpcServer>,
     /// The number of each call that this node believes to be open.
@@ -36,7 +37,7 @@ impl Process {
     pub fn new(controller: Controller, id: u64, seed: u64) -> Self {
         Self {
             controller: Slot::new(controller),
-            replica_slots: BTreeMap::new(),
+            replicas: BTreeMap::new(),
             rpc_client: Slot::new(RpcClient::new(id, (0, true), seed)),
             rpc_server: Slot::new(RpcServer::new(id, 0)),
             calls: BTreeMap::new(),
@@ -45,10 +46,10 @@ impl Process {
 
     pub fn receive(&mut self, from: u64, group: GroupName, arrival: Arrival, turn: &mut Turn<'_>) {
         let GroupName::Shard(shard) = group else {
-            return self.controller.receive(from, arrival, turn.now);
+            return self.controller.arrive(from, arrival, turn.now);
         };
-        match (self.replica_slots.get_mut(&shard).and_then(ReplicaSlot::slot), arrival) {
-            (Some(slot), arrival) => slot.receive(from, arrival, turn.now),
+        match (self.replicas.get_mut(&shard).and_then(SimReplica::running), arrival) {
+            (Some(slot), arrival) => slot.arrive(from, arrival, turn.now),
             (None, Arrival::Packet(_)) => turn.network.lose((from, turn.id, group), turn.ms),
             (None, _) => {}
         }
@@ -63,10 +64,14 @@ impl Process {
         let mut call = turn.network.calls.get(end, turn.id, peer);
         self.set_call(end, peer, call.as_ref().map(|call| call.number), turn.now);
         while let Some(packet) = call.as_mut().and_then(|call| call.arrival(end, turn.ms)) {
-            match end {
-                End::RpcClient => self.rpc_client.receive(peer, Arrival::Packet(packet), turn.now),
-                End::RpcServer => self.rpc_server.receive(peer, Arrival::Packet(packet), turn.now),
-            }
+            self.arrive(end, peer, Arrival::Packet(packet), turn.now);
+        }
+    }
+
+    fn arrive(&mut self, end: End, peer: u64, arrival: Arrival, now: Now) {
+        match end {
+            End::RpcClient => self.rpc_client.arrive(peer, arrival, now),
+            End::RpcServer => self.rpc_server.arrive(peer, arrival, now),
         }
     }
 
@@ -76,30 +81,22 @@ impl Process {
         }
         self.calls.remove(&(end, peer));
         self.calls.extend(number.map(|number| ((end, peer), number)));
-        let release = number.map(|_| Release::own());
-        match end {
-            End::RpcClient => self.rpc_client.link(peer, release, now),
-            End::RpcServer => self.rpc_server.link(peer, release, now),
-        }
+        self.arrive(end, peer, Arrival::Linked(number.map(|_| Release::own())), now);
     }
 
     /// Returns the messages for this node, each with whether its sender could commit at the time.
     pub fn step(&mut self, turn: &mut Turn<'_>) -> Result<Vec<(Envelope, bool)>> {
         let mut outboxes = Vec::new();
         // Cores do not run in step.
-        for (&id, replica_slot) in self.replica_slots.iter_mut().filter(|_| turn.rng.u8(..8) > 0) {
-            let leader_epoch =
-                |replica_slot: &ReplicaSlot| replica_slot.shard()?.parts().1.serving();
+        for (&id, replica) in self.replicas.iter_mut().filter(|_| turn.rng.u8(..8) > 0) {
+            let leader_epoch = |replica: &SimReplica| replica.shard()?.parts().1.serving();
             // What a shard held back while frozen for a backup can date from any time since it
             // froze.
-            let before = leader_epoch(replica_slot)
-                .filter(|_| replica_slot.shard().is_some_and(|shard| !shard.is_frozen()));
-            let outbox = replica_slot.step(id, turn.now)?;
-            outboxes.push((
-                GroupName::Shard(id),
-                outbox,
-                before.is_some() && before == leader_epoch(replica_slot),
-            ));
+            let is_frozen = replica.shard().is_some_and(|shard| shard.is_frozen());
+            let before = leader_epoch(replica).filter(|_| !is_frozen);
+            let outbox = replica.step(id, turn.now)?;
+            let committing = before.is_some() && before == leader_epoch(replica);
+            outboxes.push((GroupName::Shard(id), outbox, committing));
         }
         if turn.rng.u8(..8) > 0 {
             outboxes.push((GroupName::Catalog, self.controller.step(turn.now)?, true));

@@ -1,6 +1,6 @@
 //! The sizes and times that every simulated node and history has.
 
-use crate::model::{GroupName, Policy, ShardId};
+use crate::model::Policy;
 
 pub const STEP_MS: u64 = 10;
 pub const FAULTS_MS: u64 = 8000;
@@ -18,11 +18,6 @@ pub fn policy() -> Policy {
         delivery_backoff_ms: 20,
         ..Policy::default()
     }
-}
-
-/// The Raft groups of a cluster with this many shards, the catalog first.
-pub fn groups(shards: u16) -> impl Iterator<Item = GroupName> + Clone {
-    [GroupName::Catalog].into_iter().chain((0..shards).map(ShardId).map(GroupName::Shard))
 }
 
 /// Only a name: the simulated network goes by ids.

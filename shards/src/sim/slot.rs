@@ -8,9 +8,7 @@ use std::task::{Context, Poll, Wake, Waker};
 
 use mortarmq_storage::Result;
 
-use super::network::Arrival;
-use crate::cluster::Release;
-use crate::messages::driver::{Driver, Outbox};
+use crate::messages::driver::{Arrival, Driver, Outbox};
 use crate::model::Now;
 use crate::replication::Task;
 
@@ -33,17 +31,8 @@ impl<D: Driver> Slot<D> {
         Self { driver, inbox: VecDeque::new(), woken: Arc::new(Flag(AtomicBool::new(true))) }
     }
 
-    pub fn receive(&mut self, from: u64, arrival: Arrival, now: Now) {
-        match arrival {
-            Arrival::Packet(packet) => self.driver.receive(from, packet, now),
-            Arrival::Part => self.driver.receiving(from, now),
-            Arrival::Lost => self.driver.link_lost(from),
-        }
-        self.woken.0.store(true, Relaxed);
-    }
-
-    pub fn link(&mut self, peer: u64, release: Option<Release>, now: Now) {
-        self.driver.linked(peer, release, now);
+    pub fn arrive(&mut self, from: u64, arrival: Arrival, now: Now) {
+        self.driver.arrive(from, arrival, now);
         self.woken.0.store(true, Relaxed);
     }
 

@@ -7,9 +7,9 @@ use mortarmq_storage::Error;
 use super::membership::{is_at_rest, newest};
 use super::network::Network;
 use super::node::Node;
-use super::oracle::{Oracle, describe};
+use super::oracle::Oracle;
 use super::settings::STEP_MS;
-use crate::cluster::{MemberPhase, Members, Tier};
+use crate::cluster::{MemberPhase, Members, Role, Tier};
 use crate::model::{GroupName, PartitionId};
 use crate::replication::Replica;
 use crate::stored::encode;
@@ -76,11 +76,9 @@ impl World {
     pub(super) fn new(founders: usize, mut rng: fastrand::Rng) -> Self {
         let voters: Vec<_> = (1..=founders as u64).collect();
         let spreads_leaders = rng.u8(..3) > 0;
+        let found = |id: &u64| Node::found(*id, voters.clone(), spreads_leaders, &mut rng);
         Self {
-            nodes: voters
-                .iter()
-                .map(|id| Node::found(*id, voters.clone(), spreads_leaders, &mut rng))
-                .collect(),
+            nodes: voters.iter().map(found).collect(),
             rng,
             founders,
             last_id: founders as u64,
@@ -185,10 +183,10 @@ impl World {
             let [node, other] = self.nodes.get_disjoint_mut([at, peer]).expect("they differ");
             let is_heard =
                 other.running().is_some() && !self.network.cut.contains(&(other.id, node.id));
-            if is_heard && other.revision() > node.revision() {
+            if is_heard && other.superblock.revision() > node.superblock.revision() {
                 node.learn(other.members());
             }
-            let is_linked = is_heard && !node.has_removed(other.id);
+            let is_linked = is_heard && !node.superblock.has_removed(other.id);
             node.link(other.id, is_linked.then_some(other.incarnation));
             let is_open = is_linked && !self.network.cut.contains(&(node.id, other.id));
             if is_open && node.running().is_some() && self.rng.u8(..8) == 0 {
@@ -198,14 +196,14 @@ impl World {
         }
     }
 
+    /// The place in `nodes` of the catalog's leader.
+    pub(super) fn leader(&self) -> Option<usize> {
+        self.nodes.iter().position(|node| node.health.role == Role::Leader)
+    }
+
     pub(super) fn crash(&mut self, at: usize) {
         self.nodes[at].power_cut(self.ms + self.rng.u64(..2500));
         self.network.reset(self.nodes[at].id, self.ms);
-    }
-
-    pub(super) fn wipe(&mut self, at: usize) {
-        self.crash(at);
-        self.nodes[at].disks.clear();
     }
 
     pub fn is_healthy(&self) -> bool {
@@ -216,7 +214,7 @@ impl World {
     /// Starts the nodes that have been added, and takes away those that have been removed. A dead
     /// one may come back first, and then runs until a peer tells it.
     fn start_and_stop_nodes(&mut self) {
-        if self.nodes.iter().all(|node| node.revision() == 0) {
+        if self.nodes.iter().all(|node| node.superblock.revision() == 0) {
             return;
         }
         let members = self.members();
@@ -224,16 +222,16 @@ impl World {
             if self.nodes.iter().all(|node| node.id != node_id) && self.one_in(20) {
                 let mut superblock =
                     Superblock::new(node_id, members.voters(), self.nodes[0].superblock.phase);
-                superblock.lineage.members = Some(members.clone());
                 superblock.take_members(&members);
                 self.nodes.push(Node::blank(superblock));
                 self.count("node added");
             }
         }
-        let has_witness = |id| self.nodes.iter().any(|node| node.id != id && node.has_removed(id));
+        let has_witness =
+            |id| self.nodes.iter().any(|node| node.id != id && node.superblock.has_removed(id));
         let is_gone = |node: &Node| {
             has_witness(node.id)
-                && (node.has_removed(node.id)
+                && (node.superblock.has_removed(node.id)
                     || (node.running().is_none() && node.id.is_multiple_of(2)))
         };
         if let Some(at) = self.nodes.iter().position(is_gone) {
@@ -307,8 +305,23 @@ impl World {
         self.oracle.note_topics(&self.nodes);
     }
 
+    /// The members, each node's health, and each group that is behind on it.
     pub fn describe(&self) -> String {
-        describe(&self.nodes)
+        let mut lines = vec![format!("\n{:?}", self.members())];
+        for node @ Node { id, health, superblock, .. } in &self.nodes {
+            let (is_whole, revision) = (node.is_whole(), superblock.revision());
+            lines.push(format!("node {id}: {health:?}, whole: {is_whole}, revision {revision}"));
+            lines.extend(
+                node.catalog().map(|(replica, _)| format!("  catalog {}", replica.describe())),
+            );
+            for (id, replica, shard) in node.shards() {
+                let figures = shard.figures();
+                let behind = figures.all_progress().filter(|(_, progress)| progress.lag > 0);
+                let behind = Vec::from_iter(behind);
+                lines.push(format!("  shard {} {}, behind: {behind:?}", id.0, replica.describe()));
+            }
+        }
+        lines.join("\n")
     }
 
     /// Lets the cluster idle, and counts its links, its messages and the bytes of its catalog.

@@ -17,8 +17,8 @@ pub struct Evidence {
     pub node_id: u64,
     pub local: Holdings,
     pub peers: BTreeMap<u64, Holdings>,
-
-    /// A term above any in which this replica can have acknowledged or voted, if one is known.
+    /// A term above any in which this replica can have acknowledged or voted, if one is known. The
+    /// peers are asked to move on to it.
     pub fence: Option<u64>,
 }
 
@@ -50,12 +50,14 @@ pub enum Loss {
 pub fn quorums<'a>(
     everyone: impl Iterator<Item = &'a Holdings> + Clone,
 ) -> BTreeSet<BTreeSet<u64>> {
-    let furthest = everyone
-        .clone()
-        .max_by_key(|holdings| holdings.applied)
-        .and_then(|holdings| holdings.voters.first());
-    let current = everyone.flat_map(|holdings| holdings.voters.iter().skip(1));
-    furthest.into_iter().chain(current).cloned().collect()
+    let furthest = everyone.clone().max_by_key(|holdings| holdings.applied);
+    let later = everyone.flat_map(|holdings| holdings.voters.iter().skip(1));
+    furthest
+        .and_then(|holdings| holdings.voters.first())
+        .into_iter()
+        .chain(later)
+        .cloned()
+        .collect()
 }
 
 impl Evidence {
@@ -128,24 +130,18 @@ impl Evidence {
         let is_present = |id: &u64| {
             self.peers.get(id).is_some_and(|peer| peer.is_repairing || self.is_fenced(peer))
         };
-        self.fence.is_some()
-            && quorums(self.everyone())
-                .iter()
-                .flatten()
-                .all(|id| *id == self.node_id || is_present(id))
+        let mut voters = quorums(self.everyone()).into_iter().flatten();
+        self.fence.is_some() && voters.all(|id| id == self.node_id || is_present(&id))
     }
 
     /// Whether a majority of the members, each fenced and sure that it has forgotten no entry,
     /// satisfies `says`.
     fn majority_says(&self, says: impl Fn(&Holdings) -> bool) -> bool {
-        let witnesses = |id: &&u64| {
-            self.peers
-                .get(id)
-                .is_some_and(|peer| !peer.forgetful && self.is_fenced(peer) && says(peer))
-        };
-        quorums(self.everyone())
-            .iter()
-            .all(|voters| voters.iter().filter(witnesses).count() > voters.len() / 2)
+        let is_witness = |peer: &Holdings| !peer.forgetful && self.is_fenced(peer) && says(peer);
+        quorums(self.everyone()).iter().all(|voters| {
+            let answered = voters.iter().filter_map(|id| self.peers.get(id));
+            answered.filter(|peer| is_witness(peer)).count() > voters.len() / 2
+        })
     }
 
     /// Whether the answers show every entry that this replica can have helped to commit, if any

@@ -20,7 +20,7 @@ use mortarmq_storage::record::{Batch, batches};
 use mortarmq_storage::{Entry, HardState, Remains};
 use raft::eraftpb::{Message, MessageType};
 
-use self::evidence::{Mark, quorums};
+use self::evidence::{Evidence, Mark, quorums};
 use self::round::{EntryPool, Finding, RepairRound, patch};
 use super::checkpoints::Checkpoints;
 use super::fetcher::Fetcher;
@@ -53,7 +53,8 @@ pub(super) struct LogRepair {
     leader_tick: u64,
     /// The leader that it last heard itself.
     leader: Option<u64>,
-    admission: Rejoin,
+    /// The way back in by a leader's admission.
+    pub admission: Rejoin,
     stage: RepairStage,
     complain_at_tick: u64,
 }
@@ -101,11 +102,6 @@ impl LogRepair {
         }
     }
 
-    /// The way back in by a leader's admission.
-    pub fn admission(&mut self) -> &mut Rejoin {
-        &mut self.admission
-    }
-
     /// As [`RaftNode::holdings`], with what remains of the damaged part.
     pub fn holdings(&self, node: &RaftNode, rejoining: bool) -> Holdings {
         let (whole, remains, pool) =
@@ -130,7 +126,7 @@ impl LogRepair {
             return None;
         }
         if message.term >= self.stored_term {
-            (self.leader, self.leader_tick) = (Some(message.from), node.ticks());
+            (self.leader, self.leader_tick) = (Some(message.from), node.ticks);
             return None;
         }
         // That leader can admit nobody from a later term, so it has to step down, as in Raft.
@@ -146,20 +142,20 @@ impl LogRepair {
 
     /// Starts a round, if one is due.
     pub fn tick(&mut self, node: &RaftNode, rejoining: bool, fetcher: &Fetcher) {
-        if !matches!(self.stage, RepairStage::Resting(until) if until <= node.ticks()) {
+        if !matches!(self.stage, RepairStage::Resting(until) if until <= node.ticks) {
             return;
         }
-        let leaderless_ticks = node.ticks() - self.leader_tick;
+        let leaderless_ticks = node.ticks - self.leader_tick;
+        let fence = self.last_term.filter(|_| leaderless_ticks >= FENCE_TICKS).map(|term| term + 1);
+        let (node_id, local) = (node.options.node_id, self.holdings(node, rejoining));
         let round = RepairRound {
             fetcher: fetcher.clone(),
             pool: self.pool.clone(),
             remains: self.remains.clone(),
             peers: node.peers().collect(),
-            node_id: node.options().node_id,
-            local: self.holdings(node, rejoining),
+            evidence: Evidence { node_id, local, peers: BTreeMap::new(), fence },
             base: (node.applied_term(), node.applied()),
-            fence: self.last_term.filter(|_| leaderless_ticks >= FENCE_TICKS).map(|term| term + 1),
-            salvage: node.options().salvage && leaderless_ticks >= SALVAGE_TICKS,
+            salvage: node.options.salvage && leaderless_ticks >= SALVAGE_TICKS,
         };
         self.stage = RepairStage::Asking(Box::pin(round.run()));
     }
@@ -174,11 +170,11 @@ impl LogRepair {
         out: &mut Packets,
     ) -> Option<(Offer, Vec<Batch>)> {
         let RepairStage::Asking(round) = &mut self.stage else { return None };
-        let Poll::Ready((outcome, peers)) = round.as_mut().poll(context) else { return None };
-        self.stage = RepairStage::Resting(node.ticks() + ROUND_TICKS);
+        let Poll::Ready((finding, peers)) = round.as_mut().poll(context) else { return None };
+        self.stage = RepairStage::Resting(node.ticks + ROUND_TICKS);
         let awaited = self.learn(&peers, node, hard_state.rejoining);
-        let (log, options) = (node.path(), node.options());
-        let (entries, hard_state) = match outcome {
+        let (log, options) = (node.path(), &node.options);
+        let (entries, hard_state) = match finding {
             Finding::Snapshot(offer, spares) => return Some((offer, spares)),
             Finding::Restored(entries) => {
                 tracing::info!(log, "repaired its log from its peers");
@@ -206,9 +202,8 @@ impl LogRepair {
                 (entries, HardState { term, vote: options.node_id, rejoining: false, ..hard_state })
             }
             Finding::Stuck(entries) => {
-                let Some(term) =
-                    self.admission.admitted_term().filter(|term| *term >= self.stored_term)
-                else {
+                let admitted_term = self.admission.admitted_term();
+                let Some(term) = admitted_term.filter(|term| *term >= self.stored_term) else {
                     self.await_help(&awaited, node, out);
                     return None;
                 };
@@ -231,11 +226,11 @@ impl LogRepair {
         let local = self.holdings(node, rejoining);
         let mut awaited: BTreeSet<_> =
             quorums(peers.values().chain([&local])).into_iter().flatten().collect();
-        awaited.retain(|id| *id != node.options().node_id && !peers.contains_key(id));
+        awaited.retain(|id| *id != node.options.node_id && !peers.contains_key(id));
         for peer in peers.values() {
             let terms = peer.runs.iter().map(|run| run.end().0);
             self.highest_term = terms.fold(self.highest_term.max(peer.term), u64::max);
-            self.leader_tick = if peer.has_leader { node.ticks() } else { self.leader_tick };
+            self.leader_tick = if peer.has_leader { node.ticks } else { self.leader_tick };
         }
         // A lost vote for a peer was in a term that the peer has stored. A lost vote for itself can
         // be one term later.
@@ -249,8 +244,8 @@ impl LogRepair {
         if let Some(leader) = self.leader.take() {
             self.admission.ask(leader, out);
         }
-        if node.ticks() >= self.complain_at_tick {
-            self.complain_at_tick = node.ticks() + COMPLAINT_TICKS;
+        if node.ticks >= self.complain_at_tick {
+            self.complain_at_tick = node.ticks + COMPLAINT_TICKS;
             complain(&node.path(), awaited);
         }
     }
@@ -265,7 +260,7 @@ impl LogRepair {
         match std::mem::replace(&mut self.stage, RepairStage::Writing) {
             RepairStage::Decided(entries, hard_state) => {
                 let term = entries.last().map_or(node.applied_term(), |last| last.term);
-                let terms = node.raw().store().run().terms;
+                let terms = node.raw.store().terms.clone();
                 node.restart(at_least(term, hard_state), terms, entries.clone());
                 let rejoin = hard_state.rejoining.then(|| self.admission.clone());
                 return Some(RepairStep::Append(entries, rejoin));

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use bytes::Bytes;
-use mortarmq_storage::record::{Batch, batches};
+use mortarmq_storage::record::{Batch, BatchHeader, batches};
 use mortarmq_storage::{Entry, Remains, Run};
 
 use super::evidence::{Chain, Evidence, Loss, Mark};
@@ -20,23 +20,19 @@ const FAR_AHEAD: u64 = 64;
 /// The entries that are here or were fetched. Some have damaged batches.
 pub type EntryPool = Rc<RefCell<BTreeMap<Mark, Entry>>>;
 
-/// What a round needs.
 pub struct RepairRound {
     pub fetcher: Fetcher,
     pub pool: EntryPool,
     pub remains: Rc<RefCell<Remains>>,
+    /// Those to ask, and then those that have answered.
     pub peers: Vec<u64>,
-    pub node_id: u64,
-    pub local: Holdings,
+    pub evidence: Evidence,
     /// The last applied entry.
     pub base: Mark,
-    /// The term that the peers are asked to move on to.
-    pub fence: Option<u64>,
     /// Whether the operator has accepted the loss of whatever cannot be had now.
     pub salvage: bool,
 }
 
-/// The result of a round.
 pub enum Finding {
     /// These are exactly the entries that the log had.
     Restored(Vec<Entry>),
@@ -66,39 +62,31 @@ struct Silence;
 
 impl RepairRound {
     /// Runs the round, and returns its outcome and each peer's holdings.
-    pub async fn run(self) -> (Finding, BTreeMap<u64, Holdings>) {
-        let want = Want::Holdings { term: self.fence.unwrap_or(0) };
-        let asked: Vec<_> =
-            self.peers.iter().map(|peer| (*peer, self.fetcher.ask(*peer, want))).collect();
-        let (mut peers, mut present) = (BTreeMap::new(), Vec::new());
-        for (peer, answer) in asked {
+    pub async fn run(mut self) -> (Finding, BTreeMap<u64, Holdings>) {
+        let want = Want::Holdings { term: self.evidence.fence.unwrap_or(0) };
+        let ask = |peer| (peer, self.fetcher.ask(peer, want));
+        for (peer, answer) in self.peers.drain(..).map(ask).collect::<Vec<_>>() {
             let Some(answer) = answer.await else { continue };
-            peers.extend(
-                answer.blobs.first().and_then(|blob| decode(blob)).map(|holdings| (peer, holdings)),
-            );
-            present.push(peer);
+            let holdings = answer.blobs.first().and_then(|blob| decode(blob));
+            self.evidence.peers.extend(holdings.map(|holdings| (peer, holdings)));
+            self.peers.push(peer);
         }
-        let mut evidence =
-            Evidence { node_id: self.node_id, local: self.local.clone(), peers, fence: self.fence };
-        let outcome = Self { peers: present, ..self }.conclude(&mut evidence).await;
-        (outcome.unwrap_or(Finding::Stuck(Vec::new())), evidence.peers)
+        (self.conclude().await.unwrap_or(Finding::Stuck(Vec::new())), self.evidence.peers)
     }
 
-    async fn conclude(&self, evidence: &mut Evidence) -> Result<Finding, Silence> {
-        self.identify(evidence).await?;
-        let (runs, is_open_ended) = {
-            let remains = self.remains.borrow();
-            (remains.runs(), remains.is_open_ended())
-        };
+    async fn conclude(&mut self) -> Result<Finding, Silence> {
+        self.identify().await?;
+        let runs = self.remains.borrow().runs();
+        let is_open_ended = self.remains.borrow().is_open_ended();
         let own_end = runs.last().map_or(self.base, Run::end);
-        evidence.local.runs.extend(runs);
-        let evidence = &*evidence;
-        let own_log = self.assemble(evidence, own_end).await?;
+        self.evidence.local.runs.extend(runs);
+        let evidence = &self.evidence;
+        let own_log = self.assemble(own_end).await?;
         let applied = |index: u64| evidence.furthest().filter(|(_, applied)| *applied >= index);
         match own_log.missing {
             None if !is_open_ended => return Ok(Finding::Restored(own_log.entries)),
             Some((_, index)) if let Some((peer, _)) = applied(index) => {
-                return self.request_snapshot(evidence, peer).await;
+                return self.request_snapshot(peer).await;
             }
             _ if !evidence.is_enough() && !self.salvage => {
                 return Ok(Finding::Stuck(own_log.entries));
@@ -106,19 +94,19 @@ impl RepairRound {
             _ => {}
         }
         if let Some((peer, _)) = applied(own_end.1.max(self.base.1) + FAR_AHEAD) {
-            return self.request_snapshot(evidence, peer).await;
+            return self.request_snapshot(peer).await;
         }
         // Take the newest log that can be had, as an election among all who answered would.
         let (mut ends, mut stranded, mut gave_up) = (evidence.ends(), BTreeMap::new(), false);
         let mut entries = Vec::new();
         while let Some(end) = ends.pop_last().filter(|end| *end > self.base) {
-            let log = self.assemble(evidence, end).await?;
+            let log = self.assemble(end).await?;
             let Some((term, index)) = log.missing else {
                 entries = log.entries;
                 break;
             };
             if let Some((peer, _)) = applied(index) {
-                return self.request_snapshot(evidence, peer).await;
+                return self.request_snapshot(peer).await;
             }
             match evidence.loss(term, index) {
                 Loss::Drop => {}
@@ -126,7 +114,7 @@ impl RepairRound {
                 _ => {
                     gave_up = true;
                     for mark in log.later {
-                        let entry = self.obtain(evidence, mark).await?;
+                        let entry = self.obtain(mark).await?;
                         let kept = entry.filter(|e| e.is_intact() || evidence.was_written(mark));
                         if let Some(entry) = kept {
                             stranded.entry(entry.index).or_insert(entry.payload);
@@ -142,18 +130,18 @@ impl RepairRound {
     }
 
     /// Compares the peers' entries with those that fail their check here, to find the true copies.
-    async fn identify(&self, evidence: &Evidence) -> Result<(), Silence> {
+    async fn identify(&self) -> Result<(), Silence> {
         let suspects = self.remains.borrow().suspects();
-        for mark in suspects.into_iter().flat_map(|index| evidence.marks_at(index)) {
-            if let Some(entry) = self.obtain(evidence, mark).await? {
+        for mark in suspects.into_iter().flat_map(|index| self.evidence.marks_at(index)) {
+            if let Some(entry) = self.obtain(mark).await? {
                 self.remains.borrow_mut().identify(&entry);
             }
         }
         Ok(())
     }
 
-    async fn assemble(&self, evidence: &Evidence, end: Mark) -> Result<Assembly, Silence> {
-        let marks = match evidence.chain(self.base, end) {
+    async fn assemble(&self, end: Mark) -> Result<Assembly, Silence> {
+        let marks = match self.evidence.chain(self.base, end) {
             Chain::Known(marks) => marks,
             Chain::Broken(index, later) => {
                 return Ok(Assembly { entries: Vec::new(), missing: Some((None, index)), later });
@@ -163,17 +151,17 @@ impl RepairRound {
         let mut log = Assembly::default();
         for (at, &(term, index)) in marks.iter().enumerate() {
             // If every copy of a batch is damaged, that costs the batch, and not its neighbours.
-            let is_kept = |entry: &Entry| match evidence.loss(Some(term), index) {
+            let is_kept = |entry: &Entry| match self.evidence.loss(Some(term), index) {
                 _ if entry.is_intact() => true,
                 Loss::Drop => false,
                 Loss::Certain => true,
-                Loss::Await => self.salvage && evidence.was_written((term, index)),
+                Loss::Await => self.salvage && self.evidence.was_written((term, index)),
             };
-            match self.obtain(evidence, (term, index)).await?.filter(is_kept) {
+            match self.obtain((term, index)).await?.filter(is_kept) {
                 Some(entry) => log.entries.push(entry),
                 None => {
-                    (log.missing, log.later) =
-                        (Some((Some(term), index)), marks[at + 1..].to_vec());
+                    log.missing = Some((Some(term), index));
+                    log.later = marks[at + 1..].to_vec();
                     break;
                 }
             }
@@ -182,10 +170,10 @@ impl RepairRound {
     }
 
     /// An entry, with each batch from wherever it is intact.
-    async fn obtain(&self, evidence: &Evidence, mark: Mark) -> Result<Option<Entry>, Silence> {
+    async fn obtain(&self, mark: Mark) -> Result<Option<Entry>, Silence> {
         let (term, index) = mark;
         let mut entry = self.pool.borrow().get(&mark).cloned();
-        for peer in evidence.holders(mark) {
+        for peer in self.evidence.holders(mark) {
             if entry.as_ref().is_some_and(Entry::is_intact) {
                 break;
             }
@@ -200,12 +188,9 @@ impl RepairRound {
         // A peer that has applied it may have moved its batches, and kept no entry.
         let all = batches(&entry.payload).map(|(_, batch)| batch);
         for damaged in all.filter(|batch| !batch.is_intact()).collect::<Vec<_>>() {
+            let BatchHeader { stream, first, .. } = damaged.header;
             for &peer in &self.peers {
-                match self
-                    .fetcher
-                    .piece(peer, None, damaged.header.stream, damaged.header.first)
-                    .await
-                {
+                match self.fetcher.piece(peer, None, stream, first).await {
                     Piece::Batches(copies) if patch(&mut entry, &copies) => break,
                     Piece::Silence => return Err(Silence),
                     _ => {}
@@ -216,13 +201,13 @@ impl RepairRound {
         Ok(Some(entry))
     }
 
-    async fn request_snapshot(&self, evidence: &Evidence, from: u64) -> Result<Finding, Silence> {
+    async fn request_snapshot(&self, from: u64) -> Result<Finding, Silence> {
         let answer = self.fetcher.ask(from, Want::Snapshot).await.ok_or(Silence)?;
         let [head, state] = <[Bytes; 2]>::try_from(answer.blobs).map_err(|_| Silence)?;
         let PinnedHead { index, index_term, ranges } =
             decode(&head).filter(|head: &PinnedHead| head.index > self.base.1).ok_or(Silence)?;
         let (Chain::Known(marks) | Chain::Broken(_, marks)) =
-            evidence.chain(self.base, (index_term, index))
+            self.evidence.chain(self.base, (index_term, index))
         else {
             return Err(Silence);
         };

@@ -5,18 +5,16 @@ use std::time::{Duration, Instant};
 
 use futures_lite::AsyncWriteExt;
 
-use super::connection::{Greeted, HANDSHAKE, carry, cluster, complain, handshake, within};
+use super::connection::{HANDSHAKE, carry, complain, within};
 use super::contact::Contact;
-use super::handshake::{Refused, preamble};
-use super::secrets::Secret;
-use super::subject::LinkKind;
+use super::handshake::{Greeted, Handshake, Refused, preamble};
+use super::link::LinkKind;
 use crate::cluster::{Hello, Phase, Role};
-use crate::messages::ControllerMessage;
-use crate::messages::internal::Envelope;
 use crate::model::{GroupName, RequestError};
 use crate::runtime::core::Core;
 use crate::runtime::error::NodeError;
-use crate::runtime::settings::{BoxedStream, Settings};
+use crate::runtime::settings::BoxedStream;
+use crate::runtime::shared::NodeShared;
 use crate::runtime::sockets;
 use crate::runtime::timer::sleep;
 
@@ -27,62 +25,47 @@ const INQUIRY: Duration = Duration::from_millis(300);
 const PROBE: Duration = Duration::from_millis(1500);
 
 /// Whoever answers at a peer's address is that peer, so a call also settles which process it is.
-pub(super) async fn call(
-    core: &Core,
-    contact: &Contact,
-    group: Option<LinkKind>,
-) -> Result<Greeted, Refused> {
+pub async fn call(core: &Core, to: &Contact, kind: Option<LinkKind>) -> Result<Greeted, Refused> {
+    let peering = core.shared.peering();
+    let call_with = async |secret| {
+        let mut socket = to.connect().await?;
+        let greeting = async {
+            sockets::tune_for_peer(&socket)?;
+            socket.write_all(&preamble(kind)).await?;
+            let mut stream: BoxedStream = Box::new(socket);
+            if let Some(tls) = &peering.tls {
+                stream = tls.connect(&to.address(), stream).await?;
+            }
+            Handshake::new(core, kind, to.node_id, stream).call(secret).await
+        };
+        within(HANDSHAKE, greeting).await
+    };
     let mut greeted = Err(Refused::Secret);
-    for secret in cluster(core).secrets.accepted() {
+    for secret in peering.secrets.accepted() {
         if matches!(greeted, Err(Refused::Secret)) {
-            greeted = call_with(core, contact, group, secret).await;
+            greeted = call_with(secret).await;
         }
     }
     match &greeted {
         Ok(Greeted { theirs, .. }) if theirs.process.sees_duplicate => {
-            core.0.shared.end(Err(duplicate(core, contact)));
+            core.shared.fail(duplicate(&core.shared, to));
             return Err(Refused::Duplicate);
         }
-        Ok(Greeted { theirs, .. }) => {
-            contact.set_process(theirs.process.id);
-            contact.reached();
-        }
-        Err(Refused::Io(cause)) => contact.unreachable(cause),
+        Ok(Greeted { theirs, .. }) => to.reached(theirs.process.id),
+        Err(Refused::Io(cause)) => to.unreachable(cause),
         Err(_) => {}
     }
-    greeted.inspect_err(|refused| complain(&contact.address(), refused))
+    greeted.inspect_err(|refused| complain(&to.address(), refused))
 }
 
-async fn call_with(
-    core: &Core,
-    contact: &Contact,
-    group: Option<LinkKind>,
-    secret: Secret,
-) -> Result<Greeted, Refused> {
-    let mut socket = contact.connect().await?;
-    within(HANDSHAKE, async {
-        sockets::tune_for_peer(&socket)?;
-        let preamble = preamble(group);
-        socket.write_all(&preamble).await?;
-        let mut stream: BoxedStream = Box::new(socket);
-        if let Some(tls) = &cluster(core).tls {
-            stream = tls.connect(&contact.address(), stream).await?;
-        }
-        let handshake = handshake(core, preamble, contact.node_id);
-        let theirs = handshake.call(&mut stream, &secret).await?;
-        Ok(Greeted { stream, theirs, secret })
-    })
-    .await
+/// Where the member list puts this node.
+fn own_address(shared: &NodeShared) -> Option<String> {
+    shared.members().nodes.get(&shared.settings.node_id)?.peer.clone()
 }
 
-fn duplicate(core: &Core, witness: &Contact) -> NodeError {
-    let Settings { node_id, members, .. } = &core.0.shared.settings;
-    let address =
-        members.get().nodes.get(node_id).and_then(|node| node.peer.clone()).unwrap_or_default();
-    let listening = cluster(core)
-        .listener
-        .local_addr()
-        .map_or_else(|_| address.clone(), |bound| bound.to_string());
+fn duplicate(shared: &NodeShared, witness: &Contact) -> NodeError {
+    let (node_id, address) = (shared.settings.node_id, own_address(shared).unwrap_or_default());
+    let listening = shared.settings.peer_address().map_or(address.clone(), |at| at.to_string());
     NodeError::Mismatch(format!(
         "duplicate node_id: this process listens on {listening}, and {} reaches another as node \
          {node_id}, which `peers` puts at {address}; stop one of the two, or correct node_id",
@@ -90,83 +73,44 @@ fn duplicate(core: &Core, witness: &Contact) -> NodeError {
     ))
 }
 
-/// The other members, and then the addresses in `join`.
-fn everyone(core: &Core) -> Vec<Arc<Contact>> {
-    let shared = &core.0.shared;
-    let own_address = shared
-        .settings
-        .members
-        .get()
-        .nodes
-        .get(&shared.settings.node_id)
-        .and_then(|node| node.peer.clone());
-    let seeds = shared.settings.join().iter().filter(|seed| Some(*seed) != own_address.as_ref());
-    shared
-        .contacts
-        .all()
-        .into_iter()
-        .chain(seeds.map(|seed| Arc::new(Contact::new(0, seed.clone()))))
-        .collect()
-}
-
-async fn ask(core: &Core, contacts: &[Arc<Contact>]) -> Vec<Option<Hello>> {
+/// Calls those that are `wanted` among the other members, and then among the addresses in `join`.
+async fn ask(core: &Core, wanted: impl Fn(u64) -> bool) -> Vec<Option<Hello>> {
+    let (mut contacts, own_address) = (core.shared.contacts.all(), own_address(&core.shared));
+    let seeds =
+        core.shared.settings.join().iter().filter(|seed| Some(*seed) != own_address.as_ref());
+    contacts.extend(seeds.map(|seed| Arc::new(Contact::new(0, seed.clone()))));
+    contacts.retain(|contact| wanted(contact.node_id));
     let ask = async |contact: &Arc<Contact>| Some(call(core, contact, None).await.ok()?.theirs);
     futures_util::future::join_all(contacts.iter().map(ask)).await
 }
 
 /// What each peer says of itself, if it answers.
 pub async fn inquire(core: &Core) -> Vec<Option<Hello>> {
-    ask(core, &everyone(core)).await
+    ask(core, |_| true).await
 }
 
 /// Calls those who would not call this node, for as long as it runs. That is how it hears that it
 /// has been removed, and how a member that has been away hears of new ones.
-pub async fn keep_in_touch(core: Core) {
+pub async fn keep_in_touch(core: &Core) {
     // This tells the lower nodes to call at once, and shows whether the node id is taken.
-    inquire(&core).await;
-    while core.0.shared.settings.cluster.is_some() {
+    inquire(core).await;
+    let (settings, links) =
+        (&core.shared.settings, core.links(LinkKind::Group(GroupName::Catalog)));
+    let is_silent = |id| (1..settings.node_id).contains(&id) && !links.has(id);
+    while settings.peering.is_some() {
         sleep(INQUIRY).await;
-        let (is_adrift, links) = (
-            core.health().role == Role::Candidate,
-            core.links(LinkKind::Group(GroupName::Catalog)),
-        );
-        let is_silent = |id: u64| {
-            (1..core.0.shared.settings.node_id).contains(&id)
-                && !links.open.borrow().contains_key(&id)
-        };
-        let mut contacts = everyone(&core);
-        contacts.retain(|contact| is_adrift || is_silent(contact.node_id));
-        ask(&core, &contacts).await;
-    }
-}
-
-impl Core {
-    pub(in crate::runtime) fn start_probe(
-        &self,
-        correlation_id: u64,
-        node_id: u64,
-        address: String,
-    ) {
-        let core = self.clone();
-        let report = async move {
-            let found = probe(&core, node_id, address).await;
-            core.route(Envelope::Controller(ControllerMessage::Probed(correlation_id, found)));
-        };
-        glommio::spawn_local(report).detach();
+        let is_adrift = core.health().role == Role::Candidate;
+        ask(core, |id| is_adrift || is_silent(id)).await;
     }
 }
 
 /// Checks that whatever answers at an address could become this node. It need not run yet.
-async fn probe(core: &Core, node_id: u64, address: String) -> Result<(), RequestError> {
-    match within(PROBE, call(core, &Contact::new(0, address), None)).await {
-        Ok(Greeted { theirs, .. }) if theirs.from != node_id => {
-            Err(RequestError::OtherNode(theirs.from))
-        }
-        Ok(Greeted { theirs, .. }) if theirs.phase != Phase::Blank => {
-            Err(RequestError::ForeignData)
-        }
-        Ok(_) => Ok(()),
-        Err(Refused::Cluster(_) | Refused::Removed(_)) => Err(RequestError::ForeignData),
+pub async fn probe(core: &Core, node_id: u64, address: String) -> Result<(), RequestError> {
+    let greeted = within(PROBE, call(core, &Contact::new(0, address), None)).await;
+    match greeted.map(|greeted| greeted.theirs) {
+        Ok(theirs) if theirs.from != node_id => Err(RequestError::OtherNode(theirs.from)),
+        Ok(theirs) if theirs.phase == Phase::Blank => Ok(()),
+        Ok(_) | Err(Refused::Cluster(_) | Refused::Removed(_)) => Err(RequestError::ForeignData),
         // A proxy takes a call for a node that is not there, and then hangs up.
         Err(Refused::Io(error)) if error.kind() != std::io::ErrorKind::InvalidData => Ok(()),
         Err(_) => Err(RequestError::NoPeer),
@@ -175,38 +119,32 @@ async fn probe(core: &Core, node_id: u64, address: String) -> Result<(), Request
 
 /// Keeps a driver linked to the nodes that it calls, now and as they come. It also goes over the
 /// executor's other links, in case the members have changed.
-pub fn dial_all(core: &Core, subject: LinkKind) {
-    let Settings { node_id, members, .. } = &core.0.shared.settings;
-    let (members, contacts, mut new) = (members.get(), core.0.shared.contacts.all(), Vec::new());
-    core.0.dialled.borrow_mut().entry(subject).or_default();
-    for (&subject, dialled) in &mut *core.0.dialled.borrow_mut() {
-        let is_needed = |peer: u64| subject.links(&members, [*node_id, peer]);
-        core.links(subject)
-            .open
-            .borrow()
-            .iter()
-            .filter(|(peer, _)| !is_needed(**peer))
-            .for_each(|(_, link)| link.end());
-        let calls = |peer: &u64| {
-            is_needed(*peer) && (peer > node_id || matches!(subject, LinkKind::Message(_)))
-        };
-        let peers = contacts.iter().map(|contact| contact.node_id).filter(calls);
-        new.extend(peers.filter(|peer| dialled.insert(*peer)).map(|peer| (peer, subject)));
+pub fn dial_all(core: &Core, kind: LinkKind) {
+    let (shared, mut new) = (&core.shared, Vec::new());
+    core.dialled.borrow_mut().entry(kind).or_default();
+    for (&kind, dialled) in &mut *core.dialled.borrow_mut() {
+        core.links(kind).end(|peer| !shared.needs_link(kind, peer));
+        for peer in shared.contacts.all().iter().map(|contact| contact.node_id) {
+            let is_caller = peer > shared.settings.node_id || matches!(kind, LinkKind::Rpc(_));
+            if is_caller && shared.needs_link(kind, peer) && dialled.insert(peer) {
+                new.push((peer, kind));
+            }
+        }
     }
-    for (peer, subject) in new {
-        glommio::spawn_local(dial(core.clone(), peer, subject)).detach();
+    for (peer, kind) in new {
+        core.spawn(async move |core| dial(core, peer, kind).await);
     }
 }
 
-async fn dial(core: Core, peer: u64, subject: LinkKind) {
-    let (mut pause, Settings { node_id, members, .. }) = (REDIAL, &core.0.shared.settings);
-    while let Some(contact) =
-        core.0.shared.contacts.get(peer).filter(|_| subject.links(&members.get(), [*node_id, peer]))
+async fn dial(core: &Core, peer: u64, kind: LinkKind) {
+    let mut pause = REDIAL;
+    while core.shared.needs_link(kind, peer)
+        && let Some(contact) = core.shared.contacts.get(peer)
     {
         let process = contact.process();
-        match call(&core, &contact, Some(subject)).await {
+        match call(core, &contact, Some(kind)).await {
             Ok(greeted) => {
-                carry(&core, (subject, &core.links(subject)), greeted).await;
+                carry(core, kind, &core.links(kind), greeted).await;
                 pause = REDIAL;
             }
             // It is there, and about to be ready.
@@ -220,5 +158,5 @@ async fn dial(core: Core, peer: u64, subject: LinkKind) {
             sleep(REDIAL).await;
         }
     }
-    core.0.dialled.borrow_mut().entry(subject).or_default().remove(&peer);
+    core.dialled.borrow_mut().entry(kind).or_default().remove(&peer);
 }

@@ -7,46 +7,12 @@ use std::time::{Duration, Instant};
 
 use futures_lite::FutureExt;
 
-use super::handshake::{Handshake, Preamble, Refused};
-use super::link::Links;
-use super::secrets::Secret;
-use super::subject::LinkKind;
-use super::{link, meeting};
-use crate::cluster::{Hello, Lineage, Phase, Process, Release};
+use super::handshake::{Greeted, Refused};
+use super::link::{LinkKind, Links};
 use crate::runtime::core::Core;
-use crate::runtime::settings::{BoxedStream, Cluster, Settings};
 use crate::runtime::timer::sleep;
-use crate::stored::superblock::Superblock;
 
 pub(super) const HANDSHAKE: Duration = Duration::from_secs(3);
-
-/// A connection whose handshake is done.
-pub(super) struct Greeted {
-    pub stream: BoxedStream,
-    pub theirs: Hello,
-    pub secret: Secret,
-}
-
-pub(super) fn cluster(core: &Core) -> &Cluster {
-    core.0.shared.settings.cluster.as_ref().expect("only a cluster has peers")
-}
-
-/// `to` is the node that is called, if that is known, and 0 from an answerer.
-pub(super) fn handshake(core: &Core, preamble: Preamble, to: u64) -> Handshake<'_> {
-    let shared = &core.0.shared;
-    let (superblock, process) =
-        (shared.superblock(), Process { id: shared.process, sees_duplicate: false });
-    // Sending a member list implies that the cluster is running. A bootstrapping node that adopted
-    // one too early would forget the identity that it has recorded, and could then only rejoin. If
-    // two do, nobody can be elected.
-    let is_formed = matches!(superblock.phase, Phase::Bootstrapped(_));
-    let members = is_formed.then(|| shared.settings.members.of(&superblock));
-    let Superblock { node_id, voters, phase, lineage, .. } = superblock;
-    let lineage = Lineage { members, ..lineage };
-    let ours =
-        Hello { from: node_id, to, voters, phase, release: Release::own(), process, lineage };
-    Handshake { preamble, ours, learn: Box::new(|theirs| meeting::learn(core, theirs)) }
-}
 
 pub(super) async fn within<T>(
     limit: Duration,
@@ -77,35 +43,23 @@ pub(super) fn complain(address: &str, refused: &Refused) {
 }
 
 /// Carries packets for as long as the link lasts, and the peer has a right to it.
-pub(super) async fn carry(
-    core: &Core,
-    (group, links): (LinkKind, &Links),
-    Greeted { stream, theirs, secret }: Greeted,
-) {
-    let peer = theirs.from;
-    tracing::debug!(%group, peer, "linked");
-    let Settings { node_id, members, .. } = &core.0.shared.settings;
-    let is_needed = group.links(&members.get(), [*node_id, peer]);
-    let Some(contact) = core.0.shared.contacts.get(peer).filter(|_| is_needed) else { return };
-    let (secrets, checked) = (&cluster(core).secrets, Cell::new(0));
+pub(super) async fn carry(core: &Core, kind: LinkKind, links: &Links, greeted: Greeted) {
+    let Greeted { stream, theirs, secret } = greeted;
+    let (shared, peer) = (&core.shared, theirs.from);
+    tracing::debug!(group = %kind, peer, "linked");
+    let contact = shared.contacts.get(peer).filter(|_| shared.needs_link(kind, peer));
+    let Some(contact) = contact else { return };
+    let (secrets, checked) = (&shared.peering().secrets, Cell::new(0));
     let is_allowed = || {
         let changes = secrets.changes();
         contact.process() == theirs.process.id
             && (checked.replace(changes) == changes || secrets.accepted().contains(&secret))
     };
-    match link::run(
-        links,
-        (peer, matches!(group, LinkKind::Message(_))),
-        theirs.release,
-        stream,
-        is_allowed,
-    )
-    .await
-    {
+    match links.run(kind, &theirs, stream, is_allowed).await {
         Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-            tracing::error!(%group, peer, "closed a link: {error}");
+            tracing::error!(group = %kind, peer, "closed a link: {error}");
         }
-        Err(error) => tracing::info!(%group, peer, "lost a link: {error}"),
+        Err(error) => tracing::info!(group = %kind, peer, "lost a link: {error}"),
         Ok(()) => {}
     }
 }

@@ -45,11 +45,8 @@ impl Contacts {
         all.extract_if(.., |id, _| !members.nodes.contains_key(id))
             .for_each(|(_, gone)| gone.set_process(Contact::NOBODY));
         for (&id, member) in members.nodes.iter().filter(|(id, _)| **id != own_id) {
-            let address = member.peer.clone().unwrap_or_default();
-            all.entry(id)
-                .or_insert_with(|| Arc::new(Contact::new(id, String::new())))
-                .reach()
-                .address = address;
+            let contact = all.entry(id).or_insert_with(|| Contact::new(id, String::new()).into());
+            contact.reach().address = member.peer.clone().unwrap_or_default();
         }
     }
 }
@@ -133,8 +130,9 @@ impl Contact {
         }
     }
 
-    /// A call has been answered.
-    pub fn reached(&self) {
+    /// A call has been answered, by this process.
+    pub fn reached(&self, process: u64) {
+        self.set_process(process);
         let mut reach = self.reach();
         reach.down_since = None;
         if std::mem::take(&mut reach.warned) {
@@ -152,9 +150,9 @@ impl Contact {
             return Ok(vec![address]);
         }
         let mut last = self.lookup.lock().await;
-        if let Some((.., lookup)) = last
-            .as_ref()
-            .filter(|(cached_name, at, _)| *cached_name == name && at.elapsed() < LOOKUP)
+        if let Some((last_name, at, lookup)) = &*last
+            && *last_name == name
+            && at.elapsed() < LOOKUP
         {
             return lookup.clone();
         }

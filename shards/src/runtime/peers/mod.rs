@@ -9,13 +9,10 @@ mod handshake;
 mod link;
 mod meeting;
 mod secrets;
-mod subject;
 
 pub use self::answering::{answer, listen};
-pub use self::calling::{dial_all, inquire, keep_in_touch};
+pub use self::calling::{dial_all, inquire, keep_in_touch, probe};
 pub use self::contact::{Contact, Contacts};
-pub use self::handshake::Preamble;
-pub use self::link::{Arrival, Links};
-pub use self::meeting::stop_writes;
+pub use self::link::{LinkKind, Links};
+pub use self::meeting::{learn_members, stop_writes};
 pub use self::secrets::{Secret, Secrets};
-pub use self::subject::LinkKind;

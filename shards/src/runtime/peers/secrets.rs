@@ -3,7 +3,6 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, PoisonError, RwLock};
 
-/// One secret.
 pub type Secret = Arc<[u8]>;
 
 /// A peer may prove any one of them. Calls try them in order.

@@ -8,6 +8,7 @@ use crate::cluster::Tier;
 use crate::messages::ToShard;
 use crate::model::RequestError;
 use crate::partition::publish::Outcome;
+use crate::replication::create_log;
 use crate::replication::fixtures::{at, context, options};
 use crate::shard::fixtures::{PARTITION, commands, outcomes, publishes};
 
@@ -24,7 +25,7 @@ impl Cluster {
         let disks: Vec<_> = (0..nodes).map(SimDisk::new).collect();
         let mut cluster = Self { disks, shards: Vec::new(), cut_off: None, now_ms: 0 };
         for (id, disk) in (1..).zip(&cluster.disks) {
-            block_on(Replica::create(Rc::new(disk.clone()), &options(id, nodes))).unwrap();
+            block_on(create_log(Rc::new(disk.clone()), &options(id, nodes))).unwrap();
         }
         cluster.shards = (1..=nodes).map(|id| cluster.open(id)).collect();
         cluster.run(1000);

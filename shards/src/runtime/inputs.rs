@@ -1,15 +1,28 @@
-//! What waits for one shard's replica on its executor, whether or not that runs.
+//! What waits for a driver on its executor, whether or not that driver runs.
 
 use std::cell::Cell;
+use std::rc::Rc;
 
-use super::driver_task::DriverTask;
 use super::inbox::Inbox;
+use super::peers::Links;
 use crate::messages::ShardMessage;
 use crate::messages::internal::LifecycleCommand;
 
+pub struct DriverInputs<M> {
+    pub inbox: Inbox<M>,
+    pub links: Rc<Links>,
+}
+
+impl<M> Default for DriverInputs<M> {
+    fn default() -> Self {
+        Self { inbox: Inbox::default(), links: Rc::default() }
+    }
+}
+
+/// The place of one shard's replica. The simulator has these too.
 #[derive(Default)]
-pub(super) struct ReplicaSlot {
-    pub task: DriverTask<ShardMessage>,
+pub struct ReplicaSlot {
+    pub inputs: DriverInputs<ShardMessage>,
     pub commands: Inbox<LifecycleCommand>,
     /// No replica will read the inbox, so messages are dropped. RPC clients fail those requests
     /// themselves, once they learn of the leader.
@@ -19,15 +32,15 @@ pub(super) struct ReplicaSlot {
 impl ReplicaSlot {
     pub fn deliver(&self, message: ShardMessage) {
         if !self.is_vacant.get() {
-            self.task.inbox.push(message);
+            self.inputs.inbox.push(message);
         }
     }
 
     pub fn order(&self, command: LifecycleCommand) {
         self.is_vacant.set(matches!(command, LifecycleCommand::Rest | LifecycleCommand::Delete));
         if self.is_vacant.get() {
-            self.task.inbox.clear();
-            self.task.links.arrivals.clear();
+            self.inputs.inbox.drain();
+            self.inputs.links.arrivals.drain();
         }
         self.commands.push(command);
     }

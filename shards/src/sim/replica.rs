@@ -8,11 +8,12 @@ use mortarmq_storage::disk::SimDisk;
 
 use super::settings::policy;
 use super::slot::{Slot, nudge};
+use crate::messages::ControllerMessage;
 use crate::messages::driver::{Driver, Outbox};
 use crate::messages::internal::{Envelope, LifecycleCommand};
-use crate::messages::{ControllerMessage, ShardMessage};
 use crate::model::{Now, ShardId};
-use crate::replication::{Replica, ReplicaOptions, Task};
+use crate::replication::{ReplicaOptions, Task, found_log};
+use crate::runtime::inputs::ReplicaSlot;
 use crate::shard::{ReplicatedShard, Shard};
 
 #[derive(Default)]
@@ -25,34 +26,25 @@ enum Work {
 }
 
 #[derive(Default)]
-pub struct ReplicaSlot {
-    work: Work,
+pub struct SimReplica {
+    pub slot: ReplicaSlot,
+    /// The commands that it has taken from the slot, and not begun.
     orders: VecDeque<LifecycleCommand>,
-    inbox: Vec<ShardMessage>,
-    is_vacant: bool,
+    work: Work,
 }
 
-impl ReplicaSlot {
-    pub fn deliver(&mut self, message: ShardMessage) {
-        self.inbox.extend((!self.is_vacant).then_some(message));
-    }
-
-    pub fn order(&mut self, command: LifecycleCommand) {
-        self.is_vacant = matches!(command, LifecycleCommand::Rest | LifecycleCommand::Delete);
-        self.inbox.retain(|_| !self.is_vacant);
-        self.orders.push_back(command);
-    }
-
+impl SimReplica {
     pub fn shard(&self) -> Option<&ReplicatedShard> {
         if let Work::Running(slot) = &self.work { Some(&slot.driver) } else { None }
     }
 
-    pub fn slot(&mut self) -> Option<&mut Slot<ReplicatedShard>> {
+    pub fn running(&mut self) -> Option<&mut Slot<ReplicatedShard>> {
         if let Work::Running(slot) = &mut self.work { Some(slot) } else { None }
     }
 
     /// The next lifecycle command, once the last has been carried out.
     pub fn next_order(&mut self) -> Option<LifecycleCommand> {
+        self.orders.extend(self.slot.commands.drain());
         self.orders.pop_front_if(|_| matches!(self.work, Work::None))
     }
 
@@ -71,7 +63,7 @@ impl ReplicaSlot {
                 Work::Opening(Box::pin(ReplicatedShard::open(disk, options, id, policy(), 0)))
             }
             LifecycleCommand::Found(voters) => Work::Bootstrapping(Box::pin(async move {
-                Replica::found(disk, &options, voters, &mut Shard::new(id.0, policy(), 0, 0)).await
+                found_log(disk, &options, voters, &mut Shard::new(id.0, policy(), 0, 0)).await
             })),
             LifecycleCommand::Rest | LifecycleCommand::Delete => Work::None,
         };
@@ -84,9 +76,8 @@ impl ReplicaSlot {
             Work::Bootstrapping(task) => {
                 if nudge(task)?.is_some() {
                     self.work = Work::None;
-                    outbox
-                        .envelopes
-                        .push(Envelope::Controller(ControllerMessage::Bootstrapped(id)));
+                    let done = ControllerMessage::Bootstrapped(id);
+                    outbox.envelopes.push(Envelope::Controller(done));
                 }
             }
             Work::Opening(task) => {
@@ -95,7 +86,7 @@ impl ReplicaSlot {
                 }
             }
             Work::Running(slot) => {
-                slot.inbox.extend(self.inbox.drain(..));
+                slot.inbox.extend(self.slot.inputs.inbox.drain());
                 outbox = slot.step(now)?;
                 if slot.driver.is_stopped() {
                     self.work = Work::None;
