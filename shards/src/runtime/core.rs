@@ -54,8 +54,6 @@ pub(super) enum ExecutorControl {
     Answer(LinkKind, AcceptedTcpStream),
     /// There may be new members to call, or links that are no longer needed.
     Dial,
-    /// See [`Envelope::Members`].
-    Members(Box<Members>),
     /// See [`Envelope::Probe`].
     Probe(u64, u64, String),
     /// This shard's slot is new, and needs a task for its commands.
@@ -297,10 +295,18 @@ impl Core {
                 self.post_for(LinkKind::shard(shard), Parcel::Shard(shard, message))
             }
             Envelope::Controller(message) => self.tell_controller(message),
-            Envelope::Members(list) => self.control.push(ExecutorControl::Members(list.into())),
+            Envelope::Members(members) => self.learn_members(&members),
             Envelope::Probe(correlation_id, node_id, address) => {
                 self.control.push(ExecutorControl::Probe(correlation_id, node_id, address))
             }
+        }
+    }
+
+    /// Adopts a member list from the catalog or from a peer, if it is newer than the superblock's.
+    pub(super) fn learn_members(&self, members: &Members) {
+        if let Some(members) = self.shared.record_members(members, self.health()) {
+            self.broadcast(|| Parcel::Control(ExecutorControl::Dial));
+            self.tell_controller(ControllerMessage::Members(members.into()));
         }
     }
 

@@ -42,7 +42,6 @@ pub(super) async fn run(core: &Core, frontend: impl Future<Output = ()> + 'stati
             match control {
                 ExecutorControl::Answer(kind, socket) => peers::answer(core, kind, socket),
                 ExecutorControl::Dial => peers::dial_all(core, LinkKind::Rpc(core.index())),
-                ExecutorControl::Members(members) => peers::learn_members(core, &members),
                 ExecutorControl::Probe(id, node_id, address) => core.spawn(async move |core| {
                     let found = peers::probe(core, node_id, address).await;
                     core.tell_controller(ControllerMessage::Probed(id, found));

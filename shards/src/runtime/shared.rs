@@ -9,11 +9,12 @@ use futures_util::task::AtomicWaker;
 use mortarmq_storage::disk::BLOCK_BYTES;
 
 use super::data_dir::DataDir;
-use super::error::NodeError;
+use super::error::{NodeError, removed};
+use super::member_list::JOIN_NOTICE;
 use super::peers::{Contacts, LinkKind};
 use super::settings::{NodeSettings, Peering};
 use super::watchdog::Watchdog;
-use crate::cluster::{Members, Phase};
+use crate::cluster::{Health, MemberPhase, Members, Phase};
 use crate::model::{GroupName, Now};
 use crate::stored::superblock::Superblock;
 
@@ -93,6 +94,38 @@ impl NodeShared {
         self.contacts.follow(&self.settings.members.follow(&changed), changed.node_id);
         *current = changed;
         Ok(())
+    }
+
+    /// Records a member list and returns it, if it is new. One that removes this node stops it.
+    pub fn record_members(&self, members: &Members, health: Health) -> Option<Members> {
+        let (before, node_id) = (self.members(), self.settings.node_id);
+        if members.revision <= before.revision {
+            return None;
+        }
+        let members = members.completed(before.shards).into_owned();
+        let recorded = self.change_superblock(|superblock| {
+            if members.revision > superblock.revision() {
+                superblock.take_members(&members);
+            }
+        });
+        recorded.map_err(|error| self.fail(error)).ok()?;
+        let phases: Vec<_> = members.nodes.iter().map(|(id, node)| (id, node.phase)).collect();
+        if phases.iter().copied().ne(before.nodes.iter().map(|(id, node)| (id, node.phase))) {
+            tracing::info!(revision = members.revision, ?phases, "the members have changed");
+        }
+        if self.settings.lacks_join() && members.nodes.len() > before.nodes.len() {
+            tracing::warn!("this node {JOIN_NOTICE}");
+        }
+        // If it was removed before, it is stopping already, and this is a later change.
+        if members.removed.contains(&node_id) && !before.removed.contains(&node_id) {
+            if before.phase(node_id) == Some(MemberPhase::Leaving) && health != Health::STARTING {
+                tracing::warn!("{}", removed(node_id));
+                self.request_stop();
+            } else {
+                self.fail(removed(node_id));
+            }
+        }
+        Some(members)
     }
 
     /// Checks that the data directory is still the one that was locked, and repairs a lost

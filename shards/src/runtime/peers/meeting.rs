@@ -1,11 +1,10 @@
 //! Acts on an authenticated peer's hello: a newer member list, or another cluster that claims or
 //! replaces this node.
 
-use crate::cluster::{Health, Hello, MemberPhase, Members, Phase};
+use crate::cluster::{Hello, Phase};
 use crate::messages::ControllerMessage;
-use crate::runtime::core::{Core, ExecutorControl, Parcel};
-use crate::runtime::error::{NodeError, removed};
-use crate::runtime::member_list::JOIN_NOTICE;
+use crate::runtime::core::Core;
+use crate::runtime::error::NodeError;
 use crate::runtime::superblock::superseded;
 use crate::stored::superblock::NodeFate;
 
@@ -18,7 +17,7 @@ pub(super) fn learn(core: &Core, theirs: &Hello) {
     let (by, members) = (other.cluster_id, theirs.lineage.members.as_ref());
     if ours.cluster_id == by {
         if let Some(members) = members {
-            learn_members(core, members);
+            core.learn_members(members);
         }
         return;
     }
@@ -49,41 +48,4 @@ pub fn stop_writes(core: &Core, by: u64) {
          holds, stop it, empty data_dir, and start it with `join`; or keep it apart with --force-new-cluster"
     );
     core.tell_controller(ControllerMessage::Claimed);
-}
-
-/// Adopts a member list from the catalog or from a peer, if it is newer than the superblock's.
-pub fn learn_members(core: &Core, members: &Members) {
-    let (shared, node_id) = (&core.shared, core.shared.settings.node_id);
-    let before = shared.members();
-    if members.revision <= before.revision {
-        return;
-    }
-    let members = &*members.completed(before.shards);
-    let recorded = shared.change_superblock(|superblock| {
-        if members.revision > superblock.revision() {
-            superblock.take_members(members);
-        }
-    });
-    if let Err(error) = recorded {
-        return shared.fail(error);
-    }
-    let phases: Vec<_> = members.nodes.iter().map(|(id, node)| (id, node.phase)).collect();
-    if phases.iter().copied().ne(before.nodes.iter().map(|(id, node)| (id, node.phase))) {
-        tracing::info!(revision = members.revision, ?phases, "the members have changed");
-    }
-    if shared.settings.lacks_join() && members.nodes.len() > before.nodes.len() {
-        tracing::warn!("this node {JOIN_NOTICE}");
-    }
-    core.broadcast(|| Parcel::Control(ExecutorControl::Dial));
-    core.tell_controller(ControllerMessage::Members(members.clone().into()));
-    // If it was removed before, it is stopping already, and a peer has told it of a later change.
-    if !members.removed.contains(&node_id) || before.removed.contains(&node_id) {
-        return;
-    }
-    if before.phase(node_id) == Some(MemberPhase::Leaving) && core.health() != Health::STARTING {
-        tracing::warn!("{}", removed(node_id));
-        shared.request_stop();
-    } else {
-        shared.fail(removed(node_id));
-    }
 }

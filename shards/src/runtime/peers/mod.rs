@@ -14,5 +14,5 @@ pub use self::answering::{answer, listen};
 pub use self::calling::{dial_all, inquire, keep_in_touch, probe};
 pub use self::contact::{Contact, Contacts};
 pub use self::link::{LinkKind, Links};
-pub use self::meeting::{learn_members, stop_writes};
+pub use self::meeting::stop_writes;
 pub use self::secrets::{Secret, Secrets};
