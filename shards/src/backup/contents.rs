@@ -15,7 +15,6 @@ pub struct BackupError(pub String);
 /// A progress callback: how many bytes are done, and of about how many.
 pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
 
-/// What a backup holds.
 #[derive(Clone, Copy, Debug)]
 pub struct Summary {
     /// The time of its snapshot.
@@ -60,11 +59,9 @@ impl States {
         let state = &self.shards[usize::from(shard.0)];
         let topic = state.topic_of(stream).and_then(|id| self.catalog.topics.get(&id));
         let topic = topic.map_or("", |topic| &topic.route.name);
-        match state.partition_of(stream).map(PartitionId::number) {
-            None => format!("scheduled messages of topic {topic}"),
-            Some(number) => {
-                format!("sequences {first} to {last} of topic {topic}, partition {number}")
-            }
-        }
+        let Some(number) = state.partition_of(stream).map(PartitionId::number) else {
+            return format!("scheduled messages of topic {topic}");
+        };
+        format!("sequences {first} to {last} of topic {topic}, partition {number}")
     }
 }

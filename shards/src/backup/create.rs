@@ -56,7 +56,6 @@ pub enum Failed<E> {
     Unreadable(BackupError),
     /// The request to the cluster failed.
     Source(E),
-    /// Anything else.
     Backup(BackupError),
 }
 

@@ -32,15 +32,15 @@ pub(super) struct FetchAnswer {
 
 #[derive(Default)]
 struct OpenFetches {
-    ticks: u64,
     serial: u64,
     requests: Vec<(u64, Packet)>,
-    open: BTreeMap<u64, OpenFetch>,
+    /// By peer and serial.
+    open: BTreeMap<(u64, u64), OpenFetch>,
 }
 
 struct OpenFetch {
-    peer: u64,
-    deadline_tick: u64,
+    /// How much longer to wait for the answer.
+    patience_ticks: u64,
     answer: Option<FetchAnswer>,
 }
 
@@ -62,7 +62,9 @@ impl Fetcher {
     }
 
     pub fn tick(&self) {
-        self.0.borrow_mut().ticks += 1;
+        for open in self.0.borrow_mut().open.values_mut() {
+            open.patience_ticks = open.patience_ticks.saturating_sub(1);
+        }
     }
 
     pub fn take_requests(&self, outbox: &mut Vec<(u64, Packet)>) {
@@ -70,25 +72,23 @@ impl Fetcher {
     }
 
     pub fn answered(&self, peer: u64, serial: u64, answer: FetchAnswer) {
-        if let Some(open) = self.0.borrow_mut().open.get_mut(&serial).filter(|o| o.peer == peer) {
+        if let Some(open) = self.0.borrow_mut().open.get_mut(&(peer, serial)) {
             open.answer = Some(answer);
         }
     }
 
     /// Extends the wait for a fetch that the peer has queued.
     pub fn queued(&self, peer: u64, serial: u64) {
-        let fetches = &mut *self.0.borrow_mut();
-        if let Some(open) = fetches.open.get_mut(&serial).filter(|open| open.peer == peer) {
-            open.deadline_tick = fetches.ticks + TIMEOUT_TICKS;
+        if let Some(open) = self.0.borrow_mut().open.get_mut(&(peer, serial)) {
+            open.patience_ticks = TIMEOUT_TICKS;
         }
     }
 
     /// Extends the wait for a peer whose answer may be the long frame that is arriving, or ends the
     /// wait if its link has broken.
     pub fn set_patience(&self, peer: u64, is_arriving: bool) {
-        let fetches = &mut *self.0.borrow_mut();
-        for open in fetches.open.values_mut().filter(|open| open.peer == peer) {
-            open.deadline_tick = if is_arriving { fetches.ticks + TIMEOUT_TICKS } else { 0 };
+        for (_, open) in self.0.borrow_mut().open.range_mut((peer, 0)..=(peer, u64::MAX)) {
+            open.patience_ticks = if is_arriving { TIMEOUT_TICKS } else { 0 };
         }
     }
 
@@ -96,19 +96,18 @@ impl Fetcher {
     pub fn ask(&self, peer: u64, want: Want) -> impl Future<Output = Option<FetchAnswer>> + use<> {
         let (this, fetches) = (self.clone(), &mut *self.0.borrow_mut());
         let is_quick = matches!(want, Want::Holdings { .. });
-        let deadline_tick =
-            fetches.ticks + if is_quick { QUICK_TIMEOUT_TICKS } else { TIMEOUT_TICKS };
+        let patience_ticks = if is_quick { QUICK_TIMEOUT_TICKS } else { TIMEOUT_TICKS };
         fetches.serial += 1;
         let serial = fetches.serial;
         fetches.requests.push((peer, PeerMessage::Fetch { serial, want }.into()));
-        fetches.open.insert(serial, OpenFetch { peer, deadline_tick, answer: None });
+        fetches.open.insert((peer, serial), OpenFetch { patience_ticks, answer: None });
         std::future::poll_fn(move |_| {
             let fetches = &mut *this.0.borrow_mut();
-            let open = &fetches.open[&serial];
-            if open.answer.is_none() && fetches.ticks < open.deadline_tick {
+            let open = &fetches.open[&(peer, serial)];
+            if open.answer.is_none() && open.patience_ticks > 0 {
                 return Poll::Pending;
             }
-            Poll::Ready(fetches.open.remove(&serial).and_then(|open| open.answer))
+            Poll::Ready(fetches.open.remove(&(peer, serial)).and_then(|open| open.answer))
         })
     }
 

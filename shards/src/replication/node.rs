@@ -70,12 +70,10 @@ impl RaftNode {
         self.applied
     }
 
-    /// That entry's term.
     pub fn applied_term(&self) -> u64 {
         self.raw.store().terms.at(self.applied)
     }
 
-    /// How many entries are not applied yet.
     pub fn unapplied(&self) -> u64 {
         self.last_index() - self.applied
     }

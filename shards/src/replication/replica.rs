@@ -206,7 +206,6 @@ impl Replica {
         self.followers.heard_ms(id) > Some(since_ms)
     }
 
-    /// How far behind each follower is.
     pub fn follower_reports(&self) -> Vec<FollowerReport> {
         self.followers.reports(&self.node)
     }
@@ -286,10 +285,8 @@ impl Replica {
         }
         let Packet { message, blobs } = packet;
         match message {
-            PeerMessage::Receiving { term } => {
-                if term == self.term() {
-                    self.followers.mark_alive(from, &mut self.node);
-                }
+            PeerMessage::Receiving { term } if term == self.term() => {
+                self.followers.mark_alive(from, &mut self.node)
             }
             PeerMessage::Raft(message, time_us) => {
                 if let Some(time_us) = time_us {
@@ -326,7 +323,8 @@ impl Replica {
                 self.fetcher.answered(from, serial, FetchAnswer { lost, blobs })
             }
             PeerMessage::Queued { serial } => self.fetcher.queued(from, serial),
-            PeerMessage::Heartbeat(..)
+            PeerMessage::Receiving { .. }
+            | PeerMessage::Heartbeat(..)
             | PeerMessage::Message
             | PeerMessage::Following(_)
             | PeerMessage::Lease { .. }

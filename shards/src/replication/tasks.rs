@@ -3,7 +3,6 @@
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-/// A piece of work.
 pub(crate) type Task<T> = Pin<Box<dyn Future<Output = T>>>;
 
 /// Several pieces of work with the same kind of result.

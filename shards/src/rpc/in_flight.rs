@@ -50,27 +50,19 @@ pub struct InFlight {
     shard: ShardId,
     pending: FnvHashMap<ReplyTo, Pending>,
     last_id: u64,
-    bytes: usize,
+    /// The size of the unanswered batches.
+    pub bytes: usize,
     /// The connections that have watched partitions, and those that wait to take from groups.
     watchers: BTreeSet<ConnectionId>,
     pollers: BTreeMap<ConnectionId, BTreeSet<GroupId>>,
     /// The leader's fences, as far as its answers have shown them. They outlive the session.
-    fences: FenceTable,
+    pub fences: FenceTable,
     spare_lists: Vec<Parts>,
 }
 
 impl InFlight {
     pub fn new(shard: ShardId) -> Self {
         Self { shard, last_id: FIRST_ID, ..Self::default() }
-    }
-
-    /// The size of the unanswered batches.
-    pub fn bytes(&self) -> usize {
-        self.bytes
-    }
-
-    pub fn fences(&self) -> &FenceTable {
-        &self.fences
     }
 
     /// Records a message that is being sent, and returns its correlation id.

@@ -177,14 +177,12 @@ impl RpcClient {
                 let link = Link { node_id, leader_epoch, number: self.last_number };
                 // A new leader is told of every member. The same one has dropped those that it
                 // served.
-                match (shard, session.open(link, out) == Some(node_id)) {
-                    (Some(_), true) => {
-                        out.deliver_to_all(subscribers, || ToConnection::Forgotten(shard))
-                    }
-                    (Some(id), false) => {
-                        out.deliver_to_all(subscribers, || ToConnection::Reached(id))
-                    }
-                    (None, _) => {}
+                let is_same = session.open(link, out) == Some(node_id);
+                if let Some(shard) = shard {
+                    out.deliver_to_all(subscribers, || match is_same {
+                        true => ToConnection::Forgotten(Some(shard)),
+                        false => ToConnection::Reached(shard),
+                    });
                 }
             }
             if let Some(shard) = shard.filter(|_| self.is_admin) {

@@ -81,7 +81,7 @@ impl Session {
     pub fn open(&mut self, link: Link, out: &mut SendBuffer) -> Option<u64> {
         self.link = Some(link);
         if let Some(shard) = self.shard {
-            for (from, fence) in self.in_flight.fences().hand_over() {
+            for (from, fence) in self.in_flight.fences.hand_over() {
                 link.send(ReplyTo::new(from, ReplyTo::NO_ID), RpcRequest::Shard(shard, fence), out);
             }
         }
@@ -162,7 +162,7 @@ impl Session {
 
     /// What a connection sends to its own node is already within that node's memory budget.
     fn is_full(&self, link: Link, out: &SendBuffer) -> bool {
-        link.node_id != out.node_id && self.in_flight.bytes() >= WINDOW_BYTES
+        link.node_id != out.node_id && self.in_flight.bytes >= WINDOW_BYTES
     }
 
     fn pass_on(&mut self, from: ConnectionId, request: RpcRequest, out: &mut SendBuffer) {
