@@ -1,7 +1,7 @@
 //! Grows a cluster without faults, and counts what it costs while it is idle.
 
 use mortarmq_shards::sim::workload::TOPIC;
-use mortarmq_shards::sim::{Tally, World};
+use mortarmq_shards::sim::{EventCounts, World};
 use serde_json::json;
 
 use super::cluster::Cluster;
@@ -10,7 +10,7 @@ use super::operator::add_node;
 use super::socket::reconnecting;
 
 /// The cluster has three replicas of each shard, and one topic.
-pub fn census(nodes: u64, shards: u16) -> Tally {
+pub fn census(nodes: u64, shards: u16) -> EventCounts {
     let cluster = &Cluster::calm(3);
     cluster.run(reconnecting(async || {
         loop {

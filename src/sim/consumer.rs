@@ -14,7 +14,7 @@ use super::native::{NativeClient, decode};
 use super::producer::plain;
 use super::socket::Lost;
 
-struct Subscriber<'a> {
+struct SimMember<'a> {
     cluster: &'a Cluster,
     group: &'static str,
     client: NativeClient<'a>,
@@ -42,7 +42,7 @@ pub async fn consume(cluster: &Cluster, group: &'static str) -> Result<(), Lost>
         .reply(|reply| if let Reply::Subscribed(member) = reply { Some(member) } else { None });
     let heartbeat = Heartbeat { member: subscribed.await??, state: MemberState::Active };
     let (holding, unsettled, sent) = Default::default();
-    let mut member = Subscriber { cluster, group, client, holding, unsettled, sent };
+    let mut member = SimMember { cluster, group, client, holding, unsettled, sent };
     loop {
         while let Some(frame) = member.client.socket.try_read()? {
             member.handle(decode(&frame)?)?;
@@ -58,7 +58,7 @@ pub async fn consume(cluster: &Cluster, group: &'static str) -> Result<(), Lost>
     }
 }
 
-impl Subscriber<'_> {
+impl SimMember<'_> {
     fn send(&mut self, request: Request<'_>) {
         self.sent.push_back(if let Request::Ack(ack) = request {
             Some(ack.delivery)

@@ -23,20 +23,20 @@ const LEASE_S: u64 = 1;
 const LONG_POLL_S: u64 = 20;
 
 /// A group, a partition and a sequence.
-type Position = (u64, PartitionId, u64);
+type QueuedId = (u64, PartitionId, u64);
 
 /// What the queues' clients have been told.
 #[derive(Default)]
 pub struct Leases {
     is_set_up: bool,
     /// The deliveries that nobody has settled yet, each with its queue and its receipt handle.
-    open: Vec<(&'static str, Value, Position)>,
+    open: Vec<(&'static str, Value, QueuedId)>,
     /// The id of each message's last delivery, and a time before which that lease cannot end.
-    leased: BTreeMap<Position, (u64, u64)>,
+    leased: BTreeMap<QueuedId, (u64, u64)>,
     /// The leader epoch in which each deletion was confirmed, and when.
-    deleted: BTreeMap<Position, (u64, u64)>,
+    deleted: BTreeMap<QueuedId, (u64, u64)>,
     /// The position of each message's dead letter.
-    letters: BTreeMap<String, Position>,
+    letters: BTreeMap<String, QueuedId>,
     /// The messages that have a receipt, and that the source has neither delivered nor
     /// dead-lettered.
     undelivered: BTreeSet<String>,

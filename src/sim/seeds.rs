@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use futures_lite::FutureExt;
 use mortarmq_shards::sim::workload::{AGED, CAPPED, GROUPS};
-use mortarmq_shards::sim::{History, Tally};
+use mortarmq_shards::sim::{EventCounts, History};
 
 use super::census::census;
 use super::cluster::{Cluster, poll};
@@ -28,13 +28,13 @@ const REACHED: &str = "\
 /// In these, a salvage loses a topic's name, and the topic comes back under a made-up one.
 const RENAMING_SEEDS: [u64; 2] = [1204, 2290];
 
-type Task<'a> = Pin<Box<dyn Future<Output = ()> + 'a>>;
+type ClientTask<'a> = Pin<Box<dyn Future<Output = ()> + 'a>>;
 
-fn run(seed: u64) -> Tally {
+fn run(seed: u64) -> EventCounts {
     let (mut history, world) = History::new(seed);
     let (cluster, leases, mut has_spread) = (&Cluster::new(world), &RefCell::default(), false);
     // The history goes on until these have ended.
-    let mut working: Vec<Task<'_>> = vec![
+    let mut working: Vec<ClientTask<'_>> = vec![
         reconnecting(async || operator::meddle(cluster).await).boxed_local(),
         reconnecting(async || operator::back_up(cluster).await).boxed_local(),
         reconnecting(async || poller::set_up(cluster, leases).await).boxed_local(),
@@ -82,8 +82,8 @@ fn run(seed: u64) -> Tally {
 }
 
 /// Runs seeds on every CPU, and adds up what happened.
-fn run_all(seeds: impl Iterator<Item = u64> + Send) -> Tally {
-    let (seeds, results) = (Mutex::new(seeds), Mutex::new((Tally::new(), Vec::new())));
+fn run_all(seeds: impl Iterator<Item = u64> + Send) -> EventCounts {
+    let (seeds, results) = (Mutex::new(seeds), Mutex::new((EventCounts::new(), Vec::new())));
     let next = || seeds.lock().unwrap().next();
     let work = || {
         for seed in std::iter::from_fn(next) {

@@ -78,8 +78,13 @@ pub fn create<S: Source>(
         let before = fetched.load(Relaxed);
         let copied = sources[0].begin().and_then(|(snapshot_id, snapshot)| {
             let states = adopt(&mut manifest, &snapshot, path).map_err(Failed::Backup);
-            let job =
-                |states| Job { folder: &folder, snapshot_id, states, fetched: &fetched, progress };
+            let job = |states| BackupJob {
+                folder: &folder,
+                snapshot_id,
+                states,
+                fetched: &fetched,
+                progress,
+            };
             let copied = states.and_then(|states| job(states).run(&mut manifest, sources));
             sources[0].end(snapshot_id);
             copied
@@ -124,7 +129,7 @@ fn adopt(manifest: &mut Manifest, snapshot: &[u8], path: &Path) -> Result<States
 }
 
 /// The copying of one pinned snapshot.
-struct Job<'a> {
+struct BackupJob<'a> {
     folder: &'a Folder,
     snapshot_id: u64,
     states: States,
@@ -134,7 +139,7 @@ struct Job<'a> {
 
 type Shares = Mutex<VecDeque<(ShardId, Vec<Range>)>>;
 
-impl Job<'_> {
+impl BackupJob<'_> {
     fn run<S: Source>(
         &self,
         Manifest { snapshot, parts }: &mut Manifest,

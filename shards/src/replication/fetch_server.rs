@@ -13,7 +13,7 @@ use super::node::{Packets, RaftNode};
 use super::offer::Offered;
 use super::pace::{FETCH_BYTES, Pace};
 use super::packet::{Packet, PeerMessage, PinnedHead, Want};
-use super::recovery::Recovery;
+use super::recovery::ReplicaRecovery;
 use super::repair::Repairs;
 use super::tasks::{Task, Tasks};
 use crate::model::TICK_MS;
@@ -49,7 +49,12 @@ enum FinishedRead {
 
 impl FetchServer {
     /// Starts on what peers have asked for. A snapshot's batches wait for their turn.
-    pub fn serve(&mut self, node: &mut RaftNode, recovery: &Recovery, machine: &impl Machine) {
+    pub fn serve(
+        &mut self,
+        node: &mut RaftNode,
+        recovery: &ReplicaRecovery,
+        machine: &impl Machine,
+    ) {
         for (id, want) in std::mem::take(&mut self.asked) {
             let blobs = match want {
                 Want::Batches { offer: Some(index), stream, from } => {

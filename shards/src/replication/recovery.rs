@@ -12,13 +12,13 @@ use super::packet::Holdings;
 use super::rejoin::Rejoin;
 use super::snapshot::SnapshotReceiver;
 
-pub(super) struct Recovery {
+pub(super) struct ReplicaRecovery {
     pub rejoin: Option<Rejoin>,
     pub log_repair: Option<LogRepair>,
     pub snapshot: SnapshotReceiver,
 }
 
-impl Recovery {
+impl ReplicaRecovery {
     pub fn new(hard_state: HardState, remains: Option<Remains>, node: &RaftNode) -> Self {
         let rejoin = hard_state.rejoining.then(|| Rejoin::new(node));
         let log_repair = remains.map(|remains| LogRepair::new(remains, hard_state, node));

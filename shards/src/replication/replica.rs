@@ -26,7 +26,7 @@ use super::offer::Offer;
 use super::open::{recover_alone, recover_among_peers};
 use super::options::{ReplicaOptions, SALVAGE_TERMS};
 use super::packet::{Packet, PeerMessage, RaftMessage};
-use super::recovery::Recovery;
+use super::recovery::ReplicaRecovery;
 use super::rejoin::AdmittedBy;
 use super::repair::Repairs;
 use super::store::from_raft;
@@ -47,7 +47,7 @@ pub struct Replica {
     election: Election,
     followers: Followers,
     reconfiguration: Reconfiguration,
-    recovery: Recovery,
+    recovery: ReplicaRecovery,
     repairs: Repairs,
     fetcher: Fetcher,
     server: FetchServer,
@@ -92,7 +92,7 @@ impl Replica {
             election: Election::new(ElectionPolicy::Any),
             followers: Followers::default(),
             reconfiguration: Reconfiguration::default(),
-            recovery: Recovery::new(hard_state, remains, &node),
+            recovery: ReplicaRecovery::new(hard_state, remains, &node),
             repairs: Repairs::default(),
             fetcher: Fetcher::new(node.options.seed),
             server: FetchServer::default(),
@@ -459,7 +459,7 @@ impl Replica {
                 self.followers.grant_admissions(&mut self.node, &mut self.outbox);
                 self.followers.offer_snapshots(&self.node, machine, &mut self.outbox);
                 self.reconfiguration.advance(&mut self.node, &self.followers);
-                let Recovery { rejoin, log_repair, .. } = &mut self.recovery;
+                let ReplicaRecovery { rejoin, log_repair, .. } = &mut self.recovery;
                 if log_repair.is_none()
                     && rejoin.take_if(|rejoin| rejoin.finish(&mut self.node)).is_some()
                 {

@@ -30,7 +30,7 @@ const SPARE_PARTS: usize = 64;
 type Parts = Vec<(PartitionId, Origin)>;
 
 /// What it takes to refuse a request.
-enum Pending {
+enum Unanswered {
     Ask,
     /// With the size of the batch.
     Requests(Parts, usize),
@@ -48,7 +48,7 @@ enum Pending {
 pub struct InFlight {
     /// It means nothing on the catalog's session.
     shard: ShardId,
-    pending: FnvHashMap<ReplyTo, Pending>,
+    pending: FnvHashMap<ReplyTo, Unanswered>,
     last_id: u64,
     /// The size of the unanswered batches.
     pub bytes: usize,
@@ -70,17 +70,17 @@ impl InFlight {
         let awaited = match request {
             RpcRequest::Shard(_, message) => self.track_for_shard(from, message),
             RpcRequest::Controller(ToController::Ask(_, AdminRequest::Transfer(to))) => {
-                Some((ReplyTo::ADMIN_ID, Pending::Transfer(*to)))
+                Some((ReplyTo::ADMIN_ID, Unanswered::Transfer(*to)))
             }
             RpcRequest::Controller(ToController::Ask(..)) => {
-                Some((ReplyTo::ADMIN_ID, Pending::Admin))
+                Some((ReplyTo::ADMIN_ID, Unanswered::Admin))
             }
             RpcRequest::Controller(ToController::Closed(_)) => {
                 self.forget(from);
                 None
             }
             RpcRequest::Order(_, _, message) => ShardMessage::refusal(message)
-                .map(|refusal| (refusal.correlation_id(), Pending::Order(refusal.into()))),
+                .map(|refusal| (refusal.correlation_id(), Unanswered::Order(refusal.into()))),
             RpcRequest::Controller(
                 ToController::Resized(..) | ToController::Leave(_) | ToController::Disconnected(_),
             )
@@ -92,16 +92,22 @@ impl InFlight {
     }
 
     /// With no wildcard, a new request cannot be forgotten here and then hang at a failover.
-    fn track_for_shard(&mut self, from: ConnectionId, message: &ToShard) -> Option<(u64, Pending)> {
+    fn track_for_shard(
+        &mut self,
+        from: ConnectionId,
+        message: &ToShard,
+    ) -> Option<(u64, Unanswered)> {
         let pending = match message {
-            ToShard::Ask(reply_to, _) => return Some((reply_to.correlation_id, Pending::Ask)),
+            ToShard::Ask(reply_to, _) => return Some((reply_to.correlation_id, Unanswered::Ask)),
             ToShard::Requests(requests) => Some(self.track_batch(requests)),
-            ToShard::GrantCredit(credit_grant) => Some(Pending::GrantCredit(credit_grant.member)),
+            ToShard::GrantCredit(credit_grant) => {
+                Some(Unanswered::GrantCredit(credit_grant.member))
+            }
             ToShard::Fetch(fetch) => {
                 let parts = fetch.partitions.iter().map(|(id, ..)| (*id, Origin::default()));
-                Some(Pending::Fetch(self.list(parts)))
+                Some(Unanswered::Fetch(self.list(parts)))
             }
-            ToShard::Take(take) => Some(Pending::Take(take.group)),
+            ToShard::Take(take) => Some(Unanswered::Take(take.group)),
             ToShard::Watch(..) => {
                 self.watchers.insert(from);
                 None
@@ -124,12 +130,12 @@ impl InFlight {
         Some((self.last_id, pending))
     }
 
-    fn track_batch(&mut self, Requests { ops, contents, .. }: &Requests) -> Pending {
+    fn track_batch(&mut self, Requests { ops, contents, .. }: &Requests) -> Unanswered {
         let part =
             |op: &Op| op.publish().map_or((op.partition(), Origin::default()), Publish::name);
         let bytes = contents.len() + size_of_val(&ops[..]);
         self.bytes += bytes;
-        Pending::Requests(self.list(ops.iter().map(part)), bytes)
+        Unanswered::Requests(self.list(ops.iter().map(part)), bytes)
     }
 
     fn list(&mut self, parts: impl Iterator<Item = (PartitionId, Origin)>) -> Parts {
@@ -148,7 +154,7 @@ impl InFlight {
     /// A leader answers nothing more to a connection that has closed.
     fn forget(&mut self, connection: ConnectionId) {
         for (_, pending) in self.pending.extract_if(|request, _| request.connection == connection) {
-            if let Pending::Requests(_, bytes) = pending {
+            if let Unanswered::Requests(_, bytes) = pending {
                 self.bytes -= bytes;
             }
         }
@@ -162,15 +168,15 @@ impl InFlight {
         let connection = to.connection;
         match (self.pending.remove(&to), &reply) {
             (
-                Some(Pending::Requests(parts, bytes)),
+                Some(Unanswered::Requests(parts, bytes)),
                 Reply::Client(ToConnection::Answers { outcomes, .. }),
             ) => {
                 self.bytes -= bytes;
                 self.follow_fences(connection, &parts, outcomes);
                 self.reuse(parts);
             }
-            (Some(Pending::Fetch(parts)), _) => self.reuse(parts),
-            (Some(Pending::Take(group)), Reply::Client(ToConnection::Taken(Ok(taken))))
+            (Some(Unanswered::Fetch(parts)), _) => self.reuse(parts),
+            (Some(Unanswered::Take(group)), Reply::Client(ToConnection::Taken(Ok(taken))))
                 if taken.next == Next::Loading || taken.runs.is_empty() =>
             {
                 self.pollers.entry(connection).or_default().insert(group);
@@ -201,7 +207,7 @@ impl InFlight {
 
     /// Whether it is a batch. A connection takes the answers to those in the order sent.
     pub fn is_batch(&self, request: ReplyTo) -> bool {
-        matches!(self.pending.get(&request), Some(Pending::Requests(..)))
+        matches!(self.pending.get(&request), Some(Unanswered::Requests(..)))
     }
 
     /// Answers a request in its leader's place.
@@ -209,25 +215,27 @@ impl InFlight {
         let shard = self.shard;
         let refusal = match self.pending.get(&to) {
             None => return,
-            Some(Pending::Ask) => ToConnection::ShardAnswer(to.correlation_id, Err(error)),
-            Some(Pending::Requests(parts, _)) => ToConnection::Answers {
+            Some(Unanswered::Ask) => ToConnection::ShardAnswer(to.correlation_id, Err(error)),
+            Some(Unanswered::Requests(parts, _)) => ToConnection::Answers {
                 shard,
                 outcomes: vec![Outcome::Refused(error); parts.len()],
             },
-            Some(&Pending::GrantCredit(member)) => {
+            Some(&Unanswered::GrantCredit(member)) => {
                 let (runs, next) = (Vec::new(), Next::Idle);
                 ToConnection::Delivered { member, shard, runs, alone: false, next }
             }
-            Some(Pending::Fetch(partitions)) => {
+            Some(Unanswered::Fetch(partitions)) => {
                 ToConnection::Fetched(partitions.iter().map(|(id, _)| (*id, Err(error))).collect())
             }
-            Some(Pending::Take(_)) => ToConnection::Taken(Err(error)),
-            Some(Pending::Admin | Pending::Transfer(_)) => ToConnection::Answer(Err(match error {
-                RequestError::ReadOnly => RequestError::MetadataReadOnly,
-                other => other,
-            })),
-            Some(Pending::Order(_)) => {
-                if let Some(Pending::Order(refusal)) = self.pending.remove(&to) {
+            Some(Unanswered::Take(_)) => ToConnection::Taken(Err(error)),
+            Some(Unanswered::Admin | Unanswered::Transfer(_)) => {
+                ToConnection::Answer(Err(match error {
+                    RequestError::ReadOnly => RequestError::MetadataReadOnly,
+                    other => other,
+                }))
+            }
+            Some(Unanswered::Order(_)) => {
+                if let Some(Unanswered::Order(refusal)) = self.pending.remove(&to) {
                     self.complete(to, Reply::CatalogLeader(*refusal), out);
                 }
                 return;
@@ -255,7 +263,7 @@ impl InFlight {
     pub fn take_transfers(&mut self) -> Vec<(ConnectionId, RpcRequest)> {
         let mut transfers = Vec::new();
         self.pending.retain(|&ReplyTo { connection, .. }, pending| {
-            let Pending::Transfer(to) = pending else { return true };
+            let Unanswered::Transfer(to) = pending else { return true };
             let request = AdminRequest::Transfer(to.or(Some(AdminRequest::WHOEVER_LEADS)));
             transfers
                 .push((connection, RpcRequest::Controller(ToController::Ask(connection, request))));

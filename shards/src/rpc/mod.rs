@@ -26,7 +26,7 @@ use mortarmq_storage::Result;
 
 pub use self::rpc_server::RpcServer;
 use self::send_buffer::{SendBuffer, unpack};
-use self::session::{Link, Session};
+use self::session::{Link, RpcSession};
 use crate::catalog::AdminRequest;
 use crate::cluster::{Map, Release};
 use crate::messages::driver::{Driver, NEVER_MS, Outbox};
@@ -47,7 +47,7 @@ pub struct RpcClient {
     linked: BTreeSet<u64>,
     /// Those that an unknown message has been logged for.
     warned_of: BTreeSet<u64>,
-    sessions: BTreeMap<GroupName, Session>,
+    sessions: BTreeMap<GroupName, RpcSession>,
     /// The sessions that are open, by their numbers.
     numbers: FnvHashMap<u32, GroupName>,
     last_number: u32,
@@ -115,7 +115,7 @@ impl RpcClient {
     fn send(&mut self, from: ConnectionId, request: RpcRequest) {
         let group = request.group();
         let session =
-            self.sessions.entry(group).or_insert_with(|| Session::new(group, self.now_ms));
+            self.sessions.entry(group).or_insert_with(|| RpcSession::new(group, self.now_ms));
         if session.send(from, request, &mut self.send_buffer) {
             self.holding.insert(group);
         }
@@ -152,7 +152,7 @@ impl RpcClient {
     /// Ends the sessions whose leader or link is gone, and opens those that can be.
     fn reroute(&mut self) {
         for group in self.map.groups() {
-            self.sessions.entry(group).or_insert_with(|| Session::new(group, self.now_ms));
+            self.sessions.entry(group).or_insert_with(|| RpcSession::new(group, self.now_ms));
         }
         let Self { sessions, subscribers, send_buffer: out, .. } = self;
         let own_id = out.node_id;
@@ -232,7 +232,7 @@ impl Driver for RpcClient {
 
     fn due_ms(&self) -> u64 {
         let holding = self.holding.iter().map(|group| &self.sessions[group]);
-        holding.filter_map(Session::due_ms).fold(NEVER_MS, u64::min)
+        holding.filter_map(RpcSession::due_ms).fold(NEVER_MS, u64::min)
     }
 }
 

@@ -29,7 +29,7 @@ pub struct Link {
 }
 
 #[derive(Default)]
-pub struct Session {
+pub struct RpcSession {
     /// `None` for the catalog.
     pub shard: Option<ShardId>,
     link: Option<Link>,
@@ -60,7 +60,7 @@ impl Link {
     }
 }
 
-impl Session {
+impl RpcSession {
     pub fn new(group: GroupName, now_ms: u64) -> Self {
         let shard = if let GroupName::Shard(shard) = group { Some(shard) } else { None };
         let in_flight = InFlight::new(shard.unwrap_or_default());
@@ -112,7 +112,7 @@ impl Session {
         Some(link)
     }
 
-    /// Says whether the message has to wait for [`Session::release`].
+    /// Says whether the message has to wait for [`RpcSession::release`].
     pub fn send(&mut self, from: ConnectionId, request: RpcRequest, out: &mut SendBuffer) -> bool {
         let waits = match (&request, self.link) {
             // A member has one credit grant out at a time, which its other shards are waiting for.

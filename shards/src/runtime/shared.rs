@@ -13,7 +13,7 @@ use super::error::{NodeError, removed};
 use super::member_list::JOIN_NOTICE;
 use super::peers::{Contacts, LinkKind};
 use super::settings::{NodeSettings, Peering};
-use super::watchdog::Watchdog;
+use super::watchdog::ParkWatchdog;
 use crate::cluster::{Health, MemberPhase, Members, Phase};
 use crate::model::{GroupName, Now};
 use crate::stored::superblock::Superblock;
@@ -32,7 +32,7 @@ pub(super) struct NodeShared {
     pub admin: u16,
     pub started: Instant,
     /// One for each executor.
-    pub watchdogs: Vec<Arc<Watchdog>>,
+    pub watchdogs: Vec<Arc<ParkWatchdog>>,
     pub superblock: Mutex<Superblock>,
     pub controller_open: AtomicBool,
     pub stop: (AtomicBool, AtomicWaker),

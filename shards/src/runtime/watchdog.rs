@@ -14,20 +14,20 @@ use glommio::LocalExecutor;
 
 use crate::model::TICK_MS;
 
-/// How often to [`Watchdog::check`]. It is longer than a tick, so it wakes no healthy executor, and
+/// How often to [`ParkWatchdog::check`]. It is longer than a tick, so it wakes no healthy executor, and
 /// two periods are well short of an election timeout.
 pub(super) const PERIOD: Duration = Duration::from_millis(3 * TICK_MS);
 
 /// Watches one executor. It has cache lines of its own, since that executor writes to it often.
 #[derive(Default)]
 #[repr(align(128))]
-pub(super) struct Watchdog {
+pub(super) struct ParkWatchdog {
     /// The checks since the executor last ran a task.
     checks: AtomicU64,
     waker: OnceLock<Waker>,
 }
 
-impl Watchdog {
+impl ParkWatchdog {
     /// Must come before the executor runs, as its very first turn can be lost.
     pub fn attach(self: &Arc<Self>, executor: &LocalExecutor) {
         let this = self.clone();

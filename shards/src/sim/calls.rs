@@ -12,7 +12,7 @@ pub enum End {
     RpcServer,
 }
 
-pub struct Call {
+pub struct OpenCall {
     /// Unique to this call.
     pub number: u64,
     /// The packets on their way to each end, each with its arrival time.
@@ -22,7 +22,7 @@ pub struct Call {
 #[derive(Default)]
 pub struct Calls {
     /// Keyed by the RPC client's node id and the RPC server's.
-    open: BTreeMap<(u64, u64), Call>,
+    open: BTreeMap<(u64, u64), OpenCall>,
     last_number: u64,
 }
 
@@ -32,7 +32,7 @@ impl End {
     }
 }
 
-impl Call {
+impl OpenCall {
     pub fn send(&mut self, from: End, packet: Packet, due_ms: u64) {
         self.queues[1 - from as usize].push_back((due_ms, packet));
     }
@@ -46,11 +46,11 @@ impl Calls {
     pub fn dial(&mut self, caller: u64, callee: u64) {
         self.open.entry((caller, callee)).or_insert_with(|| {
             self.last_number += 1;
-            Call { number: self.last_number, queues: Default::default() }
+            OpenCall { number: self.last_number, queues: Default::default() }
         });
     }
 
-    pub fn get(&mut self, end: End, node: u64, peer: u64) -> Option<&mut Call> {
+    pub fn get(&mut self, end: End, node: u64, peer: u64) -> Option<&mut OpenCall> {
         self.open.get_mut(&end.key(node, peer))
     }
 

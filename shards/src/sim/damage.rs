@@ -11,7 +11,7 @@ const COMMIT_HEAD: usize = 57;
 const ENTRY_HEAD: usize = 24;
 
 #[derive(Clone, Copy, Debug)]
-pub enum Damage {
+pub enum DamagePlan {
     /// No damage, so the cluster may have any number of members.
     None,
     /// Wipes whole nodes, one at a time.
@@ -36,7 +36,7 @@ struct Spot {
     class: u64,
 }
 
-impl Damage {
+impl DamagePlan {
     pub fn choose(nodes: usize, rng: &mut fastrand::Rng) -> Self {
         match (nodes, rng.u8(..11)) {
             (1, 0..5) | (_, 0) => Self::Ruin,

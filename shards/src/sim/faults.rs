@@ -1,21 +1,21 @@
 //! What goes wrong, and when.
 
 use super::calls::End;
-use super::damage::Damage;
+use super::damage::DamagePlan;
 use super::world::World;
 
 pub const HOUR_MS: i64 = 3_600_000;
 
-pub struct Faults {
+pub struct FaultPlan {
     /// A fault starts at one step in this many.
     odds: u64,
-    pub damage: Damage,
+    pub damage: DamagePlan,
     steps_clocks: bool,
 }
 
-impl Faults {
+impl FaultPlan {
     pub fn new(nodes: usize, rng: &mut fastrand::Rng) -> Self {
-        let (odds, damage) = ([25, 50, 100][rng.usize(..3)], Damage::choose(nodes, rng));
+        let (odds, damage) = ([25, 50, 100][rng.usize(..3)], DamagePlan::choose(nodes, rng));
         Self { odds, damage, steps_clocks: rng.bool() }
     }
 

@@ -1,12 +1,12 @@
 //! One seed's history: a storm of faults, then a broken minority, and then a calm in which all the
 //! work must get done.
 
-use super::damage::Damage;
-use super::faults::{self, Faults};
+use super::damage::DamagePlan;
+use super::faults::{self, FaultPlan};
 use super::limp::Limp;
 use super::node::Node;
 use super::settings::{FAULTS_MS, RECOVERY_MS, SHARDS, STEP_MS};
-use super::world::{Phase, Tally, World};
+use super::world::{EventCounts, RunPhase, World};
 use crate::stored::superblock::Superblock;
 
 /// How often the operator of a ruined cluster looks for what to salvage.
@@ -18,7 +18,7 @@ pub struct History {
     /// Whether an operator is to change the members, and how they share the shards.
     pub recruits: bool,
     pub spreads: bool,
-    faults: Faults,
+    faults: FaultPlan,
     limp: Option<Limp>,
     skipped_ms: u64,
 }
@@ -29,14 +29,14 @@ impl History {
         let spreads = rng.u8(..5) < 2;
         let sizes = if spreads { [3, 3, 3, 3, 4, 5, 6, 9] } else { [3, 3, 3, 3, 3, 3, 1, 5] };
         let founders = sizes[rng.usize(..8)];
-        let faults = Faults::new(founders, &mut rng);
+        let faults = FaultPlan::new(founders, &mut rng);
         let mut world = World::new(founders, rng);
-        let is_sound = matches!(faults.damage, Damage::None);
+        let is_sound = matches!(faults.damage, DamagePlan::None);
         if spreads {
             world.copies = 3;
         }
         world.fewest = if is_sound { 1 } else { world.copies };
-        world.may_wipe = matches!(faults.damage, Damage::Wipes(_) | Damage::None);
+        world.may_wipe = matches!(faults.damage, DamagePlan::Wipes(_) | DamagePlan::None);
         let recruits = world.rng.bool() || is_sound;
         (Self { recruits, spreads, faults, limp: None, skipped_ms: 0 }, world)
     }
@@ -49,7 +49,7 @@ impl History {
     }
 
     /// Checks the nodes, now and then. Once the history is over, returns what happened in it.
-    pub fn check(&mut self, world: &mut World, clients_are_done: bool) -> Option<Tally> {
+    pub fn check(&mut self, world: &mut World, clients_are_done: bool) -> Option<EventCounts> {
         if !world.ms.is_multiple_of(20 * STEP_MS) {
             return None;
         }
@@ -97,24 +97,28 @@ impl History {
     fn advance(&mut self, world: &mut World) {
         let phase = world.phase;
         world.phase = match phase {
-            Phase::Storm if world.ms >= FAULTS_MS => Phase::Lull,
-            Phase::Lull if world.ms < FAULTS_MS + NOTICING_MS => return,
-            Phase::Lull if world.nodes.len() < 3 || world.oracle.is_ruined => Phase::Calm(world.ms),
-            Phase::Lull
+            RunPhase::Storm if world.ms >= FAULTS_MS => RunPhase::Lull,
+            RunPhase::Lull if world.ms < FAULTS_MS + NOTICING_MS => return,
+            RunPhase::Lull if world.nodes.len() < 3 || world.oracle.is_ruined => {
+                RunPhase::Calm(world.ms)
+            }
+            RunPhase::Lull
                 if world.is_healthy()
                     && world.oracle.is_set_up
                     && world.oracle.is_stored(&mut world.nodes, false) =>
             {
-                (self.limp, world.phase) = (Some(Limp::begin(world)), Phase::Limping);
+                (self.limp, world.phase) = (Some(Limp::begin(world)), RunPhase::Limping);
                 return;
             }
-            _ if self.limp.take_if(|limp| limp.is_over(world)).is_some() => Phase::Calm(world.ms),
+            _ if self.limp.take_if(|limp| limp.is_over(world)).is_some() => {
+                RunPhase::Calm(world.ms)
+            }
             _ => return,
         };
         faults::heal(world);
     }
 
-    fn tally(&self, world: &World) -> Tally {
+    fn tally(&self, world: &World) -> EventCounts {
         let (first, count) = (&world.nodes[0], world.nodes.len());
         let is_compacted =
             first.shards().any(|(.., shard)| shard.state().layers != Default::default());

@@ -26,4 +26,4 @@ pub use self::backup::Backup;
 pub use self::history::History;
 pub use self::node::Node;
 pub use self::settings::{SHARDS, peer_address, policy};
-pub use self::world::{Recruitment, Tally, World};
+pub use self::world::{EventCounts, Recruitment, World};

@@ -10,7 +10,7 @@ use crate::model::GroupName;
 use crate::replication::Packet;
 
 /// From a node, to a node, for a Raft group.
-type Link = (u64, u64, GroupName);
+type GroupLink = (u64, u64, GroupName);
 
 /// How often a receiver hears that a long packet is still arriving.
 const PROGRESS_MS: u64 = 100;
@@ -18,7 +18,7 @@ const PROGRESS_MS: u64 = 100;
 #[derive(Default)]
 pub struct Network {
     /// Keyed by receiver first. Each arrival has its due time.
-    queues: BTreeMap<Link, VecDeque<(u64, Arrival)>>,
+    queues: BTreeMap<GroupLink, VecDeque<(u64, Arrival)>>,
     /// The broken links, as (from, to). An entry blocks one direction only.
     pub cut: BTreeSet<(u64, u64)>,
     pub max_delay_ms: u64,
@@ -36,7 +36,7 @@ impl Network {
         self.cut.extend((1..=last_id).flat_map(|other| [(node, other), (other, node)]));
     }
 
-    pub fn send(&mut self, (from, to, group): Link, packet: Packet, ms: u64, rng: &mut Rng) {
+    pub fn send(&mut self, (from, to, group): GroupLink, packet: Packet, ms: u64, rng: &mut Rng) {
         if self.cut.contains(&(from, to)) {
             return;
         }
@@ -57,7 +57,7 @@ impl Network {
     }
 
     /// Tells the sender that what it sent did not arrive.
-    pub fn lose(&mut self, link: Link, ms: u64) {
+    pub fn lose(&mut self, link: GroupLink, ms: u64) {
         self.queues.entry(link).or_default().push_back((ms, Arrival::Lost));
     }
 

@@ -10,7 +10,7 @@ use mortarmq_storage::disk::SimDisk;
 
 use super::calls::End;
 use super::network::Network;
-use super::process::{Process, Turn};
+use super::process::{Drivers, Turn};
 use super::replica::SimReplica;
 use super::settings::{SHARDS, peer_address, policy};
 use super::slot::nudge;
@@ -34,7 +34,7 @@ const SEGMENT_BYTES: u64 = 48 << 10;
 enum Life {
     Down,
     Recovering(Task<Result<Controller>>),
-    Up(Box<Process>),
+    Up(Box<Drivers>),
 }
 
 pub struct Node {
@@ -171,7 +171,7 @@ impl Node {
         })
     }
 
-    pub fn running(&self) -> Option<&Process> {
+    pub fn running(&self) -> Option<&Drivers> {
         if let Life::Up(running) = &self.life { Some(running) } else { None }
     }
 
@@ -331,7 +331,7 @@ impl Node {
             }
             Life::Recovering(recovery) => {
                 if let Some(controller) = nudge(recovery)? {
-                    let process = Process::new(controller, self.id, rng.u64(..));
+                    let process = Drivers::new(controller, self.id, rng.u64(..));
                     (self.life, self.force) = (Life::Up(Box::new(process)), false);
                 }
             }

@@ -21,13 +21,13 @@ use crate::partition::schedule::{Bucket, Slot};
 use crate::shard::ShardState;
 
 /// A partition's number, and a sequence.
-type Position = (u16, u64);
+type MessageId = (u16, u64);
 
 /// What clients have been told, up to some moment.
 #[derive(Default)]
 pub struct Promises {
     stored: [u64; PARTITIONS as usize],
-    acknowledged: Vec<(&'static str, Position)>,
+    acknowledged: Vec<(&'static str, MessageId)>,
 }
 
 #[derive(Default)]
@@ -42,14 +42,14 @@ pub struct Oracle {
     names: BTreeMap<TopicId, String>,
     /// The message at each position, according to a receipt or a delivery. A redriven copy has no
     /// origin.
-    positions: BTreeMap<Position, Origin>,
+    positions: BTreeMap<MessageId, Origin>,
     /// For each ACK that was sent, the last sequence that any client had been told of in each
     /// partition by then.
-    causes: BTreeMap<(&'static str, Position), [u64; PARTITIONS as usize]>,
+    causes: BTreeMap<(&'static str, MessageId), [u64; PARTITIONS as usize]>,
     told: [u64; PARTITIONS as usize],
-    origins: BTreeMap<(u64, u64), Position>,
+    origins: BTreeMap<(u64, u64), MessageId>,
     /// Each ACK that was answered OK, with the id of its delivery.
-    acknowledged: BTreeMap<(&'static str, Position), u64>,
+    acknowledged: BTreeMap<(&'static str, MessageId), u64>,
     /// The messages whose ACK has been sent.
     handled: BTreeSet<(&'static str, u64, u64)>,
     delivery_ids: BTreeSet<(u16, u64)>,
@@ -96,7 +96,7 @@ impl Oracle {
     pub fn delivered(
         &mut self,
         group: &'static str,
-        position: Position,
+        position: MessageId,
         delivery_id: u64,
         origin: Origin,
         (key, body): (&[u8], &[u8]),
@@ -168,7 +168,7 @@ impl Oracle {
                 *last <= partition(number).map_or(0, |(_, partition)| partition.last)
             })
         };
-        let is_settled = |&(name, (number, sequence)): &(&str, Position)| {
+        let is_settled = |&(name, (number, sequence)): &(&str, MessageId)| {
             partition(number).is_some_and(|(state, partition)| {
                 let mut ack_states =
                     partition.groups.iter().filter(|(id, _)| state.groups[*id].name == name);
@@ -177,7 +177,7 @@ impl Oracle {
                 })
             })
         };
-        let is_steady = |(name, _): &&(&str, Position)| *name != GROUPS[2];
+        let is_steady = |(name, _): &&(&str, MessageId)| *name != GROUPS[2];
         assert!(has(&before.stored), "a backup lacks a message from before it began");
         assert!(
             before.acknowledged.iter().filter(is_steady).all(is_settled),
@@ -188,7 +188,7 @@ impl Oracle {
         }
     }
 
-    pub fn acknowledged(&mut self, group: &'static str, position: Position, delivery_id: u64) {
+    pub fn acknowledged(&mut self, group: &'static str, position: MessageId, delivery_id: u64) {
         self.acknowledged.insert((group, position), delivery_id);
     }
 

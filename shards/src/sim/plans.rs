@@ -6,7 +6,7 @@ use super::workload::DELAYS_MS;
 use crate::partition::Partition;
 
 #[derive(Clone, Copy, Debug)]
-struct Job {
+struct ScheduledJob {
     partition: u16,
     delay_ms: u64,
     /// When it was first sent, plus its delay.
@@ -16,11 +16,16 @@ struct Job {
 
 /// What was scheduled, by the number that is its value.
 #[derive(Default)]
-pub struct Plans(BTreeMap<u64, Job>);
+pub struct Plans(BTreeMap<u64, ScheduledJob>);
 
 impl Plans {
     pub fn add(&mut self, number: u64, (partition, delay_ms): (u16, u64), now_ms: u64) {
-        let job = Job { partition, delay_ms, earliest_ms: now_ms + delay_ms, has_receipt: false };
+        let job = ScheduledJob {
+            partition,
+            delay_ms,
+            earliest_ms: now_ms + delay_ms,
+            has_receipt: false,
+        };
         self.0.insert(number, job);
     }
 
@@ -43,7 +48,8 @@ impl Plans {
     /// Checks the values that a partition holds, in order, once nothing is scheduled any more.
     pub fn check_arrived(&self, number: u16, arrived: &[u64]) {
         for delay_ms in DELAYS_MS {
-            let has_this_delay = |job: &Job| (job.partition, job.delay_ms) == (number, delay_ms);
+            let has_this_delay =
+                |job: &ScheduledJob| (job.partition, job.delay_ms) == (number, delay_ms);
             let sent = self.0.iter().filter(|(at, job)| {
                 has_this_delay(job) && (job.has_receipt || arrived.contains(at))
             });

@@ -7,7 +7,7 @@ use mortarmq_storage::Result;
 use super::calls::End;
 use super::network::Network;
 use super::replica::SimReplica;
-use super::slot::Slot;
+use super::slot::DriverSlot;
 use crate::cluster::Release;
 use crate::controller::Controller;
 use crate::messages::driver::Arrival;
@@ -24,22 +24,22 @@ pub struct Turn<'a> {
     pub rng: &'a mut fastrand::Rng,
 }
 
-pub struct Process {
-    pub controller: Slot<Controller>,
+pub struct Drivers {
+    pub controller: DriverSlot<Controller>,
     pub replicas: BTreeMap<ShardId, SimReplica>,
-    pub rpc_client: Slot<RpcClient>,
-    pub rpc_server: Slot<RpcServer>,
+    pub rpc_client: DriverSlot<RpcClient>,
+    pub rpc_server: DriverSlot<RpcServer>,
     /// The number of each call that this node believes to be open.
     calls: BTreeMap<(End, u64), u64>,
 }
 
-impl Process {
+impl Drivers {
     pub fn new(controller: Controller, id: u64, seed: u64) -> Self {
         Self {
-            controller: Slot::new(controller),
+            controller: DriverSlot::new(controller),
             replicas: BTreeMap::new(),
-            rpc_client: Slot::new(RpcClient::new(id, (0, true), seed)),
-            rpc_server: Slot::new(RpcServer::new(id, 0)),
+            rpc_client: DriverSlot::new(RpcClient::new(id, (0, true), seed)),
+            rpc_server: DriverSlot::new(RpcServer::new(id, 0)),
             calls: BTreeMap::new(),
         }
     }

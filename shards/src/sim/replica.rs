@@ -7,7 +7,7 @@ use mortarmq_storage::Result;
 use mortarmq_storage::disk::SimDisk;
 
 use super::settings::policy;
-use super::slot::{Slot, nudge};
+use super::slot::{DriverSlot, nudge};
 use crate::messages::ControllerMessage;
 use crate::messages::driver::{Driver, Outbox};
 use crate::messages::internal::{Envelope, LifecycleCommand};
@@ -22,7 +22,7 @@ enum Work {
     None,
     Bootstrapping(Task<Result<()>>),
     Opening(Task<Result<ReplicatedShard>>),
-    Running(Box<Slot<ReplicatedShard>>),
+    Running(Box<DriverSlot<ReplicatedShard>>),
 }
 
 #[derive(Default)]
@@ -38,7 +38,7 @@ impl SimReplica {
         if let Work::Running(slot) = &self.work { Some(&slot.driver) } else { None }
     }
 
-    pub fn running(&mut self) -> Option<&mut Slot<ReplicatedShard>> {
+    pub fn running(&mut self) -> Option<&mut DriverSlot<ReplicatedShard>> {
         if let Work::Running(slot) = &mut self.work { Some(slot) } else { None }
     }
 
@@ -82,7 +82,7 @@ impl SimReplica {
             }
             Work::Opening(task) => {
                 if let Some(shard) = nudge(task)? {
-                    self.work = Work::Running(Box::new(Slot::new(shard)));
+                    self.work = Work::Running(Box::new(DriverSlot::new(shard)));
                 }
             }
             Work::Running(slot) => {

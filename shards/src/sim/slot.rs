@@ -20,13 +20,13 @@ impl Wake for Flag {
     }
 }
 
-pub struct Slot<D: Driver> {
+pub struct DriverSlot<D: Driver> {
     pub driver: D,
     pub inbox: VecDeque<D::Message>,
     woken: Arc<Flag>,
 }
 
-impl<D: Driver> Slot<D> {
+impl<D: Driver> DriverSlot<D> {
     pub fn new(driver: D) -> Self {
         Self { driver, inbox: VecDeque::new(), woken: Arc::new(Flag(AtomicBool::new(true))) }
     }

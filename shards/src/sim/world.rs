@@ -20,11 +20,11 @@ const NODES_MAX: usize = 9;
 const IDLE_S: u64 = 10;
 
 /// What happened in a run, by kind. Equal seeds give equal counts.
-pub type Tally = BTreeMap<&'static str, u64>;
+pub type EventCounts = BTreeMap<&'static str, u64>;
 
 /// What a run is doing.
 #[derive(Clone, Copy, Default)]
-pub enum Phase {
+pub enum RunPhase {
     /// Faults happen, and clients misbehave.
     #[default]
     Storm,
@@ -61,7 +61,7 @@ pub struct World {
     leaver: Option<u64>,
     pub(super) network: Network,
     pub oracle: Oracle,
-    pub(super) phase: Phase,
+    pub(super) phase: RunPhase,
     /// The highest index that any node has applied, for each Raft group.
     pub(super) applied: BTreeMap<GroupName, u64>,
     /// Whether no copy of anything is damaged, so that a node can safely lose all its files.
@@ -69,7 +69,7 @@ pub struct World {
     pub(super) clocks_differed: bool,
     /// The topics that the operator is to salvage.
     pub hopeless: BTreeSet<String>,
-    pub(super) tally: Tally,
+    pub(super) tally: EventCounts,
 }
 
 impl World {
@@ -90,7 +90,7 @@ impl World {
 
     /// A world that has no faults.
     pub fn calm(founders: usize) -> Self {
-        Self { phase: Phase::Calm(0), ..Self::new(founders, fastrand::Rng::with_seed(0)) }
+        Self { phase: RunPhase::Calm(0), ..Self::new(founders, fastrand::Rng::with_seed(0)) }
     }
 
     pub fn count(&mut self, what: &'static str) {
@@ -102,20 +102,20 @@ impl World {
     }
 
     pub fn is_stormy(&self) -> bool {
-        matches!(self.phase, Phase::Storm)
+        matches!(self.phase, RunPhase::Storm)
     }
 
     pub fn wants_messages(&self) -> bool {
-        matches!(self.phase, Phase::Storm | Phase::Limping)
+        matches!(self.phase, RunPhase::Storm | RunPhase::Limping)
     }
 
     pub fn is_calm(&self) -> bool {
-        matches!(self.phase, Phase::Calm(_))
+        matches!(self.phase, RunPhase::Calm(_))
     }
 
     /// Whether nothing has been wrong for this long, with the data or the clocks either.
     pub fn has_been_steady_for(&self, span_ms: u64) -> bool {
-        matches!(self.phase, Phase::Calm(since_ms) if since_ms + span_ms <= self.ms)
+        matches!(self.phase, RunPhase::Calm(since_ms) if since_ms + span_ms <= self.ms)
             && !self.oracle.is_ruined
             && !self.oracle.time_is_lost
     }
@@ -325,13 +325,13 @@ impl World {
     }
 
     /// Lets the cluster idle, and counts its links, its messages and the bytes of its catalog.
-    pub fn idle_costs(&mut self) -> Tally {
+    pub fn idle_costs(&mut self) -> EventCounts {
         self.network.start_counting();
         for _ in 0..IDLE_S * 1000 / STEP_MS {
             self.step();
         }
         let (_, catalog) = self.nodes[0].catalog().expect("it is healthy");
-        Tally::from([
+        EventCounts::from([
             ("Raft links", self.network.group_links() as u64),
             ("RPC links, with one executor on each node", self.network.calls.len() as u64),
             ("messages a second", self.network.sent.0 / IDLE_S),
