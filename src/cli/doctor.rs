@@ -182,7 +182,7 @@ fn descriptors(config: &Config) -> Check {
         return warn("cannot tell how many shards there are; fix data_dir first");
     };
     let limit = descriptors.limit;
-    match descriptors.connections(shards) {
+    match descriptors.shares(shards).connections {
         _ if let Err(problem) = descriptors.check(shards) => fail(problem),
         room if room >= config.max_connections => {
             ok(format!("{limit}, enough for max_connections"))

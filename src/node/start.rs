@@ -36,7 +36,7 @@ pub fn start(
     let data_dir = host::prepare(&config.data_dir)?;
     let (descriptors, shards) = descriptors(config)?;
     descriptors.check(shards).map_err(NodeError::Host)?;
-    let room = descriptors.connections(shards);
+    let room = descriptors.shares(shards).connections;
     let (version, node_id, path) =
         (env!("CARGO_PKG_VERSION"), config.node_id, config.data_dir.display());
     tracing::info!(version, node_id, data_dir = %path, ?cores, admin_core, "starting");
@@ -85,7 +85,7 @@ pub fn start(
     let endpoints = Arc::new(Endpoints {
         health: config.listen_health.map(|address| bind("health", address)).transpose()?,
         admin: bind("admin", config.listen_admin)?,
-        max_connections: descriptors.per_listener(shards),
+        max_connections: descriptors.shares(shards).per_listener,
         metrics_enabled: config.metrics_enabled,
         facts: {
             let (shared, started) = (shared.clone(), Instant::now());

@@ -72,7 +72,7 @@ pub(super) fn replica_options(core: &Core, group: GroupName, shards: u16) -> Rep
         members: settings.members.of(&shared.superblock()).into(),
         segment_bytes,
         cache_bytes: cache_bytes as usize,
-        open_files: settings.descriptors.open_files(shards),
+        open_files: settings.descriptors.shares(shards).open_files,
         salvage: settings.salvage,
         // A single node's term rises by one at each start, so it stays below this count of minutes.
         unused_term: (shared.now().unix_ms() / 60_000).saturating_sub(MINUTE_ZERO).min(1 << 23),

@@ -32,7 +32,7 @@ pub async fn listen(core: &Core) {
         let (peers, shards) =
             (shared.members().nodes.len().saturating_sub(1), shared.shard_count());
         let peer_calls = peers * (usize::from(shards) + 1);
-        if callers.get() < peer_calls + shared.settings.descriptors.per_listener(shards) {
+        if callers.get() < peer_calls + shared.settings.descriptors.shares(shards).per_listener {
             callers.update(|count| count + 1);
             core.spawn(async move |core| {
                 route(core, socket).await;
