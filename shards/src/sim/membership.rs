@@ -2,29 +2,18 @@
 
 use super::node::Node;
 use crate::cluster::placement::{self, Site};
-use crate::cluster::{Member, MemberPhase, Members};
+use crate::cluster::{Member, Members};
 use crate::model::{GroupName, ShardId};
 use crate::replication::Replica;
 
-/// The newest member list that any node has.
-pub fn newest(nodes: &[Node]) -> Members {
-    nodes
-        .iter()
-        .max_by_key(|node| node.superblock.revision())
-        .expect("a cluster has a node")
-        .members()
-}
-
 /// Whether the running nodes are exactly the members, and each has all its votes.
-pub fn is_at_rest(nodes: &[Node]) -> bool {
-    let members = newest(nodes);
+pub fn is_at_rest(nodes: &[Node], members: &Members) -> bool {
     let votes = |(group, replica): (GroupName, &Replica)| {
         let mut ids = members.nodes.keys().chain(&members.removed);
         ids.all(|id| replica.is_voter(*id) == members.phase_in(group, *id).is_some())
     };
-    members.nodes.values().all(|member| member.phase == MemberPhase::Active)
-        && members.nodes.len() == nodes.len()
-        && is_arranged(nodes, &members)
+    members.nodes.len() == nodes.len()
+        && is_arranged(nodes, members)
         && nodes.iter().all(|node| {
             node.superblock.revision() == members.revision && node.replicas().all(votes)
         })

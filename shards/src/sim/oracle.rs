@@ -66,13 +66,15 @@ impl Oracle {
         let topics =
             nodes.iter().filter_map(Node::catalog).flat_map(|(_, catalog)| &catalog.topics);
         for (id, topic) in topics.filter(|(id, _)| !id.is_dlq()) {
-            let name = &*topic.route.name;
-            // A topic whose name a salvage has lost keeps its id and its messages, and is named
-            // after that id. Those messages are still checked against the declared name.
-            if self.is_ruined && name == format!("_salvaged.{}", id.0) {
-                continue;
-            }
-            let declared = self.names.entry(*id).or_insert_with(|| name.to_owned());
+            self.note_name(*id, &topic.route.name);
+        }
+    }
+
+    fn note_name(&mut self, id: TopicId, name: &str) {
+        // A topic whose name a salvage has lost keeps its id and its messages, and is named after
+        // that id. Those messages are still checked against the declared name.
+        if !(self.is_ruined && name == format!("_salvaged.{}", id.0)) {
+            let declared = self.names.entry(id).or_insert_with(|| name.to_owned());
             assert_eq!(declared, name, "{id:?} was given out twice");
         }
     }
@@ -391,5 +393,26 @@ impl Oracle {
         let lacks =
             [(!is_served, "not served"), (is_due, "still scheduled"), (!is_settled, "not settled")];
         lacks.into_iter().find_map(|(is_so, what)| is_so.then_some(what))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_salvage_may_rename_a_topic_and_only_after_its_own_id() {
+        let accepts = |is_ruined, name: &'static str| {
+            let rename = || {
+                let mut oracle = Oracle { is_ruined, ..Oracle::default() };
+                oracle.note_name(TopicId(1), TOPIC);
+                oracle.note_name(TopicId(1), name);
+            };
+            std::panic::catch_unwind(rename).is_ok()
+        };
+        assert!(accepts(true, "_salvaged.1"));
+        assert!(!accepts(false, "_salvaged.1"));
+        assert!(!accepts(true, "_salvaged.3"));
+        assert!(!accepts(true, QUEUED));
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use mortarmq_storage::Error;
 
-use super::membership::{is_at_rest, newest};
+use super::membership::is_at_rest;
 use super::network::Network;
 use super::node::Node;
 use super::oracle::Oracle;
@@ -208,7 +208,8 @@ impl World {
 
     pub fn is_healthy(&self) -> bool {
         self.nodes.iter().all(|node| node.health.tier == Tier::Healthy && node.is_whole())
-            && is_at_rest(&self.nodes)
+            && self.is_active()
+            && is_at_rest(&self.nodes, &self.members())
     }
 
     /// Starts the nodes that have been added, and takes away those that have been removed. A dead
@@ -257,7 +258,8 @@ impl World {
 
     /// The newest member list that any node has.
     pub fn members(&self) -> Members {
-        newest(&self.nodes)
+        let newest = self.nodes.iter().max_by_key(|node| node.superblock.revision());
+        newest.expect("a cluster has a node").members()
     }
 
     /// Whether no member is joining or leaving.
