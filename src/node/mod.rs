@@ -1,6 +1,5 @@
 //! `mortarmq serve`: puts the parts of a node together, and runs it until it stops.
 
-mod descriptors;
 mod listeners;
 mod reload;
 mod signals;
@@ -12,8 +11,7 @@ use mortarmq_shards::runtime::NodeError;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-pub use self::descriptors::descriptors;
-pub use self::start::Rescue;
+pub use self::start::{Rescue, descriptors};
 use crate::config::{Config, LogFormat};
 
 /// Runs a node until it is told to stop, or fails.

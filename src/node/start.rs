@@ -4,11 +4,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mortarmq_shards::cluster::Health;
+use mortarmq_shards::runtime::descriptors::Descriptors;
 use mortarmq_shards::runtime::{
     Core, NodeError, NodeSettings, Peering, RunningNode, Secrets, Tls, host, sleep,
 };
+use mortarmq_shards::stored::superblock::Superblock;
+use nix::sys::resource::Resource;
 
-use super::descriptors::descriptors;
 use super::listeners::{Listeners, bind};
 use super::reload::{self, Reloader, warn_of_near_misses};
 use crate::auth::{Credentials, ReplaceableTls};
@@ -121,6 +123,25 @@ pub fn start(
         listeners.clone().serve(shared.clone(), core)
     })?;
     Ok((node, reloader))
+}
+
+/// Raises the limit on descriptors as far as it goes. Returns that budget, and the number of shards
+/// that must fit in it.
+pub fn descriptors(config: &Config) -> Result<(Descriptors, u16), NodeError> {
+    let (cores, admin_core) = config.cpus();
+    let superblock = Superblock::read(&config.data_dir)?.map(|(superblock, _)| superblock);
+    let identity = superblock.as_ref().and_then(|superblock| superblock.phase.identity());
+    // A node that takes peers is likely to have two soon.
+    let least = if config.peer_listener().is_some() { 3 } else { 1 };
+    let members =
+        superblock.map_or(config.peers.len(), |superblock| superblock.member_count()).max(least);
+    let shards = identity.map_or(config.first_shards(cores.len()), |identity| identity.shards);
+    let descriptors = Descriptors {
+        limit: host::raise_limit(Resource::RLIMIT_NOFILE),
+        executors: cores.len() as u64 + u64::from(!cores.contains(&admin_core)),
+        peers: members as u64 - 1,
+    };
+    Ok((descriptors, shards))
 }
 
 /// Tells systemd once the node has recovered. A cluster's node is ready as soon as it can meet its
