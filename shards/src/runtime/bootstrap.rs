@@ -165,7 +165,7 @@ async fn form_or_join(core: &Core) -> Result<Identity, NodeError> {
             continue;
         }
         shared.data_dir.clear()?;
-        // Any other node is left without logs, so each of its replicas has to rejoin.
+        // Only a node that had recorded this identity makes logs. Any other's replicas must rejoin.
         if let Phase::Bootstrapped(identity) = next_phase
             && phase == Phase::Proposed(identity)
         {

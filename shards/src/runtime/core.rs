@@ -62,6 +62,8 @@ pub(super) enum ExecutorControl {
     Drained,
 }
 
+type RpcServerInputs = DriverInputs<(ReplyTo, Reply)>;
+
 /// The channels between one executor and each other one.
 pub(super) type Channels = Vec<Option<(SharedSender<Vec<Parcel>>, SharedReceiver<Vec<Parcel>>)>>;
 
@@ -78,7 +80,7 @@ pub struct CoreState {
     /// For the task that runs the router's links and its timer.
     pub(super) rpc_client: DriverInputs<RpcClientMessage>,
     /// By the number of the peers' executors that each serves.
-    pub(super) rpc_servers: RefCell<BTreeMap<u16, Rc<DriverInputs<(ReplyTo, Reply)>>>>,
+    pub(super) rpc_servers: RefCell<BTreeMap<u16, Rc<RpcServerInputs>>>,
     pub(super) controller: DriverInputs<ControllerMessage>,
     /// What is open here and has links, each with the peers that it calls.
     pub(super) dialled: RefCell<BTreeMap<LinkKind, BTreeSet<u64>>>,

@@ -51,7 +51,7 @@ const PREEMPT: Duration = Duration::from_micros(500);
 /// How often to check that the data directory is still in place.
 const WATCH: Duration = Duration::from_secs(2);
 
-/// Its threads end with the process.
+/// A node whose executors have started. Its threads end with the process.
 pub struct RunningNode {
     shared: Arc<NodeShared>,
     ended: mpsc::Receiver<Result<(), NodeError>>,

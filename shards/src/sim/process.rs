@@ -1,4 +1,4 @@
-//! A simulated node while it runs: its drivers, and the packets that they get and send.
+//! The drivers of a simulated node while it runs, and the packets that they get and send.
 
 use std::collections::BTreeMap;
 
