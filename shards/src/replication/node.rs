@@ -31,6 +31,8 @@ pub struct RaftNode {
     applied: u64,
     pub(super) now: Now,
     pub(super) ticks: u64,
+    /// Whether followers hear of each commit at once. A new `raw` has to be told again.
+    pub(super) announces: bool,
 }
 
 impl RaftNode {
@@ -44,7 +46,16 @@ impl RaftNode {
         let configuration = options.configuration(machine);
         let raw =
             raw_node(options.node_id, &configuration, &log, hard_state, terms, applied, entries);
-        Self { options, raw, log, configuration, applied, now: Now::default(), ticks: 0 }
+        Self {
+            options,
+            raw,
+            log,
+            configuration,
+            applied,
+            now: Now::default(),
+            ticks: 0,
+            announces: false,
+        }
     }
 
     pub fn log(&self) -> &Log {
@@ -240,6 +251,7 @@ impl RaftNode {
         let Self { options, configuration, log, applied, .. } = self;
         self.raw =
             raw_node(options.node_id, configuration, log, hard_state, terms, *applied, entries);
+        self.raw.skip_bcast_commit(!self.announces);
     }
 }
 

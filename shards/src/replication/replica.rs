@@ -157,6 +157,7 @@ impl Replica {
     /// Sets whether followers hear of each commit at once, rather than with the next entry or
     /// heartbeat.
     pub fn set_announcing(&mut self, announces: bool) {
+        self.node.announces = announces;
         self.node.raw.skip_bcast_commit(!announces);
     }
 
