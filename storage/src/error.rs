@@ -1,6 +1,6 @@
 //! What can go wrong with a log.
 
-use std::io::ErrorKind::{NotFound, QuotaExceeded, StorageFull};
+use std::io::ErrorKind::{QuotaExceeded, StorageFull};
 use std::{fmt, io};
 
 use crate::Range;
@@ -53,10 +53,6 @@ impl Error {
         matches!(self, Self::Io { source, operation, .. }
             if *operation != "write" && *operation != "sync"
                 && matches!(source.raw_os_error(), Some(EMFILE | ENFILE | ENOMEM)))
-    }
-
-    pub(crate) fn is_missing(&self) -> bool {
-        matches!(self, Self::Io { source, .. } if source.kind() == NotFound)
     }
 }
 

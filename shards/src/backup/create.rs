@@ -72,20 +72,16 @@ pub fn create<S: Source>(
     sources: &mut [S],
     progress: Progress<'_>,
 ) -> Result<(Summary, u64), Failed<S::Error>> {
-    let folder = Folder::create(path)?;
-    let (mut manifest, fetched, mut fruitless) = (folder.resume()?, AtomicU64::new(0), 0);
+    let folder = &Folder::create(path)?;
+    let (mut manifest, fetched, mut fruitless) = (folder.resume()?, &AtomicU64::new(0), 0);
     loop {
         let before = fetched.load(Relaxed);
         let copied = sources[0].begin().and_then(|(snapshot_id, snapshot)| {
             let states = adopt(&mut manifest, &snapshot, path).map_err(Failed::Backup);
-            let job = |states| BackupJob {
-                folder: &folder,
-                snapshot_id,
-                states,
-                fetched: &fetched,
-                progress,
-            };
-            let copied = states.and_then(|states| job(states).run(&mut manifest, sources));
+            let copied = states.and_then(|states| {
+                BackupJob { folder, snapshot_id, states, fetched, progress }
+                    .run(&mut manifest, sources)
+            });
             sources[0].end(snapshot_id);
             copied
         });
@@ -100,7 +96,7 @@ pub fn create<S: Source>(
         }
     }
     folder.commit(&manifest)?;
-    Ok((Summary::of(&manifest), fetched.into_inner()))
+    Ok((Summary::of(&manifest), fetched.load(Relaxed)))
 }
 
 /// Moves the manifest on to a new snapshot, and keeps the parts that are still of use.

@@ -205,9 +205,8 @@ pub fn held(parts: &[Part], shard: ShardId) -> impl Iterator<Item = &Stretch> {
 }
 
 pub fn stretch_of(batch: &Batch) -> Stretch {
-    let header = batch.header;
-    let range = Range { stream: header.stream, first: header.first, last: header.last() };
-    Stretch { range, last_us: header.appended_us, last_crc: crc32fast::hash(batch.head()) }
+    let last_crc = crc32fast::hash(batch.head());
+    Stretch { range: batch.header.range(), last_us: batch.header.appended_us, last_crc }
 }
 
 fn record_batch(part: &mut Part, batch: &Batch) {

@@ -5,7 +5,7 @@ use std::path::Path;
 use mortarmq_storage::{Log, OnDamage, Options};
 
 use super::contents::{BackupError, Progress, Summary};
-use super::folder::{Folder, fault, names, stretch_of};
+use super::folder::{Folder, fault, names};
 use super::manifest::Manifest;
 use super::new_cluster;
 use crate::model::GroupName;
@@ -79,7 +79,7 @@ async fn write(
         for part in manifest.parts.iter().filter(|part| GroupName::Shard(part.shard) == group) {
             let mut pack = log.pack().sealed_at(PACK_BYTES);
             for batch in folder.read(part)? {
-                if stretch_of(&batch).range.meets(&state.ranges) {
+                if batch.header.range().meets(&state.ranges) {
                     pack.add(&batch).await?;
                 }
             }

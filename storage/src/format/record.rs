@@ -13,6 +13,7 @@
 
 use bytes::Bytes;
 
+use crate::Range;
 pub use crate::ids::StreamId;
 
 const CONTROL: u8 = 1;
@@ -35,6 +36,10 @@ pub struct BatchHeader {
 impl BatchHeader {
     pub fn last(&self) -> u64 {
         self.first + (u64::from(self.count) - 1)
+    }
+
+    pub fn range(&self) -> Range {
+        Range { stream: self.stream, first: self.first, last: self.last() }
     }
 }
 
@@ -205,6 +210,12 @@ pub fn put_varint(out: &mut Vec<u8>, mut value: u64) {
         value >>= 7;
     }
     out.push(value as u8);
+}
+
+/// How many bytes `value` takes as LEB128.
+#[inline]
+pub fn varint_bytes(value: u64) -> usize {
+    (value | 1).ilog2() as usize / 7 + 1
 }
 
 /// Takes a LEB128 number off the front of `input`.

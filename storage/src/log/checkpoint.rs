@@ -129,7 +129,7 @@ impl Log {
             if reusable {
                 let writer = &mut self.state.borrow_mut().writer;
                 writer.recyclable.push(segment);
-                writer.retry();
+                writer.starved = false;
             } else {
                 if_present(self.files.disk.discard(&segment.id.name()).await)?;
             }

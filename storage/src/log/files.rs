@@ -240,7 +240,7 @@ impl Files {
 
 pub(crate) fn if_present<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
-        Err(error) if error.is_missing() => Ok(None),
+        Err(Error::Io { source, .. }) if source.kind() == std::io::ErrorKind::NotFound => Ok(None),
         other => other.map(Some),
     }
 }

@@ -179,13 +179,10 @@ impl Log {
     /// The retained items that are known to be lost without reading any.
     pub fn missing(&self) -> Vec<Damage> {
         let streams = &self.state.borrow().streams;
-        let gaps = streams.uncovered().into_iter().filter(|gap| gap.stream != ENTRIES);
         let gone =
             streams.spans().filter(|(_, span)| matches!(span.file.seen.get(), FirstSeen::Missing));
-        let gone = gone.map(|(stream, &Span { ref file, first, last, .. })| {
-            self.files.damage(file.id, 0, Some(Range { stream, first, last }))
-        });
-        gaps.map(|gap| self.gap(gap)).chain(gone).collect()
+        let gone = gone.map(|(id, span)| self.files.damage(span.file.id, 0, Some(span.range(id))));
+        streams.uncovered().into_iter().map(|gap| self.gap(gap)).chain(gone).collect()
     }
 
     /// Reports items as lost, with the file that most likely had them.
@@ -262,7 +259,7 @@ impl Log {
 
     /// Tries again to make the next segment, if there was no room for it.
     pub fn retry_spare(&self) {
-        self.state.borrow_mut().writer.retry();
+        self.state.borrow_mut().writer.starved = false;
     }
 
     /// How many bytes a restart would replay, not counting entries that wait to be applied.

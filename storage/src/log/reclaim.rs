@@ -92,9 +92,7 @@ impl Log {
         victims.truncate(enough(victims.iter().map(|(live, _)| *live), segment_bytes / 4));
         let chosen = |id: FileId| victims.iter().any(|(_, victim)| *victim == id);
         let spans = state.streams.spans().filter(|(_, span)| chosen(span.file.id));
-        let mut ranges: Vec<_> = spans
-            .map(|(stream, span)| Range { stream, first: span.first, last: span.last })
-            .collect();
+        let mut ranges: Vec<_> = spans.map(|(stream, span)| span.range(stream)).collect();
         ranges.sort_unstable();
         ranges
     }

@@ -86,9 +86,7 @@ impl Scanner {
         for (at, entry) in entries.iter().flatten() {
             let payload_at = at + ENTRY_HEAD_BYTES as u64;
             for (at, batch) in batches(&entry.payload).filter(|(_, batch)| !batch.is_intact()) {
-                let (header, last) = (batch.header, batch.header.last());
-                let range = Range { stream: header.stream, first: header.first, last };
-                damaged.push((payload_at + at as u64, range));
+                damaged.push((payload_at + at as u64, batch.header.range()));
             }
         }
         Ok(Some(ScannedCommit { head, entries, damaged }))

@@ -29,6 +29,10 @@ impl Span {
         Self { file: file.clone(), first, last, bytes: row.bytes, newest_us: row.newest_us }
     }
 
+    pub fn range(&self, stream: StreamId) -> Range {
+        Range { stream, first: self.first, last: self.last }
+    }
+
     pub fn cut(&self, first: u64, last: u64) -> Option<Self> {
         let (first, last) = (first.max(self.first), last.min(self.last));
         let share = u128::from(last.checked_sub(first)? + 1) * u128::from(self.bytes);
@@ -138,17 +142,9 @@ impl StreamTable {
         self.ranges().into_iter().filter(|range| range.stream != ENTRIES).collect()
     }
 
-    /// The retained items that no span covers, in order.
+    /// The retained batches' items that no span covers, in order.
     pub fn uncovered(&self) -> Vec<Range> {
-        let mut gaps = Vec::new();
-        for (&stream, held) in &self.0 {
-            let starts = [held.trimmed].into_iter().chain(held.spans.iter().map(|span| span.last));
-            let ends = held.spans.iter().map(|span| span.first - 1).chain([held.last]);
-            let between = starts.zip(ends).filter(|(before, last)| before < last);
-            gaps.extend(between.map(|(before, last)| Range { stream, first: before + 1, last }));
-        }
-        gaps.sort_unstable();
-        gaps
+        Range::uncovered(&self.batch_ranges(), self.spans().map(|(id, span)| span.range(id)))
     }
 
     /// Every span of a stream of batches, in no order.

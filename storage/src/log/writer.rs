@@ -99,8 +99,8 @@ pub(crate) struct LogWriter {
     pub spare: Option<OpenSegment>,
     /// The spare that is being made, and its size.
     preparing: Option<(u64, Pending<OpenSegment>)>,
-    /// The file system had no room for a spare. It is tried again after [`LogWriter::retry`].
-    starved: bool,
+    /// The file system had no room for a spare. No other is tried until this is cleared.
+    pub starved: bool,
     /// Dead segments, which become spares.
     pub recyclable: Vec<Rc<Segment>>,
     zeroing: Option<(Position, Pending<()>)>,
@@ -160,10 +160,6 @@ impl LogWriter {
     /// How far the log is known to have been written whole.
     pub fn confirmed(&self) -> Position {
         self.hold.map_or(self.durable.position, |hold| hold.confirmed)
-    }
-
-    pub fn retry(&mut self) {
-        self.starved = false;
     }
 
     /// The size of the files that wait to be written to.

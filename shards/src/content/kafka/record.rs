@@ -1,6 +1,6 @@
 //! The records of a batch, which are walked in place.
 
-use mortarmq_storage::record::{put_varint, take_varint};
+use mortarmq_storage::record::{put_varint, take_varint, varint_bytes};
 
 /// One record. A null key or value differs from an empty one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,7 +31,8 @@ impl<'a> Record<'a> {
             self.header_count.into(),
         ];
         let fields = [self.key, self.value, Some(self.headers)].into_iter().flatten();
-        let bytes = numbers.into_iter().map(width).chain(fields.map(<[u8]>::len)).sum::<usize>();
+        let widths = numbers.into_iter().map(zigzag).map(varint_bytes);
+        let bytes = widths.chain(fields.map(<[u8]>::len)).sum::<usize>();
         put_signed(out, 1 + bytes as i64);
         out.push(0);
         put_signed(out, since_ms);
@@ -73,11 +74,6 @@ impl<'a> Iterator for Records<'a> {
 #[inline]
 fn zigzag(number: i64) -> u64 {
     (number << 1 ^ number >> 63) as u64
-}
-
-#[inline]
-fn width(number: i64) -> usize {
-    (zigzag(number) | 1).ilog2() as usize / 7 + 1
 }
 
 #[inline]

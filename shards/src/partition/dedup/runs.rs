@@ -1,6 +1,7 @@
 //! The steps between a producer's messages in a partition, packed into two or three bytes each.
 
 use mortarmq_storage::layout;
+use mortarmq_storage::record::varint_bytes;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// A run of `count` equal steps.
@@ -23,13 +24,8 @@ impl StepRun {
     }
 
     fn bytes(self) -> usize {
-        self.numbers().map(width).sum()
+        self.numbers().map(varint_bytes).sum()
     }
-}
-
-#[inline]
-fn width(number: u64) -> usize {
-    (number | 1).ilog2() as usize / 7 + 1
 }
 
 /// Runs as LEB128 that is written backwards, so that it is read from the newest end.
@@ -54,7 +50,7 @@ impl RunStack {
             return self.0.extend([run.seq_step as u8, (run.sequence_step << 1) as u8]);
         }
         for number in run.numbers().rev() {
-            let top = width(number) - 1;
+            let top = varint_bytes(number) - 1;
             self.0.push((number >> (7 * top)) as u8);
             (0..top).rev().for_each(|at| self.0.push((number >> (7 * at)) as u8 | 0x80));
         }
