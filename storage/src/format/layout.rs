@@ -21,7 +21,8 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
 /// A struct's fields after `skip` live only in memory, and so do an enum's variants. Each other
 /// variant has its number. A number after `old` is only read: its function turns the fields that an
 /// earlier format stored under it into today's value. A struct's field that is given `as` another
-/// type is converted to that and back.
+/// type is converted to that and back. The method after `then` fills in the skipped fields of a
+/// struct that has been read.
 #[macro_export]
 macro_rules! layout {
     (@type $type:ty) => { $type };
@@ -43,7 +44,7 @@ macro_rules! layout {
             }
         }
     };
-    (struct $name:ident { $($field:ident: $type:ty $(as $form:ty)?),+ $(,)? } $(skip { $($skipped:ident),+ $(,)? })?) => {
+    (struct $name:ident { $($field:ident: $type:ty $(as $form:ty)?),+ $(,)? } $(skip { $($skipped:ident),+ $(,)? })? $(then $derive:ident)?) => {
         impl serde::Serialize for $name {
             fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
                 use serde::ser::SerializeStruct;
@@ -77,7 +78,9 @@ macro_rules! layout {
                             .next_element()?
                             .ok_or_else(|| serde::de::Error::missing_field(stringify!($field)))?;)+
                         $(let $field: $type = $crate::layout!(@take $field $(, $form)?);)+
-                        Ok($name { $($field,)+ $($($skipped: Default::default()),+)? })
+                        let value = $name { $($field,)+ $($($skipped: Default::default()),+)? };
+                        $(let mut value = value; value.$derive();)?
+                        Ok(value)
                     }
                 }
 

@@ -9,7 +9,6 @@ use std::collections::BTreeMap;
 
 use mortarmq_storage::Range;
 use mortarmq_storage::layout;
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::model::{LayerId, PartitionId};
 
@@ -58,6 +57,11 @@ pub struct Layers {
     last_id: LayerId,
 }
 
+layout! {
+    struct Layers { stacks: BTreeMap<PartitionId, Stack>, last_id: LayerId }
+    skip { owners } then find_owners
+}
+
 impl Stack {
     fn layers(self) -> impl Iterator<Item = Layer> {
         self.new.map(|(layer, _)| layer).into_iter().chain(self.old)
@@ -70,6 +74,12 @@ impl Stack {
 }
 
 impl Layers {
+    fn find_owners(&mut self) {
+        for (id, stack) in &self.stacks {
+            self.owners.extend(stack.layers().map(|layer| (layer.id, *id)));
+        }
+    }
+
     pub fn of(&self, partition: PartitionId) -> Stack {
         self.stacks.get(&partition).copied().unwrap_or_default()
     }
@@ -115,20 +125,5 @@ impl Layers {
         let ids: Vec<_> = stack.layers().map(|layer| layer.id).collect();
         ids.iter().for_each(|id| _ = self.owners.remove(id));
         ids
-    }
-}
-
-impl Serialize for Layers {
-    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        (&self.stacks, self.last_id).serialize(out)
-    }
-}
-
-impl<'de> Deserialize<'de> for Layers {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        let (stacks, last_id) = <(BTreeMap<PartitionId, Stack>, LayerId)>::deserialize(input)?;
-        let owners =
-            stacks.iter().flat_map(|(id, stack)| stack.layers().map(|layer| (layer.id, *id)));
-        Ok(Self { owners: owners.collect(), stacks, last_id })
     }
 }

@@ -1,6 +1,6 @@
 //! The dedup windows of one partition, and the memory that they take.
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use mortarmq_storage::layout;
 
 use super::window::DedupWindow;
 use crate::model::Origin;
@@ -53,6 +53,11 @@ pub struct Producers {
     windows: foldhash::HashMap<u64, DedupWindow>,
     heap_bytes: u64,
     is_shortened: bool,
+}
+
+layout! {
+    struct Producers { windows: foldhash::HashMap<u64, DedupWindow> }
+    skip { heap_bytes, is_shortened } then recount
 }
 
 impl PartialEq for Producers {
@@ -144,17 +149,5 @@ impl Producers {
     fn recount(&mut self) {
         self.heap_bytes = self.windows.values().map(DedupWindow::heap_bytes).sum();
         self.is_shortened = self.windows.values().any(|window| window.rest_from.is_some());
-    }
-}
-
-impl Serialize for Producers {
-    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        self.windows.serialize(out)
-    }
-}
-
-impl<'de> Deserialize<'de> for Producers {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        Deserialize::deserialize(input).map(Self::new)
     }
 }

@@ -137,8 +137,7 @@ impl Tail {
             details: self.details.remove(&cursor).unwrap_or_default(),
             committed_offset: self.committed_offsets.remove(&cursor),
             is_dlq_subscription: self.dlq_subscriptions.contains(&cursor),
-            passed_over: Ranges::default(),
-            generation: None,
+            ..deliver::AckState::default()
         }
     }
 }
@@ -159,16 +158,12 @@ pub fn shard_state(bytes: &[u8]) -> Option<ShardState> {
         topics,
         groups,
         partitions: partitions.collect(),
-        producers: Default::default(),
         clock: tail.clock,
         schedule: Schedule::new(tail.buckets, tail.purges),
         ids: tail.ids,
         layers: tail.layers,
-        keeps_unread: false,
-        timelines: Default::default(),
-        queues: Default::default(),
         configuration: tail.configuration,
-        coordinated: Default::default(),
+        ..ShardState::default()
     })
 }
 
