@@ -3,7 +3,6 @@
 pub(crate) mod lookups;
 mod messages;
 mod queries;
-mod redrive;
 
 pub use self::messages::{Committer, Page, Query, QueryAnswer, Rank, Scheduled, Stage, Standing};
 pub(crate) use self::queries::{Queries, QueryReply};

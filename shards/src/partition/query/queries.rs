@@ -5,14 +5,15 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use mortarmq_storage::record::Batch;
 
 use super::messages::{Page, QueryAnswer};
-use super::redrive::PendingRedrive;
+use crate::content::message::{Message, Messages};
 use crate::messages::ReplyTo;
-use crate::model::{PartitionId, RequestError};
+use crate::model::{Origin, PartitionId, RequestError};
 use crate::partition::cache::{Purpose, Read};
 use crate::partition::deliver::ReadResult;
+use crate::partition::deliver::letter::original;
 use crate::partition::publish::Proposal;
 use crate::partition::state::{Partition, within};
-use crate::shard::ShardState;
+use crate::shard::{ControlRecord, CursorKey, ShardState};
 
 const PAGE_BYTES: usize = 256 << 10;
 
@@ -25,6 +26,16 @@ pub struct Queries {
     interrupted: BTreeSet<ReplyTo>,
     /// Letters whose copies are not committed yet, which a second request must not copy again.
     uncommitted: BTreeSet<(PartitionId, u64)>,
+}
+
+/// One request to copy dead letters back to their partition, each once.
+#[derive(Debug)]
+struct PendingRedrive {
+    dlq: PartitionId,
+    /// The sequences that are still to be copied.
+    letters: BTreeSet<u64>,
+    copied: u64,
+    repeated: u64,
 }
 
 /// What a query has come to.
@@ -58,7 +69,9 @@ impl Queries {
         state: &ShardState,
         proposal: &mut Proposal,
     ) -> QueryReply {
-        self.redrive(reply_to, PendingRedrive::new(dlq, letters), &[], state, proposal)
+        let letters = letters.into_iter().collect();
+        let redrive = PendingRedrive { dlq, letters, copied: 0, repeated: 0 };
+        self.redrive(reply_to, redrive, &[], state, proposal)
     }
 
     pub fn poll_read(&mut self) -> Option<Read> {
@@ -104,6 +117,7 @@ impl Queries {
         QueryReply::Reading
     }
 
+    /// Copies the letters that `batches` hold, and asks for a read of the next one that they lack.
     fn redrive(
         &mut self,
         reply_to: ReplyTo,
@@ -112,13 +126,49 @@ impl Queries {
         state: &ShardState,
         proposal: &mut Proposal,
     ) -> QueryReply {
-        let Some((dlq, letter)) = redrive.copy(batches, &mut self.uncommitted, state, proposal)
-        else {
-            return QueryReply::OnCommit(QueryAnswer::Redriven(redrive.copied, redrive.repeated));
-        };
-        self.redrives.insert(reply_to, redrive);
-        self.read(reply_to, dlq, letter)
+        let (dlq, source) = (redrive.dlq, state.source_of(redrive.dlq));
+        let mut messages = batches.iter().flat_map(Messages::of);
+        while let Some(&letter) = redrive.letters.first()
+            && let Some(letters) = state.partitions.get(&dlq)
+            && state.partitions.contains_key(&source)
+        {
+            if letters.redriven.contains(letter) || self.uncommitted.contains(&(dlq, letter)) {
+                redrive.repeated += 1;
+            } else if letters.readable_from(letter) == Some(letter) {
+                let Some(message) = messages.find(|message| message.sequence == letter) else {
+                    self.redrives.insert(reply_to, redrive);
+                    return self.read(reply_to, dlq, letter);
+                };
+                if copy_back(&message, source, state, proposal).is_some() {
+                    self.uncommitted.insert((dlq, letter));
+                    redrive.copied += 1;
+                }
+            }
+            redrive.letters.pop_first();
+        }
+        QueryReply::OnCommit(QueryAnswer::Redriven(redrive.copied, redrive.repeated))
     }
+}
+
+/// Appends a dead letter to `source`, for the group that failed it. `None` if that group is gone.
+fn copy_back(
+    letter: &Message<'_>,
+    source: PartitionId,
+    state: &ShardState,
+    proposal: &mut Proposal,
+) -> Option<()> {
+    let ((original, name), mut content) = (original(&letter.content), Vec::new());
+    original.encode(&mut content);
+    // A Kafka group that has since taken the name would never be shown the copy.
+    let named = |id: &_| {
+        let group = &state.groups[id];
+        group.name.as_bytes() == name && !group.rules.is_kafka()
+    };
+    let group = state.partitions[&source].groups.keys().copied().find(named)?;
+    let sequence = proposal.appender(source, state)?.push(Origin::default(), &content);
+    let cursor = CursorKey { partition: source, group };
+    proposal.record([ControlRecord::Redriven { letter: letter.sequence, cursor, sequence }]);
+    Some(())
 }
 
 fn page(partition: &Partition, first: u64, batches: Vec<Batch>) -> QueryReply {
