@@ -139,6 +139,7 @@ pub struct Message<'a> {
 /// A position between two messages of a batch. The default is the start.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Position {
+    /// How many bytes of the body, and how many messages, precede it.
     offset: u32,
     passed: u32,
     previous: Origin,
@@ -148,11 +149,6 @@ impl Position {
     /// The sequence of the message of `batch` that follows.
     pub fn sequence(&self, batch: &Batch) -> u64 {
         batch.header.first + u64::from(self.passed)
-    }
-
-    /// How many bytes of the batch's body precede it.
-    pub fn offset(&self) -> usize {
-        self.offset as usize
     }
 }
 
@@ -174,8 +170,7 @@ impl<'a> Messages<'a> {
         Self::at(batch, Position::default())
     }
 
-    /// The position of the next message.
-    pub fn cursor(&self) -> Position {
+    pub fn position(&self) -> Position {
         self.position
     }
 }
@@ -185,7 +180,7 @@ impl<'a> Iterator for Messages<'a> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<Message<'a>> {
-        let mut rest = self.body.get(self.position.offset()..)?;
+        let mut rest = self.body.get(self.position.offset as usize..)?;
         let origin = Origin::take(self.position.previous, &mut rest)?;
         let content = Content::take(&mut rest)?;
         let sequence = self.first + u64::from(self.position.passed);
@@ -195,6 +190,16 @@ impl<'a> Iterator for Messages<'a> {
             previous: origin,
         };
         Some(Message { sequence, origin, content })
+    }
+}
+
+/// Appends consecutive messages as the body of a native batch.
+pub(crate) fn put_messages<'a>(out: &mut Vec<u8>, messages: impl Iterator<Item = Message<'a>>) {
+    let mut previous = Origin::default();
+    for Message { origin, content, .. } in messages {
+        origin.encode(previous, out);
+        content.encode(out);
+        previous = origin;
     }
 }
 

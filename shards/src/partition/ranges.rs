@@ -31,6 +31,10 @@ impl Ranges {
         self.0.insert(first, last);
     }
 
+    pub fn insert_all(&mut self, ranges: impl IntoIterator<Item = (u64, u64)>) {
+        ranges.into_iter().for_each(|(first, last)| self.insert(first, last));
+    }
+
     /// Fills the lowest gaps until no more than `count` ranges are left.
     pub fn coarsen(&mut self, count: usize) {
         while self.0.len() > count.max(1)

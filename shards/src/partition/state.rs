@@ -147,12 +147,6 @@ impl Partition {
         }
     }
 
-    /// Adds a scheduled message to its producer's window.
-    pub fn note_scheduled(&mut self, origin: Origin, appended_us: u64) {
-        let count = self.scheduling.get(origin.producer).map_or(0, |window| window.newest.1);
-        self.scheduling.append((count + 1, appended_us), [origin].into_iter());
-    }
-
     /// A producer's highest seq, whether that was scheduled or not.
     #[inline]
     pub fn highest_seq(&self, producer: u64) -> Option<u64> {
@@ -190,7 +184,7 @@ impl Partition {
     /// An ack state in which everything after `floor` is unsettled, except messages that are
     /// abandoned or addressed to another group.
     fn ack_state_after(&self, group: GroupId, floor: u64) -> AckState {
-        let mut ack_state = AckState::starting_after(floor);
+        let mut ack_state = AckState { start: floor, floor, ..AckState::default() };
         self.abandoned.iter().for_each(|(first, last)| ack_state.settle(first, last));
         let others = self.addressed.iter().filter(|(addressee, _)| **addressee != group);
         for other in others.flat_map(|(_, sequences)| sequences) {
@@ -209,9 +203,7 @@ impl Partition {
                 self.orphaned.insert(letter, letter);
             }
         } else {
-            for (first, last) in ack_state.handled() {
-                self.orphaned.insert(first, last);
-            }
+            self.orphaned.insert_all(ack_state.handled());
         }
         // No other group can see what was redriven for this one, so that is given up.
         let addressed = self.addressed.get(&group).into_iter().flatten();
@@ -246,13 +238,17 @@ impl Partition {
         ack_state.settle(first, last);
     }
 
+    pub(crate) fn drop_for_every_group(&mut self, first: u64, last: u64) {
+        for group in self.groups.keys().copied().collect::<Vec<_>>() {
+            self.settle(group, first, last, Fate::Dropped);
+        }
+    }
+
     /// Drops what is unsettled up to `through` for every group, and returns how many that counts.
     pub fn give_up(&mut self, through: u64) -> u64 {
         let (through, before) =
             (through.min(self.last), self.counters.dropped + self.dropped.len());
-        for group in self.groups.keys().copied().collect::<Vec<_>>() {
-            self.settle(group, 0, through, Fate::Dropped);
-        }
+        self.drop_for_every_group(0, through);
         self.drop_unclaimed(0, through);
         self.drop_unread(0, through);
         if self.groups.is_empty() {
@@ -270,9 +266,7 @@ impl Partition {
         if self.groups.is_empty() && last > self.ack_floor {
             self.dropped.insert_range(first.max(self.ack_floor + 1)..=last);
         }
-        for group in self.groups.keys().copied().collect::<Vec<_>>() {
-            self.settle(group, first, last, Fate::Dropped);
-        }
+        self.drop_for_every_group(first, last);
         self.advance_floor();
     }
 
@@ -332,9 +326,7 @@ impl Partition {
     /// Marks the removed messages that no group has read, to be counted as dropped.
     pub fn compact(&mut self, step: &Step) {
         let mut read = self.orphaned.clone();
-        for (first, last) in self.groups.values().flat_map(AckState::passed) {
-            read.insert(first, last);
-        }
+        read.insert_all(self.groups.values().flat_map(AckState::passed));
         self.reach(step.layer.last);
         for &(first, more) in &step.removed {
             for (first, last) in read.gaps(first.max(self.ack_floor + 1), first + more) {

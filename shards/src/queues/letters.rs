@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use mortarmq_storage::layout;
 
 use crate::model::{GroupId, PartitionId, TopicId};
-use crate::partition::{Fate, Partition};
+use crate::partition::Partition;
 use crate::shard::CursorKey;
 
 /// A cursor remembers the dead letters of this many messages, those with the highest sequences.
@@ -65,9 +65,7 @@ impl Partition {
 
     /// Drops a dead letter for all current and future groups.
     pub(super) fn withdraw(&mut self, letter: u64) {
-        for group in self.groups.keys().copied().collect::<Vec<_>>() {
-            self.settle(group, letter, letter, Fate::Dropped);
-        }
+        self.drop_for_every_group(letter, letter);
         if letter > self.ack_floor {
             self.dropped.insert(letter);
         }

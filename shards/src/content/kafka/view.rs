@@ -16,8 +16,8 @@ use mortarmq_storage::record::{
 
 use super::batch::record_batch;
 use super::record::{Record, put_field, put_signed, take_field, take_signed};
-use crate::content::message::{Content, is_native, put_header};
-use crate::content::sparse::{Sparse, Survivor};
+use crate::content::message::{Content, is_native, put_header, put_messages};
+use crate::content::sparse::Sparse;
 use crate::model::Origin;
 
 const KEY_MAX_BYTES: usize = 255;
@@ -89,11 +89,7 @@ fn append_runs(sparse: &Sparse<'_>, whole: BatchHeader, from: u64, payload: &mut
         }
         next = first + run.len() as u64;
         payload.batch(header(first, next, appended_us), |out| {
-            run.iter().fold(Origin::default(), |previous, Survivor { message, .. }| {
-                message.origin.encode(previous, out);
-                message.content.encode(out);
-                message.origin
-            });
+            put_messages(out, run.iter().map(|survivor| survivor.message));
         });
     }
     if next <= whole.last() {

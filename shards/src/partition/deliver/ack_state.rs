@@ -55,10 +55,6 @@ layout! {
 }
 
 impl AckState {
-    pub fn starting_after(start: u64) -> Self {
-        Self { start, floor: start, ..Self::default() }
-    }
-
     /// The messages from its start to its floor, except those that it has passed over.
     pub fn passed(&self) -> impl Iterator<Item = (u64, u64)> {
         self.passed_over.gaps(self.start + 1, self.floor)

@@ -8,9 +8,9 @@ use bytes::Bytes;
 use mortarmq_storage::record::{Batch, BatchHeader, PayloadWriter};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::content::message::{Message, Messages, Position};
+use crate::content::message::{Message, Messages, Position, put_messages};
 use crate::messages::parse_batch;
-use crate::model::{ConnectionId, LEADER_EPOCH_SHIFT, MemberId, Origin, PartitionId};
+use crate::model::{ConnectionId, LEADER_EPOCH_SHIFT, MemberId, PartitionId};
 
 /// Credit for one round of deliveries.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -77,13 +77,8 @@ impl Serialize for Run {
         let &Self { ownership_epoch, first_delivery_id, attempt, count, value_bytes, .. } = self;
         let (stream, first) = (self.partition.stream(), self.position.sequence(&self.batch));
         let mut payload = PayloadWriter::default();
-        payload.batch(BatchHeader { stream, first, count, ..self.batch.header }, |body| {
-            self.messages().fold(Origin::default(), |previous, message| {
-                message.origin.encode(previous, body);
-                message.content.encode(body);
-                message.origin
-            });
-        });
+        let header = BatchHeader { stream, first, count, ..self.batch.header };
+        payload.batch(header, |body| put_messages(body, self.messages()));
         let record = payload.finish();
         Excerpt { ownership_epoch, first_delivery_id, attempt, value_bytes, record }.serialize(out)
     }

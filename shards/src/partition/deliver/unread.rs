@@ -40,9 +40,8 @@ impl Partition {
     pub(crate) fn pass_over(&mut self, group: GroupId, first: u64, last: u64) {
         self.reach(last);
         let Some(ack_state) = self.groups.get_mut(&group) else { return };
-        for (first, last) in ack_state.unsettled(first, last).collect::<Vec<_>>() {
-            ack_state.passed_over.insert(first, last);
-        }
+        let unsettled: Vec<_> = ack_state.unsettled(first, last).collect();
+        ack_state.passed_over.insert_all(unsettled);
         ack_state.settle(first, last);
     }
 
@@ -92,9 +91,7 @@ impl Partition {
             }
         }
         let mut read = self.orphaned.clone();
-        for (first, last) in taken {
-            read.insert(first, last);
-        }
+        read.insert_all(taken);
         read.gaps(self.ack_floor + 1, self.last).collect()
     }
 

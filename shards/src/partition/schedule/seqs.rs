@@ -35,11 +35,12 @@ impl ScheduledSeqs {
         }
         self.seqs.sort_by_key(|(id, origin)| (*id, origin.producer, origin.seq));
         for (id, origin) in self.seqs.drain(..) {
-            if let Some(partition) = state.partitions.get_mut(&id) {
-                let before = partition.scheduling.footprint();
-                partition.note_scheduled(origin, self.appended_us);
-                state.producers.replace(before, partition.scheduling.footprint());
-            }
+            let Some(partition) = state.partitions.get_mut(&id) else { continue };
+            let windows = &mut partition.scheduling;
+            let before = windows.footprint();
+            let count = windows.get(origin.producer).map_or(0, |window| window.newest.1);
+            windows.append((count + 1, self.appended_us), [origin].into_iter());
+            state.producers.replace(before, windows.footprint());
         }
     }
 }

@@ -174,9 +174,9 @@ impl Cursor {
             self.ack_state.settled.at_or_after(self.next).map_or(u64::MAX, |(first, _)| first);
         let tried =
             self.ack_state.tries.range(self.next..).next().map_or(u64::MAX, |(first, _)| *first);
-        let mut run = self.start_run(batch, messages.cursor(), 1, context);
+        let mut run = self.start_run(batch, messages.position(), 1, context);
         let mut outcome = Ok(());
-        self.next_position = (batch.header.first, messages.cursor());
+        self.next_position = (batch.header.first, messages.position());
         while self.next < settled && round.has_room(&run) {
             let Some(message) = messages.next() else { break };
             let special = self.next == tried
@@ -185,7 +185,7 @@ impl Cursor {
                 });
             if special {
                 if run.count == 0 && self.set_aside(&message, batch, context.now) {
-                    (self.next, self.next_position.1) = (self.next + 1, messages.cursor());
+                    (self.next, self.next_position.1) = (self.next + 1, messages.position());
                 }
                 break;
             }
@@ -197,7 +197,7 @@ impl Cursor {
             if let Some(keys) = &mut self.keys {
                 keys.admit(&message);
             }
-            (self.next, self.next_position.1) = (self.next + 1, messages.cursor());
+            (self.next, self.next_position.1) = (self.next + 1, messages.position());
         }
         round.runs.extend((run.count > 0).then_some(run));
         outcome
@@ -229,7 +229,8 @@ impl Cursor {
     ) -> Result<(), Next> {
         let messages = seek(batch, Position::default(), first);
         let attempts = self.ack_state.tries(first).attempts;
-        let mut run = self.start_run(batch, messages.cursor(), attempts.saturating_add(1), context);
+        let mut run =
+            self.start_run(batch, messages.position(), attempts.saturating_add(1), context);
         let mut outcome = Ok(());
         for message in messages {
             let tries = self.ack_state.tries(message.sequence);

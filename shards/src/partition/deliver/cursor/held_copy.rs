@@ -2,8 +2,7 @@
 
 use mortarmq_storage::record::{Batch, BatchHeader, PayloadWriter, StreamId, batches};
 
-use crate::content::message::Message;
-use crate::model::Origin;
+use crate::content::message::{Message, put_messages};
 
 /// The most that the stored form adds to a message's key, headers and value.
 const FRAMING_BYTES: usize = 32;
@@ -18,8 +17,7 @@ pub struct HeldCopy {
 impl HeldCopy {
     pub fn new(message: &Message<'_>, appended_us: u64) -> Self {
         let mut stored = Vec::with_capacity(most_bytes(message));
-        message.origin.encode(Origin::default(), &mut stored);
-        message.content.encode(&mut stored);
+        put_messages(&mut stored, std::iter::once(*message));
         Self { appended_us, stored: stored.into() }
     }
 
