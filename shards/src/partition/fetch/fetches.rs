@@ -66,9 +66,8 @@ impl Fetches {
                 trimmed: known.trimmed,
                 last: known.last,
                 time_lead_ms: known.time_lead_ms.saturating_add_signed(on.ahead_us / 1000 + 1),
-                batches: Vec::new(),
-                converter: Converter::default(),
                 forks: on.state.timelines.forks(id),
+                ..Slice::default()
             });
             if let Ok(Slice { batches, converter, .. }) = &mut slice
                 && max_bytes > 0

@@ -134,19 +134,18 @@ pub struct Purge {
 
 layout! { struct Purge { serial: u64, left: u64 } }
 
+type Purges = BTreeMap<TopicId, BTreeMap<GroupId, Purge>>;
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Schedule {
     buckets: BTreeMap<BucketId, Bucket>,
     totals: BTreeMap<TopicId, ScheduledTotals>,
     /// A topic's purges are forgotten once it has nothing scheduled.
-    pub(crate) purges: BTreeMap<TopicId, BTreeMap<GroupId, Purge>>,
+    pub(crate) purges: Purges,
 }
 
 impl Schedule {
-    pub fn new(
-        buckets: BTreeMap<BucketId, Bucket>,
-        purges: BTreeMap<TopicId, BTreeMap<GroupId, Purge>>,
-    ) -> Self {
+    pub fn new(buckets: BTreeMap<BucketId, Bucket>, purges: Purges) -> Self {
         let mut schedule = Self::default();
         for (id, bucket) in buckets {
             schedule.insert(id, bucket);

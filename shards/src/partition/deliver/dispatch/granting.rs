@@ -25,7 +25,7 @@ pub fn spend(
     context: &mut CursorContext,
     state: &ShardState,
 ) -> Next {
-    let (turns, mut reads) = (&mut turns.queue, 0);
+    let (turns, mut reads) = (&mut turns.0, 0);
     while !round.is_spent() && reads < READS_PER_GRANT {
         let share = round.credit_grant.count.div_ceil(turns.len().max(1) as u32).max(SHARE_MIN);
         let Some(key) = turns.pop_front() else { break };

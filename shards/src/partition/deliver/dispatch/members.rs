@@ -26,9 +26,7 @@ pub struct Assignee {
 
 /// The cursors that have work, in the order of their turns.
 #[derive(Debug, Default)]
-pub struct Turns {
-    pub queue: VecDeque<CursorKey>,
-}
+pub struct Turns(pub VecDeque<CursorKey>);
 
 impl Turns {
     /// Gives a cursor a turn if it has new work, and says whether it has.
@@ -36,16 +34,16 @@ impl Turns {
         let arrived = cursor.start_turn(last_sequence);
         if arrived && std::mem::take(&mut cursor.read_ahead.is_fresh) {
             // What was just read is used first, before it can be evicted.
-            self.queue.push_front(cursor.key);
+            self.0.push_front(cursor.key);
         } else if arrived {
-            self.queue.push_back(cursor.key);
+            self.0.push_back(cursor.key);
         }
         arrived
     }
 
     pub fn withdraw(&mut self, cursor: &mut Cursor) {
         if cursor.end_turn() {
-            self.queue.retain(|key| *key != cursor.key);
+            self.0.retain(|key| *key != cursor.key);
         }
     }
 }

@@ -107,7 +107,7 @@ impl Pool {
     fn offered(&self, cursors: &Cursors, state: &ShardState) -> u64 {
         let offered =
             |key: &CursorKey| Some(cursors.get(*key)?.offered(state.last_of(key.partition)?));
-        let turns = &self.turns.queue;
+        let turns = &self.turns.0;
         let asked = turns.iter().take(CURSORS_ASKED).map(|key| offered(key).unwrap_or(0).max(1));
         asked.sum::<u64>() * turns.len().div_ceil(CURSORS_ASKED) as u64
     }

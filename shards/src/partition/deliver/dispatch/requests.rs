@@ -158,11 +158,10 @@ impl Dispatcher {
 
     /// A member that was called cannot grant credit now.
     pub fn pass(&mut self, member: MemberId, state: &ShardState, out: &mut Outgoing) {
-        let Some(group) = self.group_of(member) else { return };
-        if let Some(pool) = self.pools.get_mut(&group) {
+        if let Some(pool) = self.group_of(member).and_then(|group| self.pools.get_mut(&group)) {
             pool.answered(member);
+            pool.call(&self.cursors, state, &self.roster, out);
         }
-        self.call(group, state, out);
     }
 
     pub(super) fn call(&mut self, group: GroupId, state: &ShardState, out: &mut Outgoing) {

@@ -63,10 +63,6 @@ pub struct Admitter {
 }
 
 impl Admitter {
-    pub fn new(budget_bytes: u64) -> Self {
-        Self { budget_bytes, ..Self::default() }
-    }
-
     /// The outcome is not complete yet. A new message's `commit_sequence` rises to the end of its
     /// entry once that is sealed, and a repeated one's `sequence` is 0 while its original is not
     /// committed.

@@ -36,7 +36,7 @@ pub struct Intake {
 
 impl Intake {
     pub fn new(budget_bytes: u64) -> Self {
-        Self { admitter: Admitter::new(budget_bytes), ..Self::default() }
+        Self { admitter: Admitter { budget_bytes, ..Admitter::default() }, ..Self::default() }
     }
 
     /// Adds the publishes to the proposal, unless there is an `error` for them, and has `settle`
@@ -145,7 +145,8 @@ impl Intake {
 
     /// Refuses all that is unanswered, since it may yet commit or may not.
     pub fn step_down(&mut self, error: RequestError, out: &mut Outgoing) {
-        self.admitter = Admitter::new(self.admitter.budget_bytes);
+        self.admitter =
+            Admitter { budget_bytes: self.admitter.budget_bytes, ..Admitter::default() };
         for waiter in std::mem::take(&mut self.waiters).into_all() {
             match waiter {
                 Waiter::Connection(answer) => self.refuse(answer, error, out),
@@ -226,7 +227,7 @@ impl Intake {
 
     /// How many searches of the disk retries have needed.
     pub fn recalls(&self) -> u64 {
-        self.recalls.count()
+        self.recalls.count
     }
 
     pub fn error_counts(&self) -> &[(RequestError, u64)] {

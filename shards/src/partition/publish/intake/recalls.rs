@@ -94,7 +94,8 @@ pub struct Recalls {
     /// The connections take turns. The first answer of each waits for a search.
     parked: VecDeque<(ConnectionId, VecDeque<Unanswered>)>,
     searching: bool,
-    count: u64,
+    /// How many searches have begun.
+    pub count: u64,
 }
 
 /// Whether it is a repeat whose sequence is not known yet.
@@ -103,10 +104,6 @@ fn is_open(outcome: &Outcome) -> bool {
 }
 
 impl Recalls {
-    pub fn count(&self) -> u64 {
-        self.count
-    }
-
     /// Gives the answer back if it can be sent now.
     #[inline]
     pub fn admit(&mut self, answer: Unanswered) -> Option<Unanswered> {

@@ -69,24 +69,23 @@ impl Waiters {
     }
 
     pub fn close(&mut self, gone: ConnectionId) {
-        let stays = |waiter: &Waiter| match waiter {
-            Waiter::Connection(unanswered) => unanswered.reply_to.connection != gone,
-            Waiter::Ask(..) => true,
-        };
-        self.proposed.retain(|(_, waiter)| stays(waiter));
-        self.staged.retain(stays);
+        self.proposed.retain(|(_, waiter)| connection_of(waiter) != Some(gone));
+        self.staged.retain(|waiter| connection_of(waiter) != Some(gone));
     }
 
     pub fn connections(&self) -> impl Iterator<Item = ConnectionId> {
-        let all = self.proposed.iter().map(|(_, waiter)| waiter).chain(&self.staged);
-        all.filter_map(|waiter| match waiter {
-            Waiter::Connection(unanswered) => Some(unanswered.reply_to.connection),
-            Waiter::Ask(..) => None,
-        })
+        self.proposed.iter().map(|(_, waiter)| waiter).chain(&self.staged).filter_map(connection_of)
     }
 
     /// All of them, oldest first.
     pub fn into_all(self) -> impl Iterator<Item = Waiter> {
         self.proposed.into_iter().map(|(_, waiter)| waiter).chain(self.staged)
+    }
+}
+
+fn connection_of(waiter: &Waiter) -> Option<ConnectionId> {
+    match waiter {
+        Waiter::Connection(unanswered) => Some(unanswered.reply_to.connection),
+        Waiter::Ask(..) => None,
     }
 }
