@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::Enveloped;
-use super::commit::{HardState, Position};
+use super::commit::{HardState, LogPoint};
 use crate::ids::{FileId, StreamId};
 use crate::{Range, layout};
 
@@ -24,7 +24,7 @@ pub(crate) struct Checkpoint {
     /// Where replay starts.
     pub replay: CommitLink,
     /// How far the log was durable.
-    pub durable: Position,
+    pub durable: LogPoint,
     pub files: Vec<ListedFile>,
     /// The retained items of each stream.
     pub streams: Vec<Range>,
@@ -39,7 +39,7 @@ layout! {
         terms: Terms,
         hard_state: HardState,
         replay: CommitLink,
-        durable: Position,
+        durable: LogPoint,
         files: Vec<ListedFile>,
         streams: Vec<Range>,
         state: Bytes,
@@ -48,8 +48,8 @@ layout! {
 layout! { struct Terms(Vec<(u64, u64)>) }
 layout! { struct Run { terms: Terms, last: u64 } }
 layout! { struct HardState { term: u64, vote: u64, commit: u64, rejoining: bool } }
-layout! { struct CommitLink { position: Position, previous: u32 } }
-layout! { struct Position { file: FileId, offset: u64 } }
+layout! { struct CommitLink { position: LogPoint, previous: u32 } }
+layout! { struct LogPoint { file: FileId, offset: u64 } }
 layout! { struct FileId(u64) }
 layout! { struct ListedFile { id: FileId, bytes: u64, end: u64, entries: Option<(u64, u64)> } }
 layout! { struct Range { stream: StreamId, first: u64, last: u64 } }
@@ -62,7 +62,7 @@ impl Enveloped for Checkpoint {
 /// Where a commit goes, and the CRC of the one before it.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct CommitLink {
-    pub position: Position,
+    pub position: LogPoint,
     pub previous: u32,
 }
 

@@ -69,7 +69,7 @@ impl Enveloped for SegmentHead {
 
 /// A point in the log. Points compare in the order written.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Position {
+pub(crate) struct LogPoint {
     pub file: FileId,
     pub offset: u64,
 }
@@ -106,7 +106,7 @@ pub(crate) struct Head {
     pub previous: u32,
     pub entries_crc: u32,
     /// How far the log was durable when this commit was issued.
-    pub durable: Position,
+    pub durable: LogPoint,
     pub hard_state: HardState,
 }
 
@@ -121,7 +121,7 @@ impl Head {
             length: input.get_u32_le(),
             previous: input.get_u32_le(),
             entries_crc: input.get_u32_le(),
-            durable: Position { file: FileId(input.get_u64_le()), offset: input.get_u64_le() },
+            durable: LogPoint { file: FileId(input.get_u64_le()), offset: input.get_u64_le() },
             hard_state: HardState {
                 term: input.get_u64_le(),
                 vote: input.get_u64_le(),
@@ -135,10 +135,10 @@ impl Head {
     /// Whether bytes that fail their check were nevertheless written as the head of the commit that
     /// follows `previous`, at a time when the log was durable up to one of these points. Either
     /// field is enough, so that damage to one does not hide the commit.
-    pub fn resembles(bytes: &[u8], previous: u32, durable: RangeInclusive<Position>) -> bool {
+    pub fn resembles(bytes: &[u8], previous: u32, durable: RangeInclusive<LogPoint>) -> bool {
         let Some(mut input) = bytes.get(8..HEAD_BYTES) else { return false };
         let (own_previous, _) = (input.get_u32_le(), input.get_u32_le());
-        let claimed = Position { file: FileId(input.get_u64_le()), offset: input.get_u64_le() };
+        let claimed = LogPoint { file: FileId(input.get_u64_le()), offset: input.get_u64_le() };
         (previous != 0 && own_previous == previous)
             || (durable.contains(&claimed) && claimed.offset.is_multiple_of(BLOCK_BYTES))
     }
@@ -168,7 +168,7 @@ impl Commit {
     }
 
     /// Fills `out`, padding included, and returns the commit's CRC.
-    pub fn encode(&self, out: &mut [u8], place: Place, previous: u32, durable: Position) -> u32 {
+    pub fn encode(&self, out: &mut [u8], place: Place, previous: u32, durable: LogPoint) -> u32 {
         let (head, mut rest) = out.split_at_mut(HEAD_BYTES);
         let (mut at, mut entries_crc) = (HEAD_BYTES, crc32fast::Hasher::new());
         for entry in &self.entries {

@@ -2,7 +2,7 @@
 
 use super::Enveloped;
 use super::checkpoint::{Checkpoint, CommitLink, Terms};
-use super::commit::{Commit, Entry, HardState, Place, Position, SegmentHead};
+use super::commit::{Commit, Entry, HardState, LogPoint, Place, SegmentHead};
 use super::index::{self, Extent, IndexHead};
 use crate::Range;
 use crate::format::checkpoint::ListedFile;
@@ -10,7 +10,7 @@ use crate::ids::FileId;
 use crate::record::{BatchHeader, PayloadWriter, StreamId};
 
 const HARD_STATE: HardState = HardState { term: 301, vote: 2, commit: 303, rejoining: true };
-const POSITION: Position = Position { file: FileId(4), offset: 8192 };
+const POSITION: LogPoint = LogPoint { file: FileId(4), offset: 8192 };
 
 #[track_caller]
 fn pins(bytes: &[u8], golden: &str) {
@@ -63,7 +63,7 @@ fn a_checkpoint_is_as_it_was() {
         terms,
         hard_state: HARD_STATE,
         replay: CommitLink { position: POSITION, previous: 77 },
-        durable: Position { file: FileId(5), offset: 4096 },
+        durable: LogPoint { file: FileId(5), offset: 4096 },
         files: vec![ListedFile { id: FileId::FIRST_PACK, bytes: 6, end: 7, entries: Some((8, 9)) }],
         streams: vec![Range { stream: StreamId(4097), first: 10, last: 11 }],
         state: "state".into(),

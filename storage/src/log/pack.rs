@@ -6,7 +6,7 @@ use super::segment::Segment;
 use super::streams::Span;
 use crate::disk::{BLOCK_BYTES, File, padded, write_all};
 use crate::format::Enveloped;
-use crate::format::commit::{Commit, HEAD_BYTES, Position, SegmentHead};
+use crate::format::commit::{Commit, HEAD_BYTES, LogPoint, SegmentHead};
 use crate::format::index::Row;
 use crate::record::{Batch, StreamId};
 use crate::{Entry, HardState, Log, Result};
@@ -91,7 +91,7 @@ impl Pack {
         let (id, offset) = (segment.id, segment.listing.get().bytes);
         let place = self.packs.log.files.place(id, offset);
         let write = file.write(offset, padded(commit.length() as u64) as usize, &mut |out| {
-            commit.encode(out, place, 0, Position { file: id, offset });
+            commit.encode(out, place, 0, LogPoint { file: id, offset });
         });
         write.await?;
         segment.index(&commit.entries[0], offset + HEAD_BYTES as u64, |_, _| ());

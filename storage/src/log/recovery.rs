@@ -16,7 +16,7 @@ use super::writer::{OpenSegment, SCRATCH};
 use super::{OpenLog, Saved};
 use crate::disk::{BLOCK_BYTES, Disk};
 use crate::format::checkpoint::{COPIES, Checkpoint, CommitLink};
-use crate::format::commit::{Position, SegmentHead};
+use crate::format::commit::{LogPoint, SegmentHead};
 use crate::ids::FileId;
 use crate::{Damage, Entry, Error, HardState, Log, Options, Result, Terms};
 
@@ -49,7 +49,7 @@ pub struct Recovered {
     pub stale_copy: bool,
 }
 
-const START: Position = Position { file: FileId(1), offset: BLOCK_BYTES };
+const START: LogPoint = LogPoint { file: FileId(1), offset: BLOCK_BYTES };
 
 impl Log {
     /// Opens the log in a directory, or starts one there.

@@ -11,7 +11,7 @@ use super::sizing::Sizing;
 use super::writer::{Hold, LogWriter, OpenSegment, Unapplied, place};
 use crate::disk::BLOCK_BYTES;
 use crate::format::checkpoint::{Checkpoint, CommitLink};
-use crate::format::commit::{Head, Position, SegmentHead};
+use crate::format::commit::{Head, LogPoint, SegmentHead};
 use crate::ids::FileId;
 use crate::{Damage, Entry, Error, HardState, OnDamage, Options, Result, Run};
 
@@ -46,9 +46,9 @@ pub(crate) struct Replay<'a> {
     /// False after a lost commit, whose CRC the next one cannot be checked against.
     chained: bool,
     /// Everything before this was once durable.
-    confirmed: Position,
+    confirmed: LogPoint,
     /// The last commit of which there is any sign.
-    last_begun: Option<Position>,
+    last_begun: Option<LogPoint>,
     searched: bool,
     pub hard_state: HardState,
     unapplied: VecDeque<Unapplied>,
@@ -118,7 +118,7 @@ impl<'a> Replay<'a> {
             let intact = scanned.as_ref().is_some_and(ScannedCommit::is_intact);
             if scanned.is_none() && self.chained {
                 let mut next = self.files.scanner(position.file.next()).await?;
-                let start = Position { file: position.file.next(), offset: BLOCK_BYTES };
+                let start = LogPoint { file: position.file.next(), offset: BLOCK_BYTES };
                 // A commit that does not fit in one segment starts the next.
                 if !self.is_begun(&mut scanner, position).await?
                     && self.is_begun(&mut next, start).await?
@@ -149,7 +149,7 @@ impl<'a> Replay<'a> {
                     let crc = scanned.as_ref().map(|scanned| scanned.head.crc);
                     let end = self.scavenge(here.as_mut(), scanned).await?;
                     if let Some(previous) = crc {
-                        let position = Position { offset: end, ..position };
+                        let position = LogPoint { offset: end, ..position };
                         (self.at, self.chained) = (CommitLink { position, previous }, true);
                         continue;
                     }
@@ -172,13 +172,13 @@ impl<'a> Replay<'a> {
     }
 
     /// Whether there is any sign that the next commit was written here.
-    async fn is_begun(&self, scanner: &mut Option<Scanner>, at: Position) -> Result<bool> {
+    async fn is_begun(&self, scanner: &mut Option<Scanner>, at: LogPoint) -> Result<bool> {
         let Some(scanner) = scanner else { return Ok(false) };
         if let Some(head) = scanner.head_at(at.offset).await? {
             return Ok(head.previous == self.at.previous);
         }
         // The old commits of a recycled file name earlier files than this.
-        let since = Position { file: FileId(at.file.0 - 1), offset: BLOCK_BYTES };
+        let since = LogPoint { file: FileId(at.file.0 - 1), offset: BLOCK_BYTES };
         if Head::resembles(scanner.block_at(at.offset).await?, self.at.previous, since..=at) {
             return Ok(true);
         }
@@ -187,9 +187,9 @@ impl<'a> Replay<'a> {
     }
 
     fn keep(&mut self, scanned: ScannedCommit, file_bytes: u64) {
-        let Position { file, offset } = self.at.position;
+        let LogPoint { file, offset } = self.at.position;
         self.bytes += scanned.disk_bytes();
-        let position = Position { file, offset: offset + scanned.disk_bytes() };
+        let position = LogPoint { file, offset: offset + scanned.disk_bytes() };
         let damage =
             scanned.damaged.iter().map(|(at, lost)| self.files.damage(file, *at, Some(*lost)));
         self.damage.extend(damage);
@@ -204,7 +204,7 @@ impl<'a> Replay<'a> {
         here: Option<&mut Scanner>,
         scanned: Option<ScannedCommit>,
     ) -> Result<u64> {
-        let Position { file, offset } = self.at.position;
+        let LogPoint { file, offset } = self.at.position;
         self.damage.push(self.files.damage(file, offset, None));
         self.first_hole.get_or_insert((self.at, self.hard_state.commit));
         let (entries, end, file_bytes, has_all) = match here {
@@ -263,7 +263,7 @@ impl<'a> Replay<'a> {
         here: Option<&Scanner>,
         scanned: Option<&ScannedCommit>,
     ) -> Result<()> {
-        let Position { file, offset } = self.at.position;
+        let LogPoint { file, offset } = self.at.position;
         let needed = offset + scanned.map_or(BLOCK_BYTES, ScannedCommit::disk_bytes);
         let cut_off = self.is_cut_off(file, here, needed).await?;
         // The log may have gone on in a next segment that is gone or cut off. It did if that one
@@ -271,7 +271,7 @@ impl<'a> Replay<'a> {
         let next = self.files.scanner(file.next()).await?;
         let next_is_lost = self.is_cut_off(file.next(), next.as_ref(), u64::MAX).await?;
         if cut_off || (next_is_lost && self.later.last() > Some(&file.next())) {
-            self.confirmed = self.confirmed.max(Position { file, offset: offset + 1 });
+            self.confirmed = self.confirmed.max(LogPoint { file, offset: offset + 1 });
         } else if next_is_lost && next.is_some() {
             self.last_begun = self.last_begun.max(Some(self.at.position));
         }
@@ -281,7 +281,7 @@ impl<'a> Replay<'a> {
                 let mut from = if id == file { offset } else { BLOCK_BYTES };
                 while let Some((at, head)) = scanner.next_head(from).await? {
                     self.confirmed = self.confirmed.max(head.durable);
-                    self.last_begun = self.last_begun.max(Some(Position { file: id, offset: at }));
+                    self.last_begun = self.last_begun.max(Some(LogPoint { file: id, offset: at }));
                     from = at + BLOCK_BYTES;
                 }
             }
@@ -298,14 +298,14 @@ impl<'a> Replay<'a> {
     }
 
     /// The next intact head, from `offset` in the current segment.
-    async fn next_commit(&self, offset: u64) -> Result<Option<Position>> {
+    async fn next_commit(&self, offset: u64) -> Result<Option<LogPoint>> {
         let current = self.at.position.file;
         for &file in self.later.range(current..) {
             let from = if file == current { offset } else { BLOCK_BYTES };
             if let Some(mut scanner) = self.files.scanner(file).await?
                 && let Some((offset, _)) = scanner.next_head(from).await?
             {
-                return Ok(Some(Position { file, offset }));
+                return Ok(Some(LogPoint { file, offset }));
             }
         }
         Ok(None)
@@ -381,7 +381,7 @@ impl<'a> Replay<'a> {
             let found = self.reopen(id).await?.map_or(Segment::new(id, 0), |open| open.segment);
             self.segments.entry(id).or_insert(found);
         }
-        self.at.position = Position { file: active.segment.id, offset: BLOCK_BYTES };
+        self.at.position = LogPoint { file: active.segment.id, offset: BLOCK_BYTES };
         Ok(active)
     }
 

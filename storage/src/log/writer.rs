@@ -14,7 +14,7 @@ use crate::disk::{BLOCK_BYTES, File, Pending, padded, write_all};
 use crate::format::Enveloped;
 use crate::format::checkpoint::CommitLink;
 use crate::format::commit::{
-    Commit, Entry, HEAD_BYTES, HardState, Position, SegmentHead, stored_bytes,
+    Commit, Entry, HEAD_BYTES, HardState, LogPoint, SegmentHead, stored_bytes,
 };
 use crate::ids::FileId;
 
@@ -81,11 +81,11 @@ pub(crate) struct Hold {
     /// Where replay has to start.
     pub replay: CommitLink,
     /// New commits claim no more than this as durable, or a torn write would come to look corrupt.
-    pub confirmed: Position,
+    pub confirmed: LogPoint,
 }
 
 struct PendingWrite {
-    start: Position,
+    start: LogPoint,
     write: Option<Pending<()>>,
     placed: Vec<Unapplied>,
     hard_state: HardState,
@@ -103,7 +103,7 @@ pub(crate) struct LogWriter {
     pub starved: bool,
     /// Dead segments, which become spares.
     pub recyclable: Vec<Rc<Segment>>,
-    zeroing: Option<(Position, Pending<()>)>,
+    zeroing: Option<(LogPoint, Pending<()>)>,
     mean_commit_bytes: u64,
     pub queued: VecDeque<Commit>,
     in_flight: VecDeque<PendingWrite>,
@@ -111,7 +111,7 @@ pub(crate) struct LogWriter {
     /// Where the log is durable up to.
     pub durable: CommitLink,
     /// Where the last commit that this writer made durable starts.
-    pub last_commit: Option<Position>,
+    pub last_commit: Option<LogPoint>,
     pub hold: Option<Hold>,
     pub hard_state: HardState,
     pub unapplied: VecDeque<Unapplied>,
@@ -158,7 +158,7 @@ impl LogWriter {
     }
 
     /// How far the log is known to have been written whole.
-    pub fn confirmed(&self) -> Position {
+    pub fn confirmed(&self) -> LogPoint {
         self.hold.map_or(self.durable.position, |hold| hold.confirmed)
     }
 
@@ -243,7 +243,7 @@ impl LogWriter {
         }
     }
 
-    fn start_zeroing(&mut self) -> Option<(Position, Pending<()>)> {
+    fn start_zeroing(&mut self) -> Option<(LogPoint, Pending<()>)> {
         let tail = self.tail.position.offset;
         if tail == BLOCK_BYTES && self.active.segment.id == FileId(1) {
             return None;
@@ -265,7 +265,7 @@ impl LogWriter {
         open.written = open.bytes.min(from + PREWRITE_STEP_BYTES);
         let length = (open.written - from) as usize;
         let write = open.file.clone().write(from, length, &mut |out| out.fill(0));
-        Some((Position { file: open.segment.id, offset: from }, write))
+        Some((LogPoint { file: open.segment.id, offset: from }, write))
     }
 
     /// Starts the write of the next queued commit, unless it has to wait for room.
@@ -275,12 +275,12 @@ impl LogWriter {
         let offset = self.tail.position.offset;
         if offset > BLOCK_BYTES && (offset + length > self.active.bytes || self.is_oversized()) {
             let Some(spare) = self.spare.take() else { return false };
-            self.tail.position = Position { file: spare.segment.id, offset: BLOCK_BYTES };
+            self.tail.position = LogPoint { file: spare.segment.id, offset: BLOCK_BYTES };
             self.started.push(spare.segment.clone());
             self.active = spare;
         }
-        let (link, Position { file, offset }) = (self.tail, self.tail.position);
-        let end = Position { file, offset: offset + length };
+        let (link, LogPoint { file, offset }) = (self.tail, self.tail.position);
+        let end = LogPoint { file, offset: offset + length };
         if self.zeroing.as_ref().is_some_and(|(from, _)| from.file == file && *from < end) {
             return false;
         }

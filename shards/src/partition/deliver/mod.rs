@@ -16,6 +16,6 @@ pub(crate) use self::cursor::{Cursor, ReadResult};
 pub(crate) use self::dispatch::Dispatcher;
 pub use self::messages::{CreditGrant, Next, Notice, NoticeKind, Run};
 pub use self::rules::{
-    CommittedOffset, Failure, GroupKind, GroupRules, Properties, RulesChange, Seek, Start, Tries,
-    Window,
+    CommittedOffset, FailReason, GroupKind, GroupRules, Properties, RulesChange, Seek, Start,
+    Tries, Window,
 };

@@ -146,7 +146,7 @@ pub struct Window {
 
 /// Why an attempt failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Failure {
+pub enum FailReason {
     /// The consumer asked for a retry.
     Nack,
     /// The consumer gave up.
@@ -159,9 +159,9 @@ pub enum Failure {
     Disconnect,
 }
 
-layout! { enum Failure { 0 => Nack, 1 => Terminal, 2 => Poison, 3 => Lease, 4 => Disconnect } }
+layout! { enum FailReason { 0 => Nack, 1 => Terminal, 2 => Poison, 3 => Lease, 4 => Disconnect } }
 
-impl Failure {
+impl FailReason {
     /// The value of a dead letter's `mq-reason` header.
     pub fn name(self) -> &'static str {
         match self {
@@ -185,7 +185,7 @@ pub struct Tries {
     /// failed.
     pub at_ms: u64,
     /// Its last attempt has failed, so it waits only to be moved to the dead-letter topic.
-    pub dead_letter: Option<Failure>,
+    pub dead_letter: Option<FailReason>,
 }
 
-layout! { struct Tries { attempts: u16, losses: u8, at_ms: u64, dead_letter: Option<Failure> } }
+layout! { struct Tries { attempts: u16, losses: u8, at_ms: u64, dead_letter: Option<FailReason> } }

@@ -18,7 +18,7 @@ use crate::cluster::{Identity, Phase};
 use crate::content::message::Content;
 use crate::model::clock::Reading;
 use crate::model::{GroupId, Origin, PartitionId, Route, ShardId, TopicId};
-use crate::partition::deliver::{Failure, GroupRules, Seek, Start, Tries};
+use crate::partition::deliver::{FailReason, GroupRules, Seek, Start, Tries};
 use crate::replication::{Packet, PeerMessage, RaftMessage, Want};
 use crate::shard::{Command, ControlRecord, CursorKey, ShardState};
 
@@ -68,7 +68,7 @@ fn commands() -> Vec<Command> {
 }
 
 fn records() -> Vec<ControlRecord> {
-    use Failure::{Disconnect, Lease, Nack, Poison, Terminal};
+    use FailReason::{Disconnect, Lease, Nack, Poison, Terminal};
     let tried = |(sequence, dead_letter)| {
         ControlRecord::Tried(
             CURSOR,

@@ -17,7 +17,7 @@ use crate::shard::Command;
 
 #[derive(Deserialize)]
 struct Head {
-    topics: BTreeMap<TopicId, Topic>,
+    topics: BTreeMap<TopicId, ListedTopic>,
     names: BTreeMap<Arc<str>, TopicId>,
     wire_ids: BTreeMap<u16, TopicId>,
     last_dlq: (TopicId, u16),
@@ -26,7 +26,7 @@ struct Head {
 }
 
 #[derive(Deserialize)]
-struct Topic {
+struct ListedTopic {
     route: Route,
     created_epoch: u64,
     limits: Limits,
@@ -45,14 +45,16 @@ struct Tail {
 pub fn catalog_state(bytes: &[u8]) -> Option<Catalog> {
     let (head, Tail { settings, mut properties, members, configuration }) = head_and_tail(bytes)?;
     let Head { topics, names, wire_ids, last_dlq, last_group, queues } = head;
-    let topics = topics.into_iter().map(|(id, Topic { route, created_epoch, limits, groups })| {
-        let group = |(name, (id, rules))| (name, Group { id, rules: settings.rules(id, rules) });
-        let (limits, groups) =
-            (settings.limits(id, limits), groups.into_iter().map(group).collect());
-        let (properties, group_properties) = properties.remove(&id).unwrap_or_default();
-        let (sources, new) = (id.is_dlq().into(), state::Topic::new(route, created_epoch));
-        (id, state::Topic { limits, properties, groups, group_properties, sources, ..new })
-    });
+    let topics =
+        topics.into_iter().map(|(id, ListedTopic { route, created_epoch, limits, groups })| {
+            let group =
+                |(name, (id, rules))| (name, Group { id, rules: settings.rules(id, rules) });
+            let (limits, groups) =
+                (settings.limits(id, limits), groups.into_iter().map(group).collect());
+            let (properties, group_properties) = properties.remove(&id).unwrap_or_default();
+            let (sources, new) = (id.is_dlq().into(), state::Topic::new(route, created_epoch));
+            (id, state::Topic { limits, properties, groups, group_properties, sources, ..new })
+        });
     // Nobody knows who has used these topics, so none goes with its queue, and each group goes to
     // the principal that uses it next.
     Some(Catalog {

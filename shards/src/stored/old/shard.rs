@@ -24,14 +24,14 @@ use crate::shard::{Command, CursorKey, ShardState};
 struct Head {
     leader_epoch: u64,
     serial: u64,
-    topics: BTreeMap<TopicId, Topic>,
+    topics: BTreeMap<TopicId, HeldTopic>,
     groups: BTreeMap<GroupId, Group>,
     partitions: Vec<(PartitionId, Partition)>,
     _window_bytes: u64,
 }
 
 #[derive(Deserialize)]
-struct Topic {
+struct HeldTopic {
     numbers: Vec<u16>,
     total: u16,
     limits: Limits,
@@ -144,7 +144,7 @@ impl Tail {
 
 pub fn shard_state(bytes: &[u8]) -> Option<ShardState> {
     let (head, mut tail): (Head, Tail) = head_and_tail(bytes)?;
-    let topics = head.topics.into_iter().map(|(id, Topic { numbers, total, limits })| {
+    let topics = head.topics.into_iter().map(|(id, HeldTopic { numbers, total, limits })| {
         (id, crate::shard::ShardTopic { numbers, total, limits: tail.settings.limits(id, limits) })
     });
     let groups = head.groups.into_iter().map(|(id, Group { name, topic, rules })| {

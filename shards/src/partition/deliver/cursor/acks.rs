@@ -8,7 +8,7 @@ use super::context::CursorContext;
 use super::leases::Lease;
 use crate::model::{BACKOFF_MAX_MS, MemberId, RequestError};
 use crate::partition::deliver::ack_state::AckState;
-use crate::partition::deliver::rules::{Failure, Tries};
+use crate::partition::deliver::rules::{FailReason, Tries};
 use crate::partition::publish::{AckKind, Disposition};
 use crate::shard::ControlRecord;
 
@@ -71,10 +71,11 @@ impl Cursor {
                 self.leases.selected().end(at);
                 match ack_kind {
                     AckKind::Retry { delay_ms } => {
-                        self.fail(sequence, Failure::Nack, delay_ms, context)
+                        self.fail(sequence, FailReason::Nack, delay_ms, context)
                     }
                     AckKind::Reject { poison } => {
-                        let failure = if poison { Failure::Poison } else { Failure::Terminal };
+                        let failure =
+                            if poison { FailReason::Poison } else { FailReason::Terminal };
                         self.fail(sequence, failure, None, context)
                     }
                     _ => self.redeliveries.give_back(sequence),
@@ -101,7 +102,7 @@ impl Cursor {
             }
             (AckKind::Hold(0), Some(at)) => {
                 leases.end(at);
-                self.fail(sequence, Failure::Lease, None, context);
+                self.fail(sequence, FailReason::Lease, None, context);
             }
             (AckKind::Hold(ms), Some(at)) => leases.renew(at, context.now.ms() + u64::from(ms)),
             (AckKind::Release, Some(_)) => self.release_hidden(delivery_id, sequence),
@@ -250,12 +251,12 @@ impl Cursor {
     fn fail(
         &mut self,
         sequence: u64,
-        failure: Failure,
+        failure: FailReason,
         delay_ms: Option<u32>,
         context: &mut CursorContext,
     ) {
         let (before, now) = (self.ack_state.tries(sequence), context.now);
-        let for_good = matches!(failure, Failure::Terminal | Failure::Poison);
+        let for_good = matches!(failure, FailReason::Terminal | FailReason::Poison);
         let in_dlq = self.key.partition.topic().is_dlq();
         let spends = context.durable && (for_good || !self.rules.paused);
         if spends && for_good && in_dlq {
@@ -267,12 +268,12 @@ impl Cursor {
         let dead_letter = (spends && !in_dlq && (for_good || exhausted)).then_some(failure);
         let delay_ms = match (failure, delay_ms) {
             _ if dead_letter.is_some() => 0,
-            (Failure::Lease | Failure::Disconnect, _) => 0,
+            (FailReason::Lease | FailReason::Disconnect, _) => 0,
             (_, Some(delay_ms)) => delay_ms.into(),
             (_, None) => self.backoff_ms(attempts, &mut context.rng),
         };
         let losses =
-            if failure == Failure::Disconnect { before.losses.saturating_add(1) } else { 0 };
+            if failure == FailReason::Disconnect { before.losses.saturating_add(1) } else { 0 };
         // A retry that is due at once is stored as 0, so that no clock can put it off.
         let at_ms =
             if delay_ms == 0 && dead_letter.is_none() { 0 } else { now.unix_ms() + delay_ms };
@@ -305,7 +306,7 @@ impl Cursor {
             for (holder, lease) in self.leases.end_if(|lease| lease.deadline_ms <= now_ms) {
                 match is_excused(holder) {
                     true => self.redeliveries.retry(lease.sequence, 0, context.now),
-                    false => self.fail(lease.sequence, Failure::Lease, None, context),
+                    false => self.fail(lease.sequence, FailReason::Lease, None, context),
                 }
             }
         }
@@ -321,7 +322,7 @@ impl Cursor {
             if !lost {
                 self.redeliveries.give_back(sequence);
             } else if index == 0 {
-                self.fail(sequence, Failure::Disconnect, None, context);
+                self.fail(sequence, FailReason::Disconnect, None, context);
             } else {
                 let losses = tries.losses.saturating_add(1);
                 self.record(sequence, Tries { losses, ..tries }, context);

@@ -26,7 +26,7 @@ pub use self::deliver::Round;
 use self::holders::Holders;
 use self::keys::BusyKeys;
 pub use self::leases::Ended;
-use self::ownership::Ownership;
+use self::ownership::CursorOwnership;
 pub use self::ownership::Target;
 use self::read_ahead::ReadAhead;
 pub use self::read_ahead::ReadResult;
@@ -67,7 +67,7 @@ pub struct Cursor {
     /// Acknowledged since the last control record: each range's first, and how many more follow.
     acked: Vec<(u64, u64)>,
     pub read_ahead: ReadAhead,
-    pub ownership: Ownership,
+    pub ownership: CursorOwnership,
     /// Whether it is in line for a credit grant.
     has_turn: bool,
     /// Redeliveries since the node started.

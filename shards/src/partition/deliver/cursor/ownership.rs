@@ -7,7 +7,7 @@ use crate::partition::deliver::messages::{Notice, NoticeKind};
 use crate::shard::Outgoing;
 
 #[derive(Debug, Default)]
-pub struct Ownership {
+pub struct CursorOwnership {
     owner: Option<Owner>,
     /// In a shared group that has members, the epoch that they all deliver under.
     shared_epoch: Option<u64>,
@@ -31,7 +31,7 @@ pub struct Target {
     pub epochs: (u32, u32),
 }
 
-impl Ownership {
+impl CursorOwnership {
     pub fn owner(&self) -> Option<Owner> {
         self.owner
     }
@@ -125,7 +125,7 @@ mod tests {
 
     #[test]
     fn a_partition_moves_only_after_its_owner_is_told_and_then_refuses_that_owners_acks() {
-        let (mut ownership, mut out) = (Ownership::default(), Outgoing::new(ShardId(0)));
+        let (mut ownership, mut out) = (CursorOwnership::default(), Outgoing::new(ShardId(0)));
         let mut context = CursorContext::new(0, false);
         for member in [1, 2, 2] {
             ownership.target = Target { subscriber: Some(subscriber(member)), epochs: (1, 1) };

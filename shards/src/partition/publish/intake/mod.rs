@@ -13,7 +13,7 @@ pub use self::admitter::{PublishTarget, first_outcome};
 pub use self::recalls::Recall;
 use self::recalls::Recalls;
 pub use self::waiters::Waiter;
-use self::waiters::{Unanswered, Waiters};
+use self::waiters::{Executed, Waiters};
 use super::fence::FenceTable;
 use super::messages::{Disposition, Op, Outcome, Publish, Requests};
 use super::proposal::Proposal;
@@ -98,7 +98,7 @@ impl Intake {
         }
         assert!(contents.is_empty(), "every byte belongs to a publish");
         let reply_to = ReplyTo { connection, correlation_id };
-        Waiter::Connection(Unanswered { reply_to, ops, outcomes, repeats })
+        Waiter::Connection(Executed { reply_to, ops, outcomes, repeats })
     }
 
     /// Answers once everything that is staged or proposed is committed, which may be at once.
@@ -121,7 +121,7 @@ impl Intake {
         appended_us: u64,
         append: impl FnOnce(Bytes) -> u64,
     ) {
-        for Unanswered { ops, outcomes, .. } in self.waiters.staged() {
+        for Executed { ops, outcomes, .. } in self.waiters.staged() {
             // Publishes mostly come in runs of one partition, which then share a lookup.
             let mut last = (None, None);
             for (op, outcome) in ops.iter().zip(outcomes) {
@@ -155,7 +155,7 @@ impl Intake {
         }
     }
 
-    fn refuse(&mut self, mut answer: Unanswered, error: RequestError, out: &mut Outgoing) {
+    fn refuse(&mut self, mut answer: Executed, error: RequestError, out: &mut Outgoing) {
         for (op, outcome) in answer.ops.iter().zip(&mut answer.outcomes) {
             if !matches!(outcome, Outcome::Refused(refused) if refused.is_fencing()) {
                 *outcome = Outcome::Refused(error);
@@ -236,7 +236,7 @@ impl Intake {
 
     fn answer(&mut self, waiter: Waiter, state: &ShardState, out: &mut Outgoing) {
         let mut answer = match waiter {
-            Waiter::Connection(unanswered) => unanswered,
+            Waiter::Connection(executed) => executed,
             Waiter::Ask(reply_to, answer) => return out.answer(reply_to, Ok(answer)),
         };
         for (op, outcome) in answer.ops.iter().zip(&mut answer.outcomes).filter(|_| answer.repeats)
@@ -249,14 +249,14 @@ impl Intake {
         self.send(answer, out);
     }
 
-    fn send(&mut self, answer: Unanswered, out: &mut Outgoing) {
+    fn send(&mut self, answer: Executed, out: &mut Outgoing) {
         if let Some(answer) = self.recalls.admit(answer) {
             self.send_now(answer, out);
         }
     }
 
-    fn send_now(&mut self, answer: Unanswered, out: &mut Outgoing) {
-        let Unanswered { reply_to, outcomes, .. } = answer;
+    fn send_now(&mut self, answer: Executed, out: &mut Outgoing) {
+        let Executed { reply_to, outcomes, .. } = answer;
         for outcome in &outcomes {
             if let Outcome::Refused(error) = outcome {
                 let kind = std::mem::discriminant;

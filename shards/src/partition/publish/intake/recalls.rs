@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use mortarmq_storage::{Log, Result};
 
-use super::waiters::Unanswered;
+use super::waiters::Executed;
 use crate::content::message::Messages;
 use crate::model::{ConnectionId, Origin, PartitionId, RequestError};
 use crate::partition::dedup::{DedupWindow, Lookup};
@@ -92,7 +92,7 @@ impl Recall {
 #[derive(Debug, Default)]
 pub struct Recalls {
     /// The connections take turns. The first answer of each waits for a search.
-    parked: VecDeque<(ConnectionId, VecDeque<Unanswered>)>,
+    parked: VecDeque<(ConnectionId, VecDeque<Executed>)>,
     searching: bool,
     /// How many searches have begun.
     pub count: u64,
@@ -106,7 +106,7 @@ fn is_open(outcome: &Outcome) -> bool {
 impl Recalls {
     /// Gives the answer back if it can be sent now.
     #[inline]
-    pub fn admit(&mut self, answer: Unanswered) -> Option<Unanswered> {
+    pub fn admit(&mut self, answer: Executed) -> Option<Executed> {
         let connection = answer.reply_to.connection;
         match self.parked.iter_mut().find(|(parked, _)| *parked == connection) {
             Some((_, answers)) => answers.push_back(answer),
@@ -138,7 +138,7 @@ impl Recalls {
         &mut self,
         recall: Recall,
         mut fence: impl FnMut(ConnectionId, &Publish),
-    ) -> Vec<Unanswered> {
+    ) -> Vec<Executed> {
         self.searching = false;
         let mut ready = Vec::new();
         for (connection, answers) in &mut self.parked {
@@ -155,7 +155,7 @@ impl Recalls {
                     }
                 }
             }
-            let is_whole = |answer: &mut Unanswered| !answer.outcomes.iter().any(is_open);
+            let is_whole = |answer: &mut Executed| !answer.outcomes.iter().any(is_open);
             ready.extend(std::iter::from_fn(|| answers.pop_front_if(is_whole)));
         }
         self.parked.retain(|(_, answers)| !answers.is_empty());

@@ -8,7 +8,7 @@ use crate::partition::publish::messages::{Op, Outcome};
 
 /// Requests that have been carried out.
 #[derive(Debug)]
-pub struct Unanswered {
+pub struct Executed {
     pub reply_to: ReplyTo,
     pub ops: Vec<Op>,
     pub outcomes: Vec<Outcome>,
@@ -18,7 +18,7 @@ pub struct Unanswered {
 
 #[derive(Debug)]
 pub enum Waiter {
-    Connection(Unanswered),
+    Connection(Executed),
     /// A general request, with the answer that is true once the entry is committed.
     Ask(ReplyTo, ShardAnswer),
 }
@@ -48,9 +48,9 @@ impl Waiters {
     }
 
     /// The requests that wait for the next entry.
-    pub fn staged(&mut self) -> impl Iterator<Item = &mut Unanswered> {
+    pub fn staged(&mut self) -> impl Iterator<Item = &mut Executed> {
         self.staged.iter_mut().filter_map(|waiter| match waiter {
-            Waiter::Connection(unanswered) => Some(unanswered),
+            Waiter::Connection(executed) => Some(executed),
             Waiter::Ask(..) => None,
         })
     }
@@ -85,7 +85,7 @@ impl Waiters {
 
 fn connection_of(waiter: &Waiter) -> Option<ConnectionId> {
     match waiter {
-        Waiter::Connection(unanswered) => Some(unanswered.reply_to.connection),
+        Waiter::Connection(executed) => Some(executed.reply_to.connection),
         Waiter::Ask(..) => None,
     }
 }
