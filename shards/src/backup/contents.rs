@@ -33,7 +33,6 @@ impl Summary {
     }
 }
 
-/// The decoded catalog and shard states of a snapshot.
 pub(crate) struct States {
     pub catalog: Catalog,
     pub shards: Vec<ShardState>,

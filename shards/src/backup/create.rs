@@ -45,7 +45,6 @@ pub trait Source: Send {
     fn end(&mut self, snapshot_id: u64);
 }
 
-/// Why a backup has stopped.
 #[derive(Debug)]
 pub enum Failed<E> {
     /// The cluster has released the snapshot, so another has to be pinned.

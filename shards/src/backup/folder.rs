@@ -26,7 +26,6 @@ const PART: &str = ".batches";
 pub struct Folder {
     path: PathBuf,
     lock: File,
-    /// The number of the next part.
     next_number: AtomicU64,
 }
 
@@ -34,7 +33,6 @@ fn failed(operation: &str, path: &Path) -> impl FnOnce(io::Error) -> BackupError
     move |error| BackupError(format!("cannot {operation} {}: {error}", path.display()))
 }
 
-/// Says what is wrong with a file or a folder.
 pub fn fault(path: &Path, problem: impl Display) -> BackupError {
     BackupError(format!("{} {problem}", path.display()))
 }

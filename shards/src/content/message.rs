@@ -127,7 +127,6 @@ impl Origin {
     }
 }
 
-/// A stored message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Message<'a> {
     /// Its position in the partition.

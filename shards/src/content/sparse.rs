@@ -35,7 +35,6 @@ pub struct Survivor<'a> {
     pub kept_ms: u64,
 }
 
-/// The contents of a compacted batch.
 pub struct Sparse<'a> {
     header: BatchHeader,
     bytes: Cow<'a, [u8]>,

@@ -25,7 +25,6 @@ pub enum QueueRequest {
     Retire(TopicId),
 }
 
-/// What is to change about a queue.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct QueueChange {
     /// The rules that any group has.
@@ -62,7 +61,6 @@ pub struct Take {
     pub retry_id: Option<DedupId>,
 }
 
-/// What a [`Take`] got.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Taken {
     pub runs: Vec<Run>,

@@ -26,7 +26,6 @@ pub struct Superblock {
     pub lineage: Lineage,
     /// It was forced, and has not started without the flag since.
     pub is_forced: bool,
-    /// What keeps it from working as usual.
     pub fate: Option<NodeFate>,
 }
 

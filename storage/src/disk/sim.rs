@@ -24,7 +24,6 @@ pub struct Faults {
     pub stalled: bool,
     /// The next read sets `holds_read`, and waits until that is cleared. All else goes on.
     pub hold_next_read: bool,
-    /// A read is being held.
     pub holds_read: bool,
     /// The next write stores only some of its sectors, and fails.
     pub fail_next_write: bool,

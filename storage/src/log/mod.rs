@@ -97,7 +97,6 @@ pub(crate) struct OpenLog {
     pub saved: Saved,
     /// The last file that [`Log::watch`] looked at.
     pub watched: FileId,
-    /// See [`Log::resets`].
     pub resets: u64,
 }
 
@@ -117,9 +116,9 @@ pub(crate) struct Saved {
     pub durable: u64,
     /// The copy to overwrite first, because the other is known to be good.
     pub first_copy: usize,
-    /// The segment in which its replay starts.
+    /// The segment in which replay starts, by the last durable checkpoint.
     pub replay: FileId,
-    /// What the writer had written when it was begun.
+    /// What the writer had written when the last checkpoint was begun.
     pub written_bytes: u64,
     /// The size of both copies.
     pub bytes: u64,
@@ -243,7 +242,6 @@ impl Log {
         self.trim(ENTRIES, applied);
     }
 
-    /// The size of the log's files.
     pub fn disk_bytes(&self) -> u64 {
         let state = self.state.borrow();
         let files = state.segments.values().chain(state.retired.iter().map(|(_, file)| file));

@@ -47,7 +47,7 @@ impl Remains {
         })
     }
 
-    /// How they fit together, in the order written.
+    /// The unbroken runs of entries, in the order written.
     pub fn runs(&self) -> Vec<Run> {
         let (mut runs, mut is_broken) = (vec![self.base.clone()], false);
         for scrap in &self.scraps {

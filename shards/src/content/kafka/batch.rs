@@ -98,7 +98,6 @@ impl<'a> RecordBatch<'a> {
         u32::from_be_bytes(self.field(COUNT))
     }
 
-    /// The latest timestamp of its records.
     pub fn max_time_ms(self) -> i64 {
         i64::from_be_bytes(self.field(MAX_TIME))
     }

@@ -21,7 +21,7 @@ const READ_BYTES: std::ops::RangeInclusive<u64> = 16 << 10..=512 << 10;
 /// A read from the log, for the shard's driver to carry out.
 #[derive(Clone, Copy, Debug)]
 pub struct Read {
-    /// That of a partition also stands for its layers.
+    /// A partition's stream also stands for its compacted layers.
     pub stream: StreamId,
     pub from: u64,
     pub max_bytes: usize,
@@ -43,7 +43,7 @@ impl Read {
 #[derive(Clone, Copy, Debug)]
 pub enum Purpose {
     Cursor(CursorKey),
-    /// This query.
+    /// A page of messages or a redrive, with who asked for it.
     Query(ReplyTo, PartitionId),
     /// The scheduler drains a bucket of this topic. The number is its count of step-downs when the
     /// read began.

@@ -1,7 +1,7 @@
 //! How much compaction may read in a tick: enough to keep up, and little enough to leave the disk
 //! to clients.
 
-/// What it reads in any tick.
+/// What it may read in a tick even if clients write nothing.
 const TICK_BYTES: usize = 4 << 20;
 /// A pass is due once there is one new byte for every this many compacted bytes, which it has to
 /// copy too.

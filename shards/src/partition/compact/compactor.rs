@@ -14,7 +14,7 @@ use crate::partition::retain::before;
 use crate::replication::Task;
 use crate::shard::{Shard, ShardState};
 
-/// The result of some disk work.
+/// What one of the compactor's disk tasks returns.
 pub enum PassResult {
     /// The partitions that are due, each with the end of its pass.
     Due(Vec<(PartitionId, u64)>),
@@ -37,7 +37,7 @@ pub struct Compactor {
     pub(crate) allowance: Allowance,
     stage: PassStage,
     due: VecDeque<(PartitionId, u64)>,
-    /// The leader epoch in which that work began. It means nothing in another.
+    /// The leader epoch in which `stage` and `due` began. Both are dropped when it ends.
     leader_epoch: Option<u64>,
     /// Whether the search for partitions that are due has ended.
     has_found: bool,

@@ -25,7 +25,7 @@ const STEP_READ_BYTES: usize = 16 << 20;
 const STEP_RANGES: usize = 4096;
 
 pub struct Pass {
-    /// The one that is being made.
+    /// The step that is being built.
     pub step: Step,
     keys: KeyIndex,
     /// The next message to learn the key of, and the next to copy or leave out.
@@ -42,7 +42,7 @@ pub struct Pass {
 
 /// What the state says of the messages of one read.
 struct ReadStretch {
-    /// Those that count, leaving out any that were given up.
+    /// The sequences to look at. None of them was given up as damaged.
     range: Range,
     /// The redriven copies, which supersede nothing and do not stay.
     copies: Vec<u64>,

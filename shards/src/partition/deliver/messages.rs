@@ -133,7 +133,6 @@ pub struct Notice {
 }
 
 impl Notice {
-    /// The epoch of the leader that sent it.
     pub fn leader_epoch(&self) -> u64 {
         self.ownership_epoch >> LEADER_EPOCH_SHIFT
     }

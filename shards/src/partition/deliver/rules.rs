@@ -121,7 +121,6 @@ impl CommittedOffset {
 /// The settings of a topic or a queue that only a listener reads, by name.
 pub type Properties = std::collections::BTreeMap<String, String>;
 
-/// Where a new group starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Start {
     /// At the oldest retained message.
@@ -144,7 +143,6 @@ pub struct Window {
     pub bytes: u32,
 }
 
-/// Why an attempt failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FailReason {
     /// The consumer asked for a retry.

@@ -20,7 +20,6 @@ impl Hashes {
     /// The hash that native keys get if they come first.
     pub const NATIVE: Self = Self::only(0);
 
-    /// The hash of this number alone.
     pub const fn only(number: usize) -> Self {
         Self(1 << number)
     }

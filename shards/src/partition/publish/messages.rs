@@ -69,9 +69,9 @@ impl Extras {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Publish {
-    /// Where to. A dead-letter topic takes no [`Op::Publish`], and no delay.
+    /// A dead-letter topic takes no [`Op::Publish`], and no delay.
     pub partition: PartitionId,
-    /// Who from. A producer of 0 has a seq of 0.
+    /// A producer of 0 has a seq of 0.
     pub origin: Origin,
     /// How much of [`Requests::contents`] it takes.
     pub content_bytes: u32,

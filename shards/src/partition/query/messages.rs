@@ -51,7 +51,6 @@ pub enum Query {
     Abandoned { closes: bool },
 }
 
-/// Who commits an offset.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Committer {
     /// A hash of the name that its client gives itself, which its fetches have too.
@@ -90,7 +89,6 @@ pub enum QueryAnswer {
     Done,
 }
 
-/// Some consecutive messages.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Page {
     /// They may start before the sequence asked for. None means that there are no more.

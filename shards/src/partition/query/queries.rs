@@ -38,7 +38,6 @@ struct PendingRedrive {
     repeated: u64,
 }
 
-/// What a query has come to.
 pub enum QueryReply {
     Now(QueryAnswer),
     /// The answer is true once the next entry is committed.

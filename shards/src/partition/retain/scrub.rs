@@ -25,7 +25,6 @@ pub struct Scrub {
     rest_until_ms: Option<u64>,
 }
 
-/// How far a step got.
 pub struct ScrubStep {
     todo: Vec<Range>,
     spent_bytes: u64,

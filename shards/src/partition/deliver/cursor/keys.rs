@@ -209,7 +209,6 @@ impl BusyKeys {
         (first != sequence).then_some(first)
     }
 
-    /// How many messages wait for another.
     pub fn held(&self) -> usize {
         self.held.len()
     }

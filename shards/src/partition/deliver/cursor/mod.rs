@@ -183,7 +183,6 @@ impl Cursor {
         [lease, retry, self.read_ahead.blocked_until_ms()].into_iter().flatten().min()
     }
 
-    /// The message that it delivers next.
     pub fn next_sequence(&self) -> u64 {
         self.redeliveries.next().unwrap_or(self.next)
     }

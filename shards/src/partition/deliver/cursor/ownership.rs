@@ -52,7 +52,6 @@ impl CursorOwnership {
         named.iter().flatten().any(|subscriber| subscriber.member == member)
     }
 
-    /// The ownership epoch of its deliveries.
     pub fn epoch(&self) -> u64 {
         self.owner.map(|owner| owner.epoch).or(self.shared_epoch).unwrap_or(0)
     }

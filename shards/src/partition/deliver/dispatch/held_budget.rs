@@ -43,7 +43,6 @@ impl HeldBudget {
         self.max_bytes = bytes / 2;
     }
 
-    /// What it takes of that budget now.
     pub fn taken_bytes(&self) -> u64 {
         self.bytes.min(self.max_bytes)
     }

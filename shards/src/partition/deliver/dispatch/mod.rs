@@ -38,7 +38,7 @@ pub struct Dispatcher {
     policy: Policy,
     cursors: Cursors,
     roster: Roster,
-    /// Those that own cursors.
+    /// The members that own cursors.
     members: Assignees,
     /// Every group that has members or pollers has one, which is unused unless the group is shared.
     pools: FnvHashMap<GroupId, Pool>,

@@ -15,7 +15,7 @@ type TakenMessage = (PartitionId, u64, u64);
 
 #[derive(Debug, Default)]
 pub struct Pollers {
-    /// By their turns.
+    /// The waiting connections, by the number of their turn. `turns` is the reverse.
     queue: BTreeMap<u64, ConnectionId>,
     turns: BTreeMap<ConnectionId, u64>,
     last_turn: u64,
@@ -24,7 +24,7 @@ pub struct Pollers {
     /// Those that wait for a read.
     loaders: BTreeSet<ConnectionId>,
     recent: VecDeque<(DedupId, Vec<TakenMessage>)>,
-    /// When one last came, in the node's uptime.
+    /// When a connection last asked for messages, in the node's uptime.
     pub seen_ms: Option<u64>,
 }
 

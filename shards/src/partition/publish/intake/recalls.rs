@@ -26,7 +26,7 @@ pub struct Recall {
     trimmed: u64,
     /// `None` if the producer is forgotten.
     window: Option<DedupWindow>,
-    /// That of its scheduled messages, which the partition does not show.
+    /// The producer's window of scheduled messages, which a search of the partition cannot find.
     scheduled: Option<DedupWindow>,
     /// A read failed, so what it did not find may be found later.
     pub failed: bool,

@@ -44,7 +44,7 @@ pub struct Scheduler {
     drains: usize,
     step_downs: u64,
     searches: BTreeMap<ReplyTo, Search>,
-    /// The results of the searches that have ended, by correlation id.
+    /// The results of the searches that have ended, each with who asked.
     ended: Vec<(ReplyTo, Result<QueryAnswer, RequestError>)>,
     fingerprints: Fingerprints,
     /// Empty between calls. It is kept for its memory.
