@@ -120,10 +120,8 @@ impl Folder {
             let held = held(&manifest.parts, id).map(|stretch| stretch.range);
             let gaps = Range::uncovered(&shard.ranges, held);
             if let Some(gap) = gaps.into_iter().find_map(|gap| states.wanted(id, gap)) {
-                return Err(fault(
-                    &path,
-                    format!("names no file for {}", states.describe(id, gap)),
-                ));
+                let what = states.describe(id, gap);
+                return Err(fault(&path, format!("names no file for {what}")));
             }
         }
         Ok(manifest)

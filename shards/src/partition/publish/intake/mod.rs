@@ -15,7 +15,7 @@ use self::recalls::Recalls;
 pub use self::waiters::Waiter;
 use self::waiters::{Executed, Waiters};
 use super::fence::FenceTable;
-use super::messages::{Disposition, Op, Outcome, Publish, Requests};
+use super::messages::{Disposition, Op, Outcome, Requests};
 use super::proposal::Proposal;
 use crate::content::kafka::key_and_value;
 use crate::content::message::Content;
@@ -190,8 +190,7 @@ impl Intake {
 
     /// Takes a finished search, and sends the answers that waited for it.
     pub fn recalled(&mut self, recall: Recall, out: &mut Outgoing) {
-        let refuse = |connection, publish: &Publish| self.fences.raise(connection, publish.name());
-        for answer in self.recalls.finish(recall, refuse) {
+        for answer in self.recalls.finish(recall, &mut self.fences) {
             self.send_now(answer, out);
         }
     }

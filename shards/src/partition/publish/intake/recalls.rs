@@ -9,6 +9,7 @@ use super::waiters::Executed;
 use crate::content::message::Messages;
 use crate::model::{ConnectionId, Origin, PartitionId, RequestError};
 use crate::partition::dedup::{DedupWindow, Lookup};
+use crate::partition::publish::fence::FenceTable;
 use crate::partition::publish::messages::{Outcome, Publish};
 use crate::shard::ShardState;
 
@@ -132,13 +133,8 @@ impl Recalls {
         Some(Recall { partition, origin, trimmed, window, scheduled, failed: false })
     }
 
-    /// Returns the answers that can be sent now, in order. `fence` gets the publishes to send
-    /// again.
-    pub fn finish(
-        &mut self,
-        recall: Recall,
-        mut fence: impl FnMut(ConnectionId, &Publish),
-    ) -> Vec<Executed> {
+    /// Returns the answers that can be sent now, in order, and fences the publishes to send again.
+    pub fn finish(&mut self, recall: Recall, fences: &mut FenceTable) -> Vec<Executed> {
         self.searching = false;
         let mut ready = Vec::new();
         for (connection, answers) in &mut self.parked {
@@ -149,7 +145,7 @@ impl Recalls {
                     match recall.answer(publish) {
                         Ok(sequence) => *open = sequence,
                         Err(error) => {
-                            error.is_fencing().then(|| fence(*connection, publish));
+                            error.is_fencing().then(|| fences.raise(*connection, publish.name()));
                             *outcome = Outcome::Refused(error);
                         }
                     }
