@@ -1,7 +1,7 @@
 //! The client listeners, which run on the shard executors.
 //!
 //! [`session`] and [`tasks`] are what every protocol needs. Each protocol has a folder of its own,
-//! which implements the traits in [`session::traits`]. The node binds a socket for it.
+//! which implements [`session::Session`]. The node binds a socket for it.
 
 pub mod session;
 
@@ -16,10 +16,10 @@ pub mod kafka;
 
 mod sqs;
 
-pub use self::kafka::Kafka;
+pub use self::kafka::KafkaSession;
 #[cfg(fuzzing)]
 pub use self::kafka::fixtures::exchange as exchange_kafka;
-pub use self::native::Native;
+pub use self::native::NativeSession;
 #[cfg(test)]
 pub use self::native::fixtures::{run_handler, shared as sample_shared};
 pub use self::session::keys::stored as stored_keys;
@@ -28,6 +28,5 @@ pub use self::session::shared::Shared;
 pub use self::session::table::ConnectionTable;
 #[cfg(fuzzing)]
 pub use self::sqs::fixtures::exchange as exchange_sqs;
-pub use self::sqs::{Sqs, move_messages};
-pub use self::tasks::{AcceptLoops, Executor, run_errand};
-pub use self::websocket::WebSocket;
+pub use self::sqs::{SqsSession, move_messages};
+pub use self::tasks::{AcceptLoops, Executor, Protocol, run_errand};

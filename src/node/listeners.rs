@@ -7,13 +7,14 @@ use mortarmq_shards::runtime::{Core, NodeError, sockets};
 
 use crate::config::Config;
 use crate::listener::{
-    AcceptLoops, Executor, Kafka, Native, Shared, Sqs, WebSocket, move_messages, run_errand,
+    AcceptLoops, Executor, KafkaSession, NativeSession, Protocol, Shared, SqsSession,
+    move_messages, run_errand,
 };
 
 /// One socket for each client protocol. Every shard executor accepts from all of them.
 pub struct Listeners {
     pub native: Arc<TcpListener>,
-    websocket: Option<(Arc<TcpListener>, WebSocket)>,
+    websocket: Option<(Arc<TcpListener>, Protocol)>,
     pub kafka: Option<Arc<TcpListener>>,
     sqs: Option<Arc<TcpListener>>,
 }
@@ -22,7 +23,7 @@ impl Listeners {
     pub fn bind(config: &Config) -> Result<Self, NodeError> {
         let native = bind("client", config.listen_client)?;
         let websocket = config.listen_ws.map(|address| bind("ws", address)).transpose()?;
-        let websocket = websocket.map(|socket| (socket, WebSocket::new(config.ws_origins.clone())));
+        let websocket = websocket.zip(Some(Protocol::WebSocket(config.ws_origins.clone().into())));
         let kafka = config.listen_kafka.map(|address| bind("kafka", address)).transpose()?;
         let sqs = config.listen_sqs.map(|address| bind("sqs", address)).transpose()?;
         Ok(Self { native, websocket, kafka, sqs })
@@ -36,15 +37,15 @@ impl Listeners {
         }
         let executor = Executor::start(core.clone(), shared.clone());
         let admission = AcceptLoops::new(executor.clone(), shared);
-        admission.listen(&self.native, Native);
+        admission.listen::<NativeSession>(&self.native, Protocol::Plain("native"));
         if let Some((socket, protocol)) = &self.websocket {
-            admission.listen(socket, protocol.clone());
+            admission.listen::<NativeSession>(socket, protocol.clone());
         }
         if let Some(socket) = &self.kafka {
-            admission.listen(socket, Kafka);
+            admission.listen::<KafkaSession>(socket, Protocol::Plain("kafka"));
         }
         if let Some(socket) = &self.sqs {
-            admission.listen(socket, Sqs);
+            admission.listen::<SqsSession>(socket, Protocol::Plain("sqs"));
             if core.index() == 0 {
                 glommio::spawn_local(run_errand(executor.clone(), move_messages)).detach();
             }

@@ -95,7 +95,7 @@ impl Cluster {
     }
 
     /// Connects to a node at random. One that is frozen accepts, but does not answer.
-    pub fn dial<S: Session + 'static>(&self) -> Option<Rc<RefCell<Wire>>> {
+    pub fn dial<S: Session>(&self) -> Option<Rc<RefCell<Wire>>> {
         let World { nodes, rng, .. } = &mut *self.world();
         let node: &Node = rng.choice(nodes.iter())?;
         Some(self.hosts.borrow_mut().get_mut(&node.incarnation)?.accept::<S>())

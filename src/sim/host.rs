@@ -109,7 +109,7 @@ impl Host {
         Self { context, connections: BTreeMap::new(), last_key: 0 }
     }
 
-    pub fn accept<S: Session + 'static>(&mut self) -> Rc<RefCell<Wire>> {
+    pub fn accept<S: Session>(&mut self) -> Rc<RefCell<Wire>> {
         self.last_key += 1;
         let (id, wire) = (ConnectionId::new(0, self.last_key), Rc::<RefCell<Wire>>::default());
         let connection = Accepted {

@@ -5,7 +5,7 @@ use mortarmq_shards::content::kafka::{BatchWriter, Producer, Record, RecordBatch
 
 use super::cluster::Cluster;
 use super::socket::{ClientEnd, Lost, length_prefixed};
-use crate::listener::Kafka;
+use crate::listener::KafkaSession;
 use crate::listener::kafka::codec::{Reader, Writer};
 use crate::listener::kafka::request::Api;
 
@@ -54,7 +54,8 @@ pub struct KafkaClient<'a> {
 
 impl<'a> KafkaClient<'a> {
     pub async fn connect(cluster: &'a Cluster, token: &str) -> Result<Self, Lost> {
-        let mut client = Self { socket: ClientEnd::connect::<Kafka>(cluster, length_prefixed)? };
+        let socket = ClientEnd::connect::<KafkaSession>(cluster, length_prefixed)?;
+        let mut client = Self { socket };
         client.call(Api::SaslHandshake, 1, |w| w.string("PLAIN"), |_| ()).await?;
         let login = format!("\0\0{token}");
         let code =

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::cluster::Cluster;
 use super::socket::{ClientEnd, Lost, length_prefixed};
-use crate::listener::Native;
+use crate::listener::NativeSession;
 
 /// The broker's answer, if one came. With `??`, a refusal gives the connection up too.
 pub type Answer<T> = Result<Result<T, ErrorCode>, Lost>;
@@ -45,7 +45,8 @@ pub struct NativeClient<'a> {
 
 impl<'a> NativeClient<'a> {
     pub async fn connect(cluster: &'a Cluster, token: &str) -> Result<Self, Lost> {
-        let mut client = Self { socket: ClientEnd::connect::<Native>(cluster, length_prefixed)? };
+        let socket = ClientEnd::connect::<NativeSession>(cluster, length_prefixed)?;
+        let mut client = Self { socket };
         let (token, options) = (token.as_bytes(), ConnectOptions::NONE.extended(true));
         client.send(Request::Connect(Connect { version: VERSION, token, options }));
         client.reply(|_| Some(())).await??;

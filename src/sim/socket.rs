@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::cluster::{Cluster, next_step};
 use super::host::Wire;
-use crate::listener::session::traits::Protocol;
+use crate::listener::session::traits::Session;
 
 /// A client gives up a connection on which it has waited this long for an answer.
 const PATIENCE_MS: u64 = 1500;
@@ -38,8 +38,8 @@ pub struct ClientEnd<'a> {
 }
 
 impl<'a> ClientEnd<'a> {
-    pub fn connect<P: Protocol>(cluster: &'a Cluster, length_of: LengthOf) -> Result<Self, Lost> {
-        let wire = cluster.dial::<P::Session>().ok_or(Lost)?;
+    pub fn connect<S: Session>(cluster: &'a Cluster, length_of: LengthOf) -> Result<Self, Lost> {
+        let wire = cluster.dial::<S>().ok_or(Lost)?;
         Ok(Self { cluster, wire, length_of, active_ms: cluster.ms() })
     }
 

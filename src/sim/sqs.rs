@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::cluster::Cluster;
 use super::socket::{ClientEnd, Lost};
-use crate::listener::Sqs;
+use crate::listener::SqsSession;
 
 fn body_start(response: &[u8]) -> Option<usize> {
     Some(4 + response.windows(4).position(|four| four == b"\r\n\r\n")?)
@@ -23,7 +23,7 @@ pub struct SqsClient<'a> {
 
 impl<'a> SqsClient<'a> {
     pub fn connect(cluster: &'a Cluster, token: &'a str) -> Result<Self, Lost> {
-        Ok(Self { socket: ClientEnd::connect::<Sqs>(cluster, response_bytes)?, token })
+        Ok(Self { socket: ClientEnd::connect::<SqsSession>(cluster, response_bytes)?, token })
     }
 
     /// Returns the answer, or the name of the error.

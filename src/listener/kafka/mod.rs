@@ -19,14 +19,4 @@ mod session;
 #[cfg(test)]
 mod tests;
 
-use self::session::KafkaSession;
-use super::session::traits::Protocol;
-
-/// Kafka's protocol over TCP or TLS.
-pub struct Kafka;
-
-impl Protocol for Kafka {
-    type Session = KafkaSession;
-
-    const NAME: &str = "kafka";
-}
+pub use self::session::KafkaSession;

@@ -19,13 +19,3 @@ mod subscription;
 mod tests;
 
 pub use self::session::NativeSession;
-use super::session::traits::Protocol;
-
-/// The native protocol directly over TCP or TLS.
-pub struct Native;
-
-impl Protocol for Native {
-    type Session = NativeSession;
-
-    const NAME: &str = "native";
-}

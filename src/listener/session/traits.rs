@@ -1,39 +1,24 @@
-//! What a protocol implements in order to be served: a handshake, and a session.
+//! What a protocol implements in order to be served, and the stream that it is served on.
 
 use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
+use async_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 use mortarmq_shards::messages::ToConnection;
 use mortarmq_shards::model::ConnectionId;
 use mortarmq_shards::runtime::BoxedStream;
 
 use super::context::Context;
 
-/// What is spoken on one listening socket.
-pub trait Protocol: 'static {
-    type Session: Session;
-
-    /// Its name in `connections list`.
-    const NAME: &str;
-
-    /// Whether [`Protocol::handshake`] must run before the client can be sent anything.
-    const HAS_HANDSHAKE: bool = false;
-
-    /// Runs after TLS, and before the session starts. `None` drops the connection.
-    async fn handshake(&self, stream: BoxedStream) -> Option<Transport> {
-        Some(Transport { stream, framing: None })
-    }
-}
-
 /// A client's byte stream, after any handshakes.
 pub struct Transport {
     pub stream: BoxedStream,
-    /// Only for a stream with a framing of its own.
+    /// Only for a WebSocket.
     pub framing: Option<Rc<Framing>>,
 }
 
-/// What a framed stream and its connection tell each other, besides bytes.
+/// What a WebSocket and its connection tell each other, besides bytes.
 #[derive(Default)]
 pub struct Framing {
     /// How many bytes the stream has received but holds back until their frame is complete.
@@ -42,24 +27,13 @@ pub struct Framing {
     pub wants_ping: Cell<bool>,
     /// Whether a ping or pong has come from the client.
     pub heard: Cell<bool>,
-    /// The reason to give when the stream is closed.
-    pub ending: Cell<Ending>,
-}
-
-/// Why a connection ends.
-#[derive(Clone, Copy, Default)]
-pub enum Ending {
-    #[default]
-    Normal,
-    NodeStops,
-    /// The client has been sent an error that says what it did wrong.
-    ClientFault,
-    TooManyConnections,
+    /// The reason to give when the stream is closed, unless that is a normal end.
+    pub close_code: Cell<Option<CloseCode>>,
 }
 
 /// One connection's protocol state. Bytes, messages and the time go in; bytes come out of
 /// [`Session::unsent`], and messages go into the context's outbox. It has no socket and no clock.
-pub trait Session {
+pub trait Session: 'static {
     fn new(id: ConnectionId, address: String, context: &Context) -> Self;
 
     /// What to send to a client that is refused because `max_connections` is reached.
@@ -84,7 +58,7 @@ pub trait Session {
     /// Takes the `prefilled` bytes and what was read after them. No new bytes mean end of input.
     fn handle_bytes(&mut self, bytes: &[u8], prefilled: usize, context: &mut Context);
 
-    /// Takes what a framed stream has to tell after a read.
+    /// Takes what a WebSocket has to tell after a read.
     fn handle_framing(&mut self, _: &Framing, _: &mut Context) {}
 
     /// The bytes that are waiting to be written to the client.

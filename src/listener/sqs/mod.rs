@@ -25,13 +25,4 @@ mod tests;
 mod writes;
 
 pub use self::mover::move_messages;
-use self::session::SqsSession;
-use super::session::traits::Protocol;
-
-/// SQS over HTTP/1.1, with or without TLS.
-pub struct Sqs;
-
-impl Protocol for Sqs {
-    type Session = SqsSession;
-    const NAME: &str = "sqs";
-}
+pub use self::session::SqsSession;

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 use futures_lite::{AsyncWriteExt, FutureExt};
 use glommio::net::TcpStream;
 use mortarmq_shards::model::ConnectionId;
@@ -18,14 +19,24 @@ use super::executor::Executor;
 use super::sockets::Sockets;
 use crate::listener::session::shared::Shared;
 use crate::listener::session::timeouts::LINGER;
-use crate::listener::session::traits::{Ending, Protocol, Session, Transport};
+use crate::listener::session::traits::{Session, Transport};
+use crate::listener::websocket;
 use crate::observe::ConnectionFacts;
 
-/// How long the TLS handshake and the protocol's own may take together.
+/// How long the TLS handshake and WebSocket's may take together.
 const HANDSHAKE: Duration = Duration::from_secs(10);
 /// How many clients over `max_connections` one executor keeps open while they read their error.
 /// More would use up the file descriptors that the shards need.
 const REFUSING_MAX: usize = 16;
+
+/// What is spoken on one listening socket.
+#[derive(Clone)]
+pub enum Protocol {
+    /// Straight over TCP or TLS, with its name in `connections list`.
+    Plain(&'static str),
+    /// Inside a WebSocket, for pages from these origins.
+    WebSocket(Arc<[String]>),
+}
 
 /// The accept loops of one executor.
 pub struct AcceptLoops {
@@ -41,12 +52,12 @@ impl AcceptLoops {
         Rc::new(Self { executor, shared, refusing: Cell::new(0), sockets })
     }
 
-    /// Starts serving `protocol` to the clients of a socket.
-    pub fn listen(self: &Rc<Self>, socket: &Arc<TcpListener>, protocol: impl Protocol) {
-        glommio::spawn_local(self.clone().accept(socket.clone(), Rc::new(protocol))).detach();
+    /// Starts giving each client of a socket a session of type `S`.
+    pub fn listen<S: Session>(self: &Rc<Self>, socket: &Arc<TcpListener>, protocol: Protocol) {
+        glommio::spawn_local(self.clone().accept::<S>(socket.clone(), protocol)).detach();
     }
 
-    async fn accept<P: Protocol>(self: Rc<Self>, listener: Arc<TcpListener>, protocol: Rc<P>) {
+    async fn accept<S: Session>(self: Rc<Self>, listener: Arc<TcpListener>, protocol: Protocol) {
         let (acceptor, core) = (Acceptor::new(&listener), self.executor.core.index());
         loop {
             let mut socket = acceptor.accept().await;
@@ -55,15 +66,17 @@ impl AcceptLoops {
             }
             match self.shared.connections.open(core) {
                 Some(id) => {
-                    glommio::spawn_local(self.clone().admit(id, socket, protocol.clone())).detach();
+                    let admit = self.clone().admit::<S>(id, socket, protocol.clone());
+                    glommio::spawn_local(admit).detach();
                 }
                 None if self.refusing.get() < REFUSING_MAX => {
                     self.refusing.update(|count| count + 1);
-                    glommio::spawn_local(self.clone().refuse(socket, protocol.clone())).detach();
+                    glommio::spawn_local(self.clone().refuse::<S>(socket, protocol.clone()))
+                        .detach();
                 }
                 None => {
-                    if !P::HAS_HANDSHAKE && self.shared.tls.is_none() {
-                        _ = socket.write_all(&P::Session::too_many_connections()).await;
+                    if matches!(protocol, Protocol::Plain(_)) && self.shared.tls.is_none() {
+                        _ = socket.write_all(&S::too_many_connections()).await;
                     }
                     drop(socket);
                 }
@@ -76,32 +89,33 @@ impl AcceptLoops {
         }
     }
 
-    async fn admit<P: Protocol>(
+    async fn admit<S: Session>(
         self: Rc<Self>,
         id: ConnectionId,
         socket: TcpStream,
-        protocol: Rc<P>,
+        protocol: Protocol,
     ) {
         let address =
             socket.peer_addr().map_or_else(|_| String::new(), |address| address.to_string());
-        let facts = Arc::new(ConnectionFacts::new(address, P::NAME));
+        let name = if let Protocol::Plain(name) = protocol { name } else { "websocket" };
+        let facts = Arc::new(ConnectionFacts::new(address, name));
         self.shared.connections.describe(id, facts.clone());
-        if let Some(transport) = self.handshake(socket, &*protocol).await {
-            connection::serve::<P::Session>(&self.executor, id, &facts, transport).await;
+        if let Some(transport) = self.handshake(socket, &protocol).await {
+            connection::serve::<S>(&self.executor, id, &facts, transport).await;
         }
         self.shared.connections.close(id);
     }
 
-    async fn refuse<P: Protocol>(self: Rc<Self>, socket: TcpStream, protocol: Rc<P>) {
-        if let Some(Transport { mut stream, framing }) = self.handshake(socket, &*protocol).await {
-            framing.inspect(|framing| framing.ending.set(Ending::TooManyConnections));
-            _ = stream.write_all(&P::Session::too_many_connections()).await;
+    async fn refuse<S: Session>(self: Rc<Self>, socket: TcpStream, protocol: Protocol) {
+        if let Some(Transport { mut stream, framing }) = self.handshake(socket, &protocol).await {
+            framing.inspect(|framing| framing.close_code.set(Some(CloseCode::Again)));
+            _ = stream.write_all(&S::too_many_connections()).await;
             connection::linger(stream, LINGER).await;
         }
         self.refusing.update(|count| count - 1);
     }
 
-    async fn handshake(&self, socket: TcpStream, protocol: &impl Protocol) -> Option<Transport> {
+    async fn handshake(&self, socket: TcpStream, protocol: &Protocol) -> Option<Transport> {
         socket.set_nodelay(true).ok()?;
         let mut stream: BoxedStream = Box::new(self.sockets.adopt(socket).ok()?);
         let handshakes = async {
@@ -110,7 +124,10 @@ impl AcceptLoops {
                 stream =
                     secured.inspect_err(|error| tracing::debug!("TLS failed: {error}")).ok()?;
             }
-            protocol.handshake(stream).await
+            match protocol {
+                Protocol::Plain(_) => Some(Transport { stream, framing: None }),
+                Protocol::WebSocket(origins) => websocket::handshake(stream, origins).await,
+            }
         };
         let timeout = async {
             sleep(HANDSHAKE).await;

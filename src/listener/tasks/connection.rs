@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{self, Poll, Waker, ready};
 use std::time::Duration;
 
+use async_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 use futures_lite::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, FutureExt};
 use mortarmq_shards::model::ConnectionId;
 use mortarmq_shards::runtime::{BoxedStream, sleep};
@@ -14,10 +15,10 @@ use mortarmq_shards::runtime::{BoxedStream, sleep};
 use super::executor::Executor;
 use super::mailbox::Mailbox;
 use crate::listener::session::context::Context;
-use crate::listener::session::traits::{Ending, Framing, Session, Transport};
+use crate::listener::session::traits::{Framing, Session, Transport};
 use crate::observe::ConnectionFacts;
 
-/// How often a framed stream is pinged. A browser answers even while it runs none of a page's
+/// How often a WebSocket is pinged. A browser answers even while it runs none of a page's
 /// timers.
 const PING_MS: u64 = 15_000;
 const SMALL_READ_BYTES: usize = 4 << 10;
@@ -28,7 +29,7 @@ struct Connection<'a, S> {
     mailbox: Rc<Mailbox>,
     stream: BoxedStream,
     framing: Option<Rc<Framing>>,
-    /// When the next ping is due, if the stream is framed.
+    /// When the next ping is due, on a WebSocket.
     ping_ms: u64,
     facts: &'a ConnectionFacts,
     session: S,
@@ -64,11 +65,11 @@ pub async fn serve<S: Session>(
     connection.clear_alarm();
     let Connection { session, stream, framing, .. } = connection;
     if let Some(framing) = framing {
-        framing.ending.set(match executor.is_stopping() {
-            _ if session.blames_client() => Ending::ClientFault,
-            true => Ending::NodeStops,
-            false => Ending::Normal,
-        });
+        if session.blames_client() {
+            framing.close_code.set(Some(CloseCode::Policy));
+        } else if executor.is_stopping() {
+            framing.close_code.set(Some(CloseCode::Away));
+        }
     }
     executor.mailboxes.close(id);
     let limit = executor.with_context(id, |context| session.end(context));

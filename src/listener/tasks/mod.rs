@@ -10,7 +10,7 @@ mod listings;
 mod mailbox;
 mod sockets;
 
-pub use self::accept::AcceptLoops;
+pub use self::accept::{AcceptLoops, Protocol};
 pub use self::connection::linger;
 pub use self::errand::run_errand;
 pub use self::executor::Executor;

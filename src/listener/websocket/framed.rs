@@ -17,7 +17,7 @@ use mortarmq::protocol::MAX_FRAME_BYTES;
 use mortarmq_shards::runtime::BoxedStream;
 
 use super::metered::Metered;
-use crate::listener::session::traits::{Ending, Framing, Transport};
+use crate::listener::session::traits::{Framing, Transport};
 
 /// Stands in for a message that is not exactly one frame. The session refuses it as a bad length.
 const NOT_A_FRAME: &[u8] = &[0; 4];
@@ -187,12 +187,7 @@ impl AsyncWrite for Framed {
         ready!(self.as_mut().poll_flush(context))?;
         // A client that stopped reading inside a message cannot be sent a Close.
         if !std::mem::replace(&mut self.closed, true) && self.metered.meter().unwritten == 0 {
-            let status = self.fault.unwrap_or(match self.framing.ending.get() {
-                Ending::Normal => CloseCode::Normal,
-                Ending::NodeStops => CloseCode::Away,
-                Ending::ClientFault => CloseCode::Policy,
-                Ending::TooManyConnections => CloseCode::Again,
-            });
+            let status = self.fault.or(self.framing.close_code.get()).unwrap_or(CloseCode::Normal);
             self.metered.meter().stage_control(Control::Close, &u16::from(status).to_be_bytes());
             ready!(self.as_mut().poll_flush(context))?;
         }
