@@ -40,59 +40,13 @@ pub struct Host {
 }
 
 struct Accepted {
-    session: Box<dyn Served>,
+    session: Box<dyn Session>,
     id: ConnectionId,
     wire: Rc<RefCell<Wire>>,
     mailbox: Vec<ToConnection>,
     /// The session is left alone until then, so one that forgets a deadline hangs here too.
     due_ms: u64,
     listing: Option<ListingRequest>,
-}
-
-/// A session of any protocol.
-trait Served {
-    /// Returns when it is next due, or `None` once it is over.
-    fn poll(&mut self, input: Input<'_>, context: &mut Context) -> Option<u64>;
-
-    fn close(self: Box<Self>, context: &mut Context);
-}
-
-struct Input<'a> {
-    messages: Vec<ToConnection>,
-    wire: &'a mut Wire,
-    has_left: bool,
-    /// The most bytes that one read brings.
-    read_bytes: usize,
-}
-
-impl<S: Session> Served for S {
-    fn poll(&mut self, input: Input<'_>, context: &mut Context) -> Option<u64> {
-        let Input { messages, wire, mut has_left, read_bytes } = input;
-        for message in messages {
-            self.handle_message(message, context);
-        }
-        loop {
-            self.advance(context);
-            let limit = self.read_limit(context).min(read_bytes);
-            if limit > 0 && (!wire.to_node.is_empty() || std::mem::take(&mut has_left)) {
-                SCRATCH.with_borrow_mut(|scratch| {
-                    let (kept, read) = (self.prefill(scratch), limit.min(wire.to_node.len()));
-                    scratch[kept..kept + read]
-                        .copy_from_slice(wire.to_node.drain(..read).as_slice());
-                    self.handle_bytes(&scratch[..kept + read], kept, context);
-                });
-            } else if self.unsent().is_empty() {
-                return (!self.is_over(context.now_ms)).then(|| self.due_ms(context.now_ms));
-            } else {
-                wire.to_client.extend(self.unsent());
-                self.handle_sent(self.unsent().len(), context.now_ms);
-            }
-        }
-    }
-
-    fn close(self: Box<Self>, context: &mut Context) {
-        self.end(context);
-    }
 }
 
 impl Host {
@@ -130,22 +84,19 @@ impl Host {
         (context.now_ms, context.unix_ns) = (node.now.ms(), node.now.unix_us * 1000);
         let mut wakes_all = false;
         for event in node.events.drain(..) {
-            wakes_all |= context.handle_event(
-                event,
-                || node.now.ms(),
-                |id, message| {
-                    if let Some(connection) = connections.get_mut(&id.key) {
-                        connection.deliver(message);
-                    }
-                },
-            );
+            let deliver = |id: ConnectionId, message| {
+                if let Some(connection) = connections.get_mut(&id.key) {
+                    connection.deliver(message);
+                }
+            };
+            wakes_all |= context.handle_event(event, || node.now.ms(), deliver);
         }
         let ended = connections.extract_if(.., |_, connection| {
             let is_reset = resets && rng.u32(..400) == 0;
             is_reset || !connection.poll(wakes_all, context, node, rng)
         });
-        for (_, Accepted { session, id, .. }) in ended.collect::<Vec<_>>() {
-            session.close(context);
+        for (_, Accepted { mut session, id, .. }) in ended.collect::<Vec<_>>() {
+            session.end(context);
             send(id, context, node);
         }
     }
@@ -171,20 +122,36 @@ impl Accepted {
         node: &mut Node,
         rng: &mut fastrand::Rng,
     ) -> bool {
-        let (has_left, wire) = (Rc::strong_count(&self.wire) == 1, &mut *self.wire.borrow_mut());
+        let mut has_left = Rc::strong_count(&self.wire) == 1;
+        let (session, wire) = (&mut self.session, &mut *self.wire.borrow_mut());
         let has_input = has_left || !wire.to_node.is_empty() || !self.mailbox.is_empty();
         if !is_woken && !has_input && context.now_ms < self.due_ms {
             return true;
         }
-        let input = Input {
-            messages: std::mem::take(&mut self.mailbox),
-            wire,
-            has_left,
-            read_bytes: if rng.u8(..8) == 0 { rng.usize(100..1000) } else { usize::MAX },
-        };
-        let due_ms = self.session.poll(input, context);
+        let read_max_bytes = if rng.u8(..8) == 0 { rng.usize(100..1000) } else { usize::MAX };
+        for message in self.mailbox.drain(..) {
+            session.handle_message(message, context);
+        }
+        loop {
+            session.advance(context);
+            let limit = session.read_limit(context).min(read_max_bytes);
+            if limit > 0 && (!wire.to_node.is_empty() || std::mem::take(&mut has_left)) {
+                SCRATCH.with_borrow_mut(|scratch| {
+                    let (kept, read) = (session.prefill(scratch), limit.min(wire.to_node.len()));
+                    scratch[kept..kept + read]
+                        .copy_from_slice(wire.to_node.drain(..read).as_slice());
+                    session.handle_bytes(&scratch[..kept + read], kept, context);
+                });
+            } else if session.unsent().is_empty() {
+                break;
+            } else {
+                wire.to_client.extend(session.unsent());
+                session.handle_sent(session.unsent().len(), context.now_ms);
+            }
+        }
         self.listing = send(self.id, context, node).or(self.listing.take());
-        due_ms.map(|due_ms| self.due_ms = due_ms).is_some()
+        self.due_ms = session.due_ms(context.now_ms);
+        !session.is_over(context.now_ms)
     }
 }
 

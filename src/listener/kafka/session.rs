@@ -354,7 +354,7 @@ impl Session for KafkaSession {
         is_done || is_abandoned || now_ms >= self.deadline_ms()
     }
 
-    fn end(mut self, context: &mut Context) -> Duration {
+    fn end(&mut self, context: &mut Context) -> Duration {
         self.port.close(&mut context.outbox);
         context.budget.charge(&mut self.account, 0);
         LINGER

@@ -272,7 +272,7 @@ impl Consumer {
     }
 
     /// Tells the controller that the connection is gone, which also cancels an unanswered SUB.
-    pub fn end(self, connection: ConnectionId, outbox: &mut Outbox) {
+    pub fn end(&self, connection: ConnectionId, outbox: &mut Outbox) {
         assert!(self.subscriptions.is_empty(), "the shards would keep these members attached");
         if self.has_subscribed {
             outbox.tell_controller(ToController::Closed(connection));

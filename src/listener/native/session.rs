@@ -227,7 +227,7 @@ impl Session for NativeSession {
         self.closing.as_ref().is_some_and(|closing| closing.blames_client)
     }
 
-    fn end(mut self, context: &mut Context) -> Duration {
+    fn end(&mut self, context: &mut Context) -> Duration {
         let may_be_behind = self.consumer.has_subscribed && self.unsent().is_empty();
         self.close(Vec::new(), 0, true, context);
         for shard in self.replies.fencing_shards() {

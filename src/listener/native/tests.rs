@@ -237,7 +237,7 @@ fn a_new_catalog_leader_closes_a_consumer_at_no_cost_in_attempts() {
 
 #[test]
 fn a_lost_connection_spends_attempts_and_leaves_its_groups() {
-    let Rig { session, mut context } = Rig::subscribed(true);
+    let Rig { mut session, mut context } = Rig::subscribed(true);
     session.end(&mut context);
     assert_eq!(outgoing(&mut context), ["lost 0", "lost 1", "leave", "closed"]);
 }

@@ -34,10 +34,14 @@ pub struct Framing {
 /// One connection's protocol state. Bytes, messages and the time go in; bytes come out of
 /// [`Session::unsent`], and messages go into the context's outbox. It has no socket and no clock.
 pub trait Session: 'static {
-    fn new(id: ConnectionId, address: String, context: &Context) -> Self;
+    fn new(id: ConnectionId, address: String, context: &Context) -> Self
+    where
+        Self: Sized;
 
     /// What to send to a client that is refused because `max_connections` is reached.
-    fn too_many_connections() -> Vec<u8>;
+    fn too_many_connections() -> Vec<u8>
+    where
+        Self: Sized;
 
     /// Takes a message from a shard or the controller.
     fn handle_message(&mut self, message: ToConnection, context: &mut Context);
@@ -80,5 +84,5 @@ pub trait Session: 'static {
 
     /// Releases what the connection held, here and in the shards. Returns how long the socket
     /// should stay open for the client to read the last bytes.
-    fn end(self, context: &mut Context) -> Duration;
+    fn end(&mut self, context: &mut Context) -> Duration;
 }

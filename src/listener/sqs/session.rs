@@ -210,7 +210,7 @@ impl Session for SqsSession {
         (self.server.is_none() && self.output.unsent().is_empty()) || now_ms >= self.deadline_ms()
     }
 
-    fn end(mut self, context: &mut Context) -> Duration {
+    fn end(&mut self, context: &mut Context) -> Duration {
         self.port.close(&mut context.outbox);
         context.budget.charge(&mut self.account, 0);
         // A client that is idle reads nothing, and so would never close its side.

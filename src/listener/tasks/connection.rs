@@ -63,7 +63,7 @@ pub async fn serve<S: Session>(
     })
     .await;
     connection.clear_alarm();
-    let Connection { session, stream, framing, .. } = connection;
+    let Connection { mut session, stream, framing, .. } = connection;
     if let Some(framing) = framing {
         if session.blames_client() {
             framing.close_code.set(Some(CloseCode::Policy));
@@ -73,6 +73,8 @@ pub async fn serve<S: Session>(
     }
     executor.mailboxes.close(id);
     let limit = executor.with_context(id, |context| session.end(context));
+    // Its buffers, and its hold on its token, must not last while the socket lingers.
+    drop(session);
     if ended.is_ok() {
         linger(stream, limit).await;
     }
