@@ -29,3 +29,4 @@ pub mod unread;
 
 pub use self::dispatch::run;
 pub use self::rejected::Rejected;
+pub use self::topics::declare;

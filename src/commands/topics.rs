@@ -1,10 +1,13 @@
-//! `topics create`, `topics purge` and `topics configure`.
+//! DECLARE, `topics create`, `topics purge` and `topics configure`.
 
-use mortarmq::protocol::{NameError, validate_topic};
+use mortarmq::protocol::{
+    DeclareOptions, Declared, ErrorCode, NameError, validate_existing, validate_lookup,
+    validate_topic,
+};
 use mortarmq_shards::catalog::settings::{self, LimitsChange, Unit, WhenFull};
 use mortarmq_shards::catalog::{AdminAnswer, AdminRequest};
 use mortarmq_shards::model::names::DLQ_SUFFIX;
-use mortarmq_shards::model::{Limit, RequestError};
+use mortarmq_shards::model::{Limit, RequestError, Route};
 use serde_json::{Value, json};
 
 use super::flags::ConfigureTopic;
@@ -12,28 +15,63 @@ use super::query::{ask, mismatch};
 use super::rejected::{Outcome, Rejected};
 use super::setting::{Setting, bounded};
 use super::{keys, replies};
+use crate::auth::Grant;
 use crate::config::DURATION_MAX_MS;
 use crate::listener::Port;
 use crate::observe::stats;
 
+/// The topic's route, and whether it was there before.
+async fn change_topic(port: &Port, request: AdminRequest) -> Result<(Route, bool), RequestError> {
+    match port.ask(request).await? {
+        AdminAnswer::Topic { route, existed } => Ok((route, existed)),
+        other => unreachable!("{other:?} does not answer a DECLARE"),
+    }
+}
+
+/// The DECLARE op, which creates, looks up or deletes a topic.
+pub async fn declare(
+    port: &Port,
+    topic: &[u8],
+    partitions: u16,
+    options: DeclareOptions,
+) -> Outcome<Declared> {
+    let (name, token) = (validate_existing(topic)?.to_owned(), port.token());
+    // A name that breaks the native rules is refused, unless a Kafka client has made the topic.
+    let misnamed =
+        if options.lookup { validate_lookup(topic) } else { validate_topic(topic) }.err();
+    token.check(if options.delete { Grant::Admin } else { Grant::See }, &name)?;
+    let denied_create = !options.lookup && !token.allows(Grant::Admin, &name);
+    let found = if options.delete {
+        change_topic(port, AdminRequest::DeleteTopic(name)).await
+    } else if options.lookup || denied_create || misnamed.is_some_and(|why| why != NameError::Twin)
+    {
+        port.existing(&name, partitions).await.map(|route| (route, true))
+    } else {
+        // Only the catalog knows whether a Kafka client has made a dead-letter topic its own.
+        change_topic(port, AdminRequest::Declare { name, partitions }).await
+    };
+    match found {
+        Ok((route, existed)) => {
+            Ok(Declared { topic_id: route.wire_id, partitions: route.shards.len() as u16, existed })
+        }
+        Err(RequestError::UnknownTopic) if let Some(why) = misnamed => Err(why.into()),
+        Err(RequestError::UnknownTopic) if denied_create => {
+            let message = "the topic does not exist, and this token lacks the admin grant to \
+                           create it; ask an operator";
+            Err(Rejected::invalid(ErrorCode::NOT_PERMITTED, message))
+        }
+        Err(error) => Err(error.into()),
+    }
+}
+
 pub async fn create(port: &Port, name: String, partitions: Option<u64>) -> Outcome {
     let partitions = u16::try_from(partitions.unwrap_or(0))
         .map_err(|_| RequestError::Quota(Limit::TopicPartitions))?;
-    let (route, existed) = match validate_topic(name.as_bytes()) {
-        // Only the catalog knows whether a Kafka client has made a dead-letter topic its own.
-        Ok(_) | Err(NameError::Twin) => {
-            let request = AdminRequest::Declare { name, partitions };
-            ask!(port, request, AdminAnswer::Topic { route, existed } => (route, existed))
-        }
-        Err(misnamed) => match port.existing(&name, partitions).await {
-            Err(RequestError::UnknownTopic) => return Err(misnamed.into()),
-            found => (found?, true),
-        },
-    };
+    let declared = declare(port, name.as_bytes(), partitions, DeclareOptions::NONE).await?;
     replies::reply(&json!({
-        "result": replies::creation(existed),
-        "topic_id": route.wire_id,
-        "partitions": route.shards.len(),
+        "result": replies::creation(declared.existed),
+        "topic_id": declared.topic_id,
+        "partitions": declared.partitions,
     }))
 }
 

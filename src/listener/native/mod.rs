@@ -3,7 +3,6 @@
 //! [`NativeSession`] splits the input into requests, and hands each to the part that owns its
 //! state.
 
-mod call;
 mod consumer;
 mod credit;
 #[cfg(any(test, fuzzing))]

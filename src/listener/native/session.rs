@@ -6,13 +6,15 @@ use std::time::Duration;
 
 use futures_util::future::LocalBoxFuture;
 use mortarmq::protocol::{
-    Connect, Declare, DeliveryRef, ErrorCode, Fault, Frame, Heartbeat, KeyHash, MAX_FRAME_BYTES,
-    MAX_FRAME_BYTES_BEFORE_CONNECT, MemberState, Op, Publish, Reply, Request, VERSION,
+    Connect, Declare, Declared, DeliveryRef, ErrorCode, Fault, Frame, Heartbeat, KeyHash,
+    MAX_FRAME_BYTES, MAX_FRAME_BYTES_BEFORE_CONNECT, MemberState, Op, Publish, Reply, Request,
+    VERSION,
 };
+use mortarmq_shards::catalog::AdminAnswer;
 use mortarmq_shards::messages::{ToConnection, ToShard};
 use mortarmq_shards::model::{ConnectionId, RequestError};
+use mortarmq_shards::partition::query::QueryAnswer;
 
-use super::call::{self, Finished};
 use super::consumer::Consumer;
 use super::publisher::{Lacks, Publisher};
 use super::pull::HeldPull;
@@ -55,9 +57,18 @@ enum Awaited {
     EarlierReplies,
     /// The next request is a publish, and its token is over its rate.
     Rate,
-    /// A request that runs as an async function.
+    /// DECLARE, SUB, ADMIN or what a publish lacks, which each run as an async function.
     Call(Rc<Port>, LocalBoxFuture<'static, Finished>),
     Pull(HeldPull),
+}
+
+/// The result of an [`Awaited::Call`].
+enum Finished {
+    Declared(Result<Declared, Rejected>),
+    Joined(Result<AdminAnswer, RequestError>),
+    Command(Result<Vec<u8>, Rejected>),
+    /// What a request lacked is there now, or this is why not. The request is parsed again.
+    Supplied(Result<Option<Vec<QueryAnswer>>, RequestError>),
 }
 
 /// The last frame, which is sent once earlier requests are answered and not before `at_ms`.
@@ -333,7 +344,7 @@ impl NativeSession {
             (Request::Declare(Declare { topic, partitions, options }), _) => {
                 let topic = topic.to_vec();
                 self.call(context, async move |port| {
-                    Finished::Declared(call::declare(port, &topic, partitions, options).await)
+                    Finished::Declared(commands::declare(port, &topic, partitions, options).await)
                 });
             }
             (Request::Subscribe(_), _) if !context.destinations.is_usable(context.now_ms) => {
