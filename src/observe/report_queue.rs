@@ -19,18 +19,20 @@ pub struct ReportQueue<T> {
 }
 
 impl<T> ReportQueues<T> {
+    pub fn new() -> Self {
+        let empty = || ReportQueue { waiting: RefCell::default(), arrived: Notify::new() };
+        Self([empty(), empty()].map(Rc::new))
+    }
+
     /// Spawns `serve` for each queue, on the background task queue.
-    pub fn start<F: Future<Output = ()> + 'static>(
-        core: &Core,
-        serve: impl Fn(Rc<ReportQueue<T>>) -> F,
-    ) -> Self {
-        Self([(); 2].map(|()| {
-            let queue =
-                Rc::new(ReportQueue { waiting: RefCell::default(), arrived: Notify::new() });
+    pub fn serve<F>(&self, core: &Core, serve: impl Fn(Rc<ReportQueue<T>>) -> F)
+    where
+        F: Future<Output = ()> + 'static,
+    {
+        for queue in &self.0 {
             let task = glommio::spawn_local_into(serve(queue.clone()), core.background_queue());
             task.expect("the queue exists").detach();
-            queue
-        }))
+        }
     }
 
     /// How many requests are queued.

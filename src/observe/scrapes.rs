@@ -32,32 +32,25 @@ pub struct Scrapes {
 
 impl Scrapes {
     pub fn start(core: &Core, facts: &ReadNodeFacts, waiting_max: usize) -> Self {
-        let queues = ReportQueues::start(core, |queue| serve(queue, core.clone(), facts.clone()));
+        let queues = ReportQueues::new();
+        queues.serve(core, |queue| serve(queue, core.clone(), facts.clone()));
         Self { queues, permits: Semaphore::new(waiting_max) }
     }
 
     pub async fn page(&self, scrape: Scrape) -> HttpPage {
-        let content_type = match &scrape {
-            Scrape::Stats(selection) if selection.format == Format::Json => JSON,
-            Scrape::Stats(_) | Scrape::Metrics => exposition::CONTENT_TYPE,
+        let busy = || {
+            let message = "too many scrapes are waiting; retry shortly, and scrape less often";
+            error(StatusCode::SERVICE_UNAVAILABLE, message)
         };
-        let busy = "too many scrapes are waiting; retry shortly, and scrape less often";
-        match self.body(scrape).await {
-            Some(body) => (StatusCode::OK, content_type, body),
-            None => error(StatusCode::SERVICE_UNAVAILABLE, busy),
-        }
-    }
-
-    /// The body of a page, unless too many requests are waiting already.
-    async fn body(&self, scrape: Scrape) -> Option<Body> {
-        let _permit = self.permits.try_acquire().ok()?;
-        let filter = match &scrape {
-            Scrape::Metrics => Filter::default(),
-            Scrape::Stats(selection) => selection.filter.clone(),
+        let Ok(_permit) = self.permits.try_acquire() else { return busy() };
+        let (content_type, filter) = match &scrape {
+            Scrape::Stats(stats) if stats.format == Format::Json => (JSON, stats.filter.clone()),
+            Scrape::Stats(stats) => (exposition::CONTENT_TYPE, stats.filter.clone()),
+            Scrape::Metrics => (exposition::CONTENT_TYPE, Filter::default()),
         };
         let (sender, body) = oneshot::channel();
         self.queues.push(filter, (scrape, sender));
-        body.await.ok()
+        body.await.map_or_else(|_| busy(), |body| (StatusCode::OK, content_type, body))
     }
 }
 

@@ -6,30 +6,31 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use mortarmq_shards::catalog::CatalogSnapshot;
+use mortarmq_shards::catalog::{AdminAnswer, CatalogSnapshot};
 use mortarmq_shards::messages::{Event, ToConnection, ToController};
 use mortarmq_shards::model::{ConnectionId, RequestError};
 use mortarmq_shards::runtime::{Core, sleep};
 use tokio::sync::watch;
 
 use super::alarms::Alarms;
-use super::listings;
 use super::mailbox::Mailboxes;
 use crate::listener::session::buffers::SCRATCH_BYTES;
 use crate::listener::session::context::Context;
 use crate::listener::session::outbox::{ListingRequest, Outgoing};
 use crate::listener::session::shared::Shared;
-use crate::observe::ReportQueues;
+use crate::observe::{ReportQueue, ReportQueues};
 
 /// How long a stopping node waits for its clients to read their last replies.
 const DRAIN: Duration = Duration::from_secs(5);
 /// How many requests may wait for a report on one executor.
 const LISTINGS_MAX: usize = 1024;
+/// A longer listing is refused while the executor's memory budget is spent.
+const SHORT_LISTING_BYTES: usize = 64 << 10;
 
 pub struct Executor {
     pub(super) core: Core,
-    context: Rc<RefCell<Context>>,
-    pub(super) mailboxes: Rc<Mailboxes>,
+    context: RefCell<Context>,
+    pub(super) mailboxes: Mailboxes,
     pub(super) alarms: Alarms,
     listings: ReportQueues<ListingRequest>,
     /// The buffer that every connection reads into, so that an idle one needs none of its own.
@@ -50,24 +51,39 @@ impl Executor {
         let mut empty = CatalogSnapshot::default();
         empty.usable_until_ms = if core.is_bootstrapping() { u64::MAX } else { 0 };
         context.catalog.install(core.catalog().map_or(empty, Arc::unwrap_or_clone), 0);
-        let (context, mailboxes) = (Rc::new(RefCell::new(context)), Rc::<Mailboxes>::default());
-        let serve =
-            |queue| listings::serve(queue, core.clone(), mailboxes.clone(), context.clone());
         let executor = Rc::new(Self {
-            listings: ReportQueues::start(&core, serve),
             core,
-            context,
-            mailboxes,
+            context: RefCell::new(context),
+            mailboxes: Mailboxes::default(),
+            listings: ReportQueues::new(),
             alarms: Alarms::default(),
             scratch: RefCell::new(vec![0; SCRATCH_BYTES]),
             stopping: Cell::new(false),
         });
+        executor.listings.serve(&executor.core, |queue| executor.clone().write_listings(queue));
         let this = executor.clone();
         executor.core.on_event(move |event| this.handle_event(event));
         let this = executor.clone();
         glommio::spawn_local(async move { this.alarms.run(|| this.now_ms()).await }).detach();
         glommio::spawn_local(executor.clone().follow_reloads()).detach();
         executor
+    }
+
+    /// Writes the replies that list a report. They can be very long, so it takes one at a time.
+    async fn write_listings(self: Rc<Self>, queue: Rc<ReportQueue<ListingRequest>>) {
+        loop {
+            let (requests, report) = queue.next(&self.core).await;
+            for ListingRequest { connection, write } in requests {
+                if !self.mailboxes.is_open(connection) {
+                    continue;
+                }
+                let bytes = write(report.clone()).await;
+                let fits = bytes <= SHORT_LISTING_BYTES || self.context.borrow().budget.has_room();
+                let answer = if fits { Ok(AdminAnswer::Done) } else { Err(RequestError::Busy) };
+                self.mailboxes.deliver(connection, ToConnection::Answer(answer));
+                glommio::yield_if_needed().await;
+            }
+        }
     }
 
     async fn follow_reloads(self: Rc<Self>) {

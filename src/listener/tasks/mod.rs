@@ -6,7 +6,6 @@ mod alarms;
 mod connection;
 mod errand;
 mod executor;
-mod listings;
 mod mailbox;
 mod sockets;
 
