@@ -39,10 +39,6 @@ impl Token {
         self.principal.name.as_deref().unwrap_or("anonymous")
     }
 
-    pub fn includes(&self, other: &Self) -> bool {
-        self.principal.includes(&other.principal)
-    }
-
     pub fn allows(&self, grant: Grant, topic: &str) -> bool {
         self.principal.allows(grant, topic)
     }

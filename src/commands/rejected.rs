@@ -25,14 +25,6 @@ impl Rejected {
     pub fn bad_request(message: impl Into<String>) -> Self {
         Self::invalid(ErrorCode::INVALID_REQUEST, message)
     }
-
-    #[cfg(test)]
-    pub fn code(&self) -> ErrorCode {
-        match self {
-            Self::Refused(error) => crate::observe::error_code(*error),
-            Self::Invalid { code, .. } => *code,
-        }
-    }
 }
 
 impl From<RequestError> for Rejected {

@@ -4,18 +4,16 @@ use mortarmq_shards::partition::query::{Query, QueryAnswer, Scheduled};
 use serde_json::{Value, json};
 
 use super::message_json::put;
-use super::query::{mismatch, query_each};
+use super::query::mismatch;
 use super::rejected::{Outcome, Rejected};
 use super::{grammar, replies};
-use crate::listener::Port;
+use crate::listener::{Port, for_each_shard};
 
 const LIMIT_MAX: usize = 1000;
 
-/// Puts the same query to each shard of a topic.
 async fn ask_each_shard(port: &Port, topic: &str, query: Query) -> Outcome<Vec<QueryAnswer>> {
     let route = port.topic(topic).await?.route;
-    let firsts = route.distinct_shards().into_iter().filter_map(|id| route.numbers_on(id).next());
-    query_each(port, &route, firsts.map(|number| (number, query.clone()))).await
+    Ok(port.query(for_each_shard(&route, query)).await?)
 }
 
 pub async fn list(port: &Port, request: grammar::ListScheduled) -> Outcome {

@@ -3,8 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
-use super::cpus::allowed_cpus;
-use super::settings::{Config, SHARD_DISK_MIN_BYTES};
+use super::settings::{Config, SHARD_DISK_MIN_BYTES, allowed_cpus};
 use super::{text, value};
 
 /// The key at fault, and what is wrong with it.

@@ -5,7 +5,6 @@
 
 mod addresses;
 mod checks;
-mod cpus;
 mod keys;
 mod load;
 mod settings;
@@ -16,8 +15,7 @@ mod units;
 mod value;
 
 pub use self::addresses::{Addresses, addresses, kafka_address};
-pub use self::cpus::cpu_quota;
 pub use self::load::{load, tokens_file};
-pub use self::settings::{Config, LogFormat};
+pub use self::settings::{Config, LogFormat, cpu_quota};
 pub use self::units::{DURATION_MAX_MS, is_ambiguous_duration, parse_duration, parse_size};
 pub use self::value::{host_of, is_unspecified, origin, reachable, size};

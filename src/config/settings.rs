@@ -4,9 +4,10 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use mortarmq_shards::model::{MAX_SHARDS, Policy};
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::unistd::Pid;
 use tracing::level_filters::LevelFilter;
 
-use super::cpus::{allowed_cpus, cpu_quota};
 use super::value::PeerEntry;
 
 /// With this many CPUs, one is set aside for the admin core.
@@ -145,4 +146,17 @@ impl Config {
         cores.truncate(MAX_SHARDS.into());
         (cores, admin)
     }
+}
+
+/// The CPUs that the kernel lets this process use.
+pub(super) fn allowed_cpus() -> Vec<usize> {
+    let allowed = sched_getaffinity(Pid::from_raw(0));
+    allowed.map_or(vec![0], |set| {
+        (0..CpuSet::count()).filter(|cpu| set.is_set(*cpu) == Ok(true)).collect()
+    })
+}
+
+/// How many CPUs' worth of time the process may use, which a container's quota can limit.
+pub fn cpu_quota() -> usize {
+    std::thread::available_parallelism().map_or(usize::MAX, usize::from)
 }

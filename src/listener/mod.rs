@@ -23,7 +23,7 @@ pub use self::native::NativeSession;
 #[cfg(test)]
 pub use self::native::fixtures::{run_handler, shared as sample_shared};
 pub use self::session::keys::stored as stored_keys;
-pub use self::session::port::Port;
+pub use self::session::port::{Port, for_each_shard};
 pub use self::session::shared::Shared;
 pub use self::session::table::ConnectionTable;
 #[cfg(fuzzing)]

@@ -154,3 +154,13 @@ pub fn describe(mut frames: &[u8]) -> Vec<String> {
     }
     all
 }
+
+#[cfg(test)]
+impl crate::commands::Rejected {
+    pub fn code(&self) -> mortarmq::protocol::ErrorCode {
+        match self {
+            Self::Refused(error) => crate::observe::error_code(*error),
+            Self::Invalid { code, .. } => *code,
+        }
+    }
+}

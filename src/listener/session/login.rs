@@ -60,7 +60,7 @@ impl Login {
             return Ok(());
         }
         let token = context.shared.renewed(self.token()).ok_or(Withdrawn::Revoked)?;
-        if !token.includes(self.token()) {
+        if !token.principal.includes(&self.token().principal) {
             return Err(Withdrawn::Narrowed);
         }
         self.reservation.take_if(|_| token.publish_rate != self.holder.token().publish_rate);

@@ -85,6 +85,13 @@ pub async fn until<T>(mut poll: impl FnMut() -> Option<T>) -> T {
     std::future::poll_fn(|_| poll().map_or(Poll::Pending, Poll::Ready)).await
 }
 
+/// The same query for each shard of a topic, addressed to one of its partitions there.
+pub fn for_each_shard(route: &Route, query: Query) -> Vec<(PartitionId, Query)> {
+    let firsts =
+        route.distinct_shards().into_iter().filter_map(|shard| route.numbers_on(shard).next());
+    firsts.map(|number| (route.topic.partition(number), query.clone())).collect()
+}
+
 /// The session's side.
 impl Port {
     pub fn new(id: ConnectionId, address: String, context: &Context) -> Self {

@@ -166,7 +166,8 @@ impl Access {
     pub fn is_in_force(&self, shared: &Shared) -> bool {
         let is_kept = |old: &Arc<Token>| {
             shared.renewed(old).is_some_and(|new| {
-                new.includes(old) && new.sqs_secret_access_key == old.sqs_secret_access_key
+                new.principal.includes(&old.principal)
+                    && new.sqs_secret_access_key == old.sqs_secret_access_key
             })
         };
         self.0.borrow().as_ref().is_none_or(|holder| is_kept(holder.token()))

@@ -10,7 +10,7 @@ use mortarmq_shards::partition::deliver::GroupRules;
 use mortarmq_shards::partition::query::{Query, QueryAnswer};
 use mortarmq_shards::queues::{Census, QueueChange, QueueName, QueueRequest};
 
-use crate::listener::session::port::Port;
+use crate::listener::session::port::{Port, for_each_shard};
 
 /// A queue, as one snapshot of the catalog has it.
 pub struct Queue {
@@ -113,12 +113,6 @@ pub fn list(catalog: &Catalog, property: Option<&str>) -> Vec<(QueueName, Option
     }
     all.sort_unstable();
     all
-}
-
-fn for_each_shard(route: &Route, query: Query) -> Vec<(PartitionId, Query)> {
-    let firsts =
-        route.distinct_shards().into_iter().filter_map(|shard| route.numbers_on(shard).next());
-    firsts.map(|number| (route.topic.partition(number), query.clone())).collect()
 }
 
 /// Deletes a topic if only a deleted queue has used it, and none of its dead letters waits.
