@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use mortarmq::client::{self, Client};
 use mortarmq::protocol::ErrorCode;
-use mortarmq_shards::backup::{self, BackupError, Failed, Range, Source, Summary};
+use mortarmq_shards::backup::{self, Failed, Range, Source, Summary};
 use mortarmq_shards::model::ShardId;
 use serde_json::json;
 use tokio::runtime::Handle;
@@ -21,12 +21,6 @@ use crate::commands::grammar::Command;
 
 /// How many connections fetch at once.
 const CONNECTIONS: usize = 8;
-
-impl From<BackupError> for Failure {
-    fn from(error: BackupError) -> Self {
-        Self::Failed(error.to_string())
-    }
-}
 
 pub fn run(verb: BackupVerb, global: &Global, style: Style) -> Outcome {
     match verb {

@@ -11,7 +11,7 @@ use super::admin::{ask, items, number, texts};
 use super::args::{ClusterVerb, Global};
 use super::connect::connect;
 use super::failure::{Failure, Outcome};
-use super::output::{Style, printable, progress, tell};
+use super::output::{Style, printable, progress, tell, tell_warnings};
 use crate::commands::grammar::Command;
 
 const STATUS: &[&str] =
@@ -30,7 +30,10 @@ pub async fn run(client: &Client, verb: ClusterVerb, style: Style) -> Outcome {
         }
         ClusterVerb::Status => show(&ask(Command::ClusterStatus {}).await?, style),
         ClusterVerb::Add { node_id, peer, client, zone } => {
-            tell_warnings(&ask(Command::ClusterAdd { node_id, peer, client, zone }).await?);
+            tell_warnings(
+                "mortarmq",
+                &ask(Command::ClusterAdd { node_id, peer, client, zone }).await?,
+            );
             done("added")
         }
         ClusterVerb::SetAddress { node_id, peer, client } => {
@@ -39,7 +42,7 @@ pub async fn run(client: &Client, verb: ClusterVerb, style: Style) -> Outcome {
         }
         ClusterVerb::Configure(command) => {
             let reply = ask(Command::ClusterConfigure(command)).await?;
-            tell_warnings(&reply);
+            tell_warnings("mortarmq", &reply);
             style.print_row(&reply, SETTINGS)
         }
         ClusterVerb::Remove { node_id } => {
@@ -72,10 +75,6 @@ pub async fn await_node(global: &Global, limit: Option<Duration>) -> Outcome<Cli
             connected => return connected,
         }
     }
-}
-
-fn tell_warnings(reply: &Value) {
-    texts(&reply["warnings"]).for_each(|warning| tell(&format!("mortarmq: {warning}")));
 }
 
 fn show(status: &Value, style: Style) -> Outcome {

@@ -3,6 +3,7 @@
 use std::io;
 
 use mortarmq::client;
+use mortarmq_shards::backup::BackupError;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
@@ -17,6 +18,8 @@ pub enum Failure {
     Output(#[from] io::Error),
     #[error("{0}")]
     Failed(String),
+    #[error("{0}")]
+    Backup(#[from] BackupError),
     /// With the number of the signal.
     #[error("stopped by a signal")]
     Interrupted(u8),
@@ -27,7 +30,7 @@ pub type Outcome<T = ()> = Result<T, Failure>;
 impl Failure {
     pub fn exit_code(&self) -> u8 {
         match self {
-            Self::Output(_) | Self::Failed(_) => 1,
+            Self::Output(_) | Self::Failed(_) | Self::Backup(_) => 1,
             Self::Usage(_) => 2,
             Self::Interrupted(signal) => 128 + signal,
             Self::Client(client::Error::Unreachable(_) | client::Error::Protocol(_)) => 3,

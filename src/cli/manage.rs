@@ -6,10 +6,10 @@ use mortarmq::protocol::ErrorCode;
 use mortarmq_shards::catalog::settings;
 use serde_json::{Value, json};
 
-use super::admin::{ask, ask_once, items, texts};
+use super::admin::{ask, ask_once, items};
 use super::args::{GroupsVerb, LeaderVerb, TopicsVerb};
 use super::failure::Outcome;
-use super::output::{Style, tell};
+use super::output::{Style, tell, tell_warnings};
 use super::{describe, notices};
 use crate::commands::flags::{GroupRef, GroupStart};
 use crate::commands::grammar::{Command, SeekGroup};
@@ -50,7 +50,7 @@ pub async fn topics(client: &Client, verb: TopicsVerb, style: Style) -> Outcome 
             };
             let given = Vec::from_iter(settings::ALL.iter().map(|row| row.name).filter(is_news));
             let reply = ask(client, Command::TopicsConfigure(command)).await?;
-            tell_warnings(&reply);
+            tell_warnings("warning", &reply);
             style.print_row(&reply, &style.columns(known, &[usual, &given].concat()))
         }
         TopicsVerb::List => {
@@ -119,13 +119,9 @@ async fn delete(client: &Client, command: Command, style: Style) -> Outcome {
 /// Runs a command that is answered with a group's rules.
 async fn rules(client: &Client, command: Command, style: Style) -> Outcome {
     let reply = ask(client, command).await?;
-    tell_warnings(&reply);
+    tell_warnings("warning", &reply);
     let known = ["lease_ms", "max_attempts", "backoff_ms", "ordered", "paused"];
     style.print_row(&reply, &style.columns(&known, &["shared", "max_backoff_ms"]))
-}
-
-fn tell_warnings(reply: &Value) {
-    texts(&reply["warnings"]).for_each(|warning| tell(&format!("warning: {warning}")));
 }
 
 pub async fn connections(client: &Client, style: Style) -> Outcome {

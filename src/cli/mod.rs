@@ -42,20 +42,16 @@ use self::connect::{block_on, connect};
 use self::failure::{Failure, Outcome};
 use self::output::{Style, tell};
 use crate::config;
-use crate::node::Rescue;
 
 pub fn main() -> ExitCode {
     let Cli { global, verb } = Cli::parse();
     let style = Style::choose(global.json);
     let outcome = match verb {
-        Verb::Serve { config, salvage, force_new_cluster } => {
-            match config::load(config.config.as_deref(), &config.set) {
-                Ok(config) => {
-                    return crate::node::run(config, Rescue { salvage, force_new_cluster });
-                }
-                Err(problem) => Err(Failure::Usage(problem)),
-            }
-        }
+        Verb::Serve { config, rescue } => match config::load(config.config.as_deref(), &config.set)
+        {
+            Ok(config) => return crate::node::run(config, rescue),
+            Err(problem) => Err(Failure::Usage(problem)),
+        },
         Verb::Doctor(config) => doctor::run(&config, style),
         Verb::Inspect(verb) => inspect::run(verb, style),
         Verb::Tokens(verb) => tokens::run(verb, style),

@@ -7,6 +7,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::Value;
 use unicode_width::UnicodeWidthStr;
 
+use super::admin::texts;
 use super::failure::Outcome;
 use crate::commands::message_json::bytes_of;
 
@@ -120,6 +121,11 @@ pub fn printable(bytes: &[u8]) -> String {
 /// Writes a line for the user to standard error. Unlike `eprintln!`, it allows that to be closed.
 pub fn tell(line: &str) {
     _ = writeln!(io::stderr(), "{}", printable(line.as_bytes()));
+}
+
+/// Passes on the `warnings` of a broker's reply.
+pub fn tell_warnings(prefix: &str, reply: &Value) {
+    texts(&reply["warnings"]).for_each(|warning| tell(&format!("{prefix}: {warning}")));
 }
 
 /// Progress on standard error, shown only on a terminal.

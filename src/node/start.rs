@@ -18,17 +18,18 @@ use crate::config::{Config, addresses, kafka_address};
 use crate::listener::{ConnectionTable, Shared};
 use crate::observe::Endpoints;
 
-/// The flags of `serve` that accept a loss.
-#[derive(Clone, Copy)]
+// The flags of `serve` that accept a loss.
+#[derive(Clone, Copy, clap::Args)]
 pub struct Rescue {
+    /// Give up the log entries that are damaged here and that no peer can supply
+    #[arg(long)]
     pub salvage: bool,
+    /// The last resort: make this node's data a new cluster of one; stop the old members first
+    #[arg(long)]
     pub force_new_cluster: bool,
 }
 
-pub fn start(
-    config: &Config,
-    Rescue { salvage, force_new_cluster }: Rescue,
-) -> Result<(RunningNode, Reloader), NodeError> {
+pub fn start(config: &Config, rescue: Rescue) -> Result<(RunningNode, Reloader), NodeError> {
     let credentials = Credentials::read(config).map_err(NodeError::Mismatch)?;
     reload::warn_about(&credentials);
     let tls = credentials.certificate.map(|certificate| Arc::new(ReplaceableTls::new(certificate)));
@@ -111,8 +112,8 @@ pub fn start(
         peering,
         kafka_address,
         descriptors,
-        salvage,
-        force_new_cluster,
+        salvage: rescue.salvage,
+        force_new_cluster: rescue.force_new_cluster,
     };
     let node = RunningNode::start(settings, data_dir, move |core| {
         if core.is_admin() {

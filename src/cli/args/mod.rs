@@ -17,6 +17,7 @@ pub use self::messages::{
     DlqVerb, ExplainArgs, LetterFilter, MessageFilter, PeekArgs, PubArgs, ScheduledVerb, SubArgs,
 };
 use crate::config::{host_of, parse_duration};
+use crate::node::Rescue;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -72,12 +73,8 @@ pub enum Verb {
     Serve {
         #[command(flatten)]
         config: ConfigArgs,
-        /// Give up the log entries that are damaged here and that no peer can supply
-        #[arg(long)]
-        salvage: bool,
-        /// The last resort: make this node's data a new cluster of one; stop the old members first
-        #[arg(long)]
-        force_new_cluster: bool,
+        #[command(flatten)]
+        rescue: Rescue,
     },
     /// Check a configuration and this host, and name each fix
     Doctor(ConfigArgs),

@@ -50,7 +50,7 @@ impl Drop for Terminal {
 
 pub async fn run(watch: Watch<'_>) -> Outcome {
     let (mut signals, mut screen) = (StopSignals::catch()?, Screen::default());
-    screen.show(Ok(watch.last().clone()));
+    screen.show(Ok(watch.last.clone()));
     let terminal = Terminal::enter()?;
     let (sender, mut events) = mpsc::channel(16);
     std::thread::spawn(move || {
