@@ -23,9 +23,7 @@ pub use self::native::NativeSession;
 #[cfg(test)]
 pub use self::native::fixtures::{run_handler, shared as sample_shared};
 pub use self::session::keys::stored as stored_keys;
-pub use self::session::port::{Port, for_each_shard};
-pub use self::session::shared::Shared;
-pub use self::session::table::ConnectionTable;
+pub use self::session::{ConnectionTable, Port, Shared, for_each_shard};
 #[cfg(fuzzing)]
 pub use self::sqs::fixtures::exchange as exchange_sqs;
 pub use self::sqs::{SqsSession, move_messages};

@@ -17,7 +17,7 @@ use mortarmq_shards::sim::{Node, World};
 
 use super::host::{Host, Wire};
 use crate::auth::{Token, Tokens};
-use crate::listener::session::traits::Session;
+use crate::listener::session::Session;
 
 /// How long [`Cluster::run`] lets its client take.
 const RUN_MAX_MS: u64 = 600_000;

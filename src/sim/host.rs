@@ -16,10 +16,7 @@ use mortarmq_shards::sim::{Node, policy};
 use tokio::sync::watch;
 
 use crate::auth::{Tokens, digest};
-use crate::listener::session::buffers::SCRATCH_BYTES;
-use crate::listener::session::context::Context;
-use crate::listener::session::outbox::{ListingRequest, Outgoing};
-use crate::listener::session::traits::Session;
+use crate::listener::session::{Context, ListingRequest, Outgoing, SCRATCH_BYTES, Session};
 use crate::listener::{Shared, sample_shared};
 
 /// The bytes that are on their way over a connection. An end closes by dropping it.

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::cluster::{Cluster, next_step};
 use super::host::Wire;
-use crate::listener::session::traits::Session;
+use crate::listener::session::Session;
 
 /// A client gives up a connection on which it has waited this long for an answer.
 const PATIENCE_MS: u64 = 1500;

@@ -9,7 +9,7 @@ use mortarmq_shards::partition::Forks;
 use mortarmq_shards::partition::fetch::Slice;
 
 use super::fault::{Code, Outcome};
-use crate::listener::session::port::Port;
+use crate::listener::session::Port;
 
 /// A partition's epoch in the metadata. Until it leaves its first timeline, it rises with each
 /// election.

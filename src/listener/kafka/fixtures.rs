@@ -5,8 +5,7 @@ use mortarmq_shards::model::{ConnectionId, RequestError};
 
 use super::session::KafkaSession;
 use crate::listener::native::fixtures::context;
-use crate::listener::session::outbox::Outgoing;
-use crate::listener::session::traits::Session;
+use crate::listener::session::{Outgoing, Session};
 
 /// What a session says to one request, and whether it then closes. The node has one topic, `t`,
 /// whose shards never answer.

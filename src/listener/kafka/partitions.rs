@@ -12,8 +12,7 @@ use mortarmq_shards::partition::query::Query;
 use super::codec::{ByTopic, map_partitions, partitions};
 use super::fault::{Code, Fault, Outcome};
 use crate::auth::Grant;
-use crate::listener::session::budget::RESERVE_BYTES;
-use crate::listener::session::port::Port;
+use crate::listener::session::{Port, RESERVE_BYTES};
 
 /// A partition, and the shard that has it.
 pub type Location = (ShardId, PartitionId);

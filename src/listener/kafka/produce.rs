@@ -14,8 +14,8 @@ use super::fault::{Code, Fault, Outcome};
 use super::partitions::{granted_topic, location};
 use super::request::Header;
 use crate::auth::Grant;
+use crate::listener::session::Port;
 use crate::listener::session::keys::{self, Sample};
-use crate::listener::session::port::Port;
 
 /// An error names at most this many of a batch's records.
 const NAMED_RECORDS_MAX: usize = 100;

@@ -9,7 +9,7 @@ use mortarmq_shards::partition::publish::Outcome;
 use super::codec::{Writer, partitions};
 use super::fault::{self, Fault};
 use super::produce::{BatchReceipt, Checked};
-use crate::listener::session::port::Port;
+use crate::listener::session::Port;
 
 /// No more is read from a connection that has this much in flight.
 const REQUESTS_MAX: usize = 1024;

@@ -4,8 +4,7 @@ use mortarmq_shards::model::ConnectionId;
 
 use super::codec::{Parsed, Reader, Writer};
 use super::fault::{Code, Outcome};
-use crate::listener::session::context::Context;
-use crate::listener::session::login::Login;
+use crate::listener::session::{Context, Login};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Sasl {

@@ -15,13 +15,9 @@ use super::produce::{Checked, Produce};
 use super::receipts::Receipts;
 use super::request::{Api, Header, api_versions};
 use super::sasl::Sasl;
-use crate::listener::session::budget::Account;
-use crate::listener::session::buffers::{ReadBuffer, WriteBuffer};
-use crate::listener::session::context::Context;
-use crate::listener::session::login::Login;
-use crate::listener::session::port::Port;
-use crate::listener::session::timeouts::{IDLE_MS, LINGER, LOGIN_MS};
-use crate::listener::session::traits::Session;
+use crate::listener::session::{
+    Account, Context, IDLE_MS, LINGER, LOGIN_MS, Login, Port, ReadBuffer, Session, WriteBuffer,
+};
 
 const REQUEST_MAX_BYTES: usize = 32 << 20;
 const MAX_BYTES_BEFORE_LOGIN: usize = 4 << 10;

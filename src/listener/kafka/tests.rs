@@ -3,7 +3,7 @@ use super::fixtures::exchange;
 use super::request::APIS;
 use super::session::KafkaSession;
 use crate::listener::native::fixtures::{ID, context};
-use crate::listener::session::traits::Session;
+use crate::listener::session::Session;
 
 #[test]
 fn too_new_an_api_versions_gets_error_35_in_a_version_0_body() {

@@ -19,9 +19,7 @@ use super::replies::Replies;
 use super::subscription::{CREDIT_GRANT_BYTES, GrantState, PullState, Requested, Subscription};
 use crate::auth::{Grant, Token};
 use crate::commands::Rejected;
-use crate::listener::session::budget::Account;
-use crate::listener::session::context::Context;
-use crate::listener::session::outbox::Outbox;
+use crate::listener::session::{Account, Context, Outbox};
 
 const SUBSCRIPTIONS_MAX: usize = 4096;
 

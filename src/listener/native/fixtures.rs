@@ -13,12 +13,7 @@ use mortarmq_shards::partition::deliver::{Notice, NoticeKind};
 use mortarmq_shards::partition::publish::{Keys, Outcome};
 
 use crate::auth::Token;
-use crate::listener::session::budget::Account;
-use crate::listener::session::context::Context;
-use crate::listener::session::outbox::Outgoing;
-use crate::listener::session::port::Port;
-use crate::listener::session::shared::Shared;
-use crate::listener::session::table::ConnectionTable;
+use crate::listener::session::{Account, ConnectionTable, Context, Outgoing, Port, Shared};
 
 pub const ID: ConnectionId = ConnectionId::new(0, 1);
 pub const MEMBER: MemberId = MemberId(9);

@@ -10,10 +10,8 @@ use mortarmq_shards::partition::query::{Query, QueryAnswer};
 use super::replies::Replies;
 use crate::auth::{Grant, Token};
 use crate::commands::Rejected;
-use crate::listener::session::context::Context;
-use crate::listener::session::destinations::Destination;
 use crate::listener::session::keys::{self, Keyed, Placed, Retries, for_writer, partition_of};
-use crate::listener::session::port::Port;
+use crate::listener::session::{Context, Destination, Port};
 
 /// The cap on the fence's memory, in the units of [`Fence::weight`].
 const FENCE_MAX: usize = 65_536;

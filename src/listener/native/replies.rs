@@ -11,9 +11,7 @@ use mortarmq_shards::model::{ConnectionId, ShardId};
 use mortarmq_shards::partition::publish::Outcome;
 
 use crate::commands::Rejected;
-use crate::listener::session::buffers::WriteBuffer;
-use crate::listener::session::context::Context;
-use crate::listener::session::outbox::Outbox;
+use crate::listener::session::{Context, Outbox, WriteBuffer};
 use crate::observe::error_code;
 
 /// The size of the OK frame for a PUB.

@@ -21,13 +21,10 @@ use super::pull::HeldPull;
 use super::replies::{Replies, error_frame};
 use super::subscription::{of_ack, of_nack};
 use crate::commands::{self, Rejected};
-use crate::listener::session::budget::Account;
-use crate::listener::session::buffers::ReadBuffer;
-use crate::listener::session::context::Context;
-use crate::listener::session::login::{Login, Withdrawn};
-use crate::listener::session::port::Port;
-use crate::listener::session::timeouts::{Activity, IDLE_MS, LINGER, Timeout, Timeouts};
-use crate::listener::session::traits::{Framing, Session};
+use crate::listener::session::{
+    Account, Activity, Context, Framing, IDLE_MS, LINGER, Login, Port, ReadBuffer, Session,
+    Timeout, Timeouts, Withdrawn,
+};
 
 /// Reading pauses while the unanswered requests, or the unsent output, take this much memory.
 const UNANSWERED_MAX_BYTES: usize = 8 << 20;

@@ -19,9 +19,7 @@ use mortarmq_shards::partition::publish::{AckKind, Disposition};
 
 use super::credit::{WindowCredit, window};
 use super::notices::Notices;
-use crate::listener::session::budget::Account;
-use crate::listener::session::context::Context;
-use crate::listener::session::outbox::Outbox;
+use crate::listener::session::{Account, Context, Outbox};
 
 /// The usual size of a credit grant. A larger value is delivered only after its shard has announced
 /// it. This is several socket reads' worth, so that a consumer outruns its producers and is served
@@ -425,7 +423,7 @@ pub fn of_nack(nack: &Nack) -> AckKind {
 mod tests {
     use super::*;
     use crate::listener::native::fixtures::{ID, context, joined};
-    use crate::listener::session::outbox::Outgoing;
+    use crate::listener::session::Outgoing;
 
     /// A subscription with a window of 100 messages and 1000 bytes, and both shards ready.
     fn ready(stream: bool) -> Subscription {

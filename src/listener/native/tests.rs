@@ -14,10 +14,7 @@ use super::fixtures::{
     ID, MEMBER, catalog, context, describe, joined, publish, revoke, route, snapshot, stored,
 };
 use super::session::NativeSession;
-use crate::listener::session::buffers::SCRATCH_BYTES;
-use crate::listener::session::context::Context;
-use crate::listener::session::outbox::Outgoing;
-use crate::listener::session::traits::Session;
+use crate::listener::session::{Context, Outgoing, SCRATCH_BYTES, Session};
 
 const NOTHING: [&str; 0] = [];
 const SUBSCRIBED: Subscribed =

@@ -2,23 +2,35 @@
 //! session can be tested in virtual time.
 
 // What a protocol implements.
-pub mod traits;
+mod traits;
 
 // Parts of one session.
-pub mod buffers;
-pub mod login;
-pub mod port;
-pub mod timeouts;
+mod buffers;
+mod login;
+mod port;
+mod timeouts;
 
 // Parts that the sessions of one executor share, through their `Context`.
-pub mod budget;
-pub mod catalog;
-pub mod context;
-pub mod destinations;
+mod budget;
+mod catalog;
+mod context;
+mod destinations;
 pub mod keys;
-pub mod outbox;
-pub mod random;
+mod outbox;
+mod random;
 
 // Parts that all executors share.
-pub mod shared;
-pub mod table;
+mod shared;
+mod table;
+
+pub use self::budget::{Account, RESERVE_BYTES};
+pub use self::buffers::{ReadBuffer, SCRATCH_BYTES, WriteBuffer};
+pub use self::context::Context;
+pub use self::destinations::Destination;
+pub use self::login::{Login, Withdrawn, hold};
+pub use self::outbox::{ListingRequest, Outbox, Outgoing};
+pub use self::port::{Port, for_each_shard, until};
+pub use self::shared::Shared;
+pub use self::table::ConnectionTable;
+pub use self::timeouts::{Activity, IDLE_MS, LINGER, LOGIN_MS, Timeout, Timeouts};
+pub use self::traits::{Framing, Session, Transport};

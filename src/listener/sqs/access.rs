@@ -17,9 +17,7 @@ use subtle::ConstantTimeEq;
 use super::fault::{Code, Outcome};
 use super::names::{DEFAULT_REGION, is_plain};
 use crate::auth::{Token, TokenHolder};
-use crate::listener::session::login::hold;
-use crate::listener::session::port::Port;
-use crate::listener::session::shared::Shared;
+use crate::listener::session::{Port, Shared, hold};
 
 /// How far a signature's time may be from this node's.
 const SKEW: SignedDuration = SignedDuration::from_mins(15);

@@ -9,9 +9,7 @@ use mortarmq_shards::queues::Taken;
 
 use super::session::SqsSession;
 use crate::listener::native::fixtures::{self, ID, catalog, route, snapshot, stored};
-use crate::listener::session::context::Context;
-use crate::listener::session::outbox::Outgoing;
-use crate::listener::session::traits::Session;
+use crate::listener::session::{Context, Outgoing, Session};
 
 /// The context of a node that has the queue `/g/q`.
 pub(super) fn context() -> Context {

@@ -11,8 +11,7 @@ use mortarmq_shards::queues::{Take, Taken};
 
 use super::handle::Handle;
 use super::writes::ShardWrites;
-use crate::listener::session::budget::RESERVE_BYTES;
-use crate::listener::session::port::Port;
+use crate::listener::session::{Port, RESERVE_BYTES};
 
 /// About the most that is gathered, unless one message is larger. More than `RESERVE_BYTES` must
 /// first be reserved from the memory budget.

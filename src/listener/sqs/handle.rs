@@ -9,7 +9,7 @@ use mortarmq_shards::partition::deliver::Properties;
 use sha2::Sha256;
 
 use super::queue::Queue;
-use crate::listener::session::port::Port;
+use crate::listener::session::Port;
 
 const SECRET: &str = "secret";
 const FIELD_BYTES: usize = 40;

@@ -14,7 +14,7 @@ use super::calls::{self, Call};
 use super::fault::{Code, Fault, Outcome, invalid};
 use super::message::uuid;
 use super::pipe::Buffers;
-use crate::listener::session::port::{Port, until};
+use crate::listener::session::{Port, until};
 
 /// JSON's escapes can make the largest message six times as long.
 const BODY_MAX_BYTES: usize = 8 << 20;

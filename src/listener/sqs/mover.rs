@@ -18,7 +18,7 @@ use super::letter::DeadLetter;
 use super::names;
 use super::queue::{Queue, census, list};
 use super::writes::ShardWrites;
-use crate::listener::session::port::Port;
+use crate::listener::session::Port;
 
 /// The properties that hold the id of the running task, and of the last that was cancelled.
 pub const MOVING: &str = "moving";

@@ -10,7 +10,7 @@ use mortarmq_shards::partition::deliver::GroupRules;
 use mortarmq_shards::partition::query::{Query, QueryAnswer};
 use mortarmq_shards::queues::{Census, QueueChange, QueueName, QueueRequest};
 
-use crate::listener::session::port::{Port, for_each_shard};
+use crate::listener::session::{Port, for_each_shard};
 
 /// A queue, as one snapshot of the catalog has it.
 pub struct Queue {

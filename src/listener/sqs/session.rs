@@ -12,12 +12,7 @@ use mortarmq_shards::model::ConnectionId;
 
 use super::http::{HttpClient, RequestStage, UNSENT_MAX_BYTES};
 use super::pipe::{Buffers, Pipe};
-use crate::listener::session::budget::Account;
-use crate::listener::session::buffers::WriteBuffer;
-use crate::listener::session::context::Context;
-use crate::listener::session::port::Port;
-use crate::listener::session::timeouts::LINGER;
-use crate::listener::session::traits::Session;
+use crate::listener::session::{Account, Context, LINGER, Port, Session, WriteBuffer};
 
 /// The limit on a request's line and headers, and on what is read ahead of a request that runs.
 const HEAD_MAX_BYTES: usize = 16 << 10;

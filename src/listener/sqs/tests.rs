@@ -1,7 +1,7 @@
 use super::fixtures::{context, exchange, settle};
 use super::session::SqsSession;
 use crate::listener::native::fixtures::ID;
-use crate::listener::session::traits::Session;
+use crate::listener::session::Session;
 
 fn head(action: &str, length: usize) -> String {
     format!(

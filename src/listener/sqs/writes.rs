@@ -10,8 +10,8 @@ use mortarmq_shards::partition::publish::{
 };
 
 use super::handle::Handle;
+use crate::listener::session::Port;
 use crate::listener::session::keys::{self, Placed};
-use crate::listener::session::port::Port;
 
 #[derive(Default)]
 pub struct ShardWrites {

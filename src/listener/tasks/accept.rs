@@ -17,9 +17,7 @@ use mortarmq_shards::runtime::{BoxedStream, Tls, sleep};
 use super::connection;
 use super::executor::Executor;
 use super::sockets::Sockets;
-use crate::listener::session::shared::Shared;
-use crate::listener::session::timeouts::LINGER;
-use crate::listener::session::traits::{Session, Transport};
+use crate::listener::session::{LINGER, Session, Shared, Transport};
 use crate::listener::websocket;
 use crate::observe::ConnectionFacts;
 

@@ -14,8 +14,7 @@ use mortarmq_shards::runtime::{BoxedStream, sleep};
 
 use super::executor::Executor;
 use super::mailbox::Mailbox;
-use crate::listener::session::context::Context;
-use crate::listener::session::traits::{Framing, Session, Transport};
+use crate::listener::session::{Context, Framing, Session, Transport};
 use crate::observe::ConnectionFacts;
 
 /// How often a WebSocket is pinged. A browser answers even while it runs none of a page's

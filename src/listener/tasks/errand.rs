@@ -7,8 +7,7 @@ use std::task::Poll;
 use mortarmq_shards::model::ConnectionId;
 
 use super::executor::Executor;
-use crate::listener::session::budget::Account;
-use crate::listener::session::port::Port;
+use crate::listener::session::{Account, Port};
 
 /// No connection has this key.
 const KEY: usize = usize::MAX - 1;

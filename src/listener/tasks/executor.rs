@@ -14,10 +14,7 @@ use tokio::sync::watch;
 
 use super::alarms::Alarms;
 use super::mailbox::Mailboxes;
-use crate::listener::session::buffers::SCRATCH_BYTES;
-use crate::listener::session::context::Context;
-use crate::listener::session::outbox::{ListingRequest, Outgoing};
-use crate::listener::session::shared::Shared;
+use crate::listener::session::{Context, ListingRequest, Outgoing, SCRATCH_BYTES, Shared};
 use crate::observe::{ReportQueue, ReportQueues};
 
 /// How long a stopping node waits for its clients to read their last replies.

@@ -17,7 +17,7 @@ use mortarmq::protocol::MAX_FRAME_BYTES;
 use mortarmq_shards::runtime::BoxedStream;
 
 use super::metered::Metered;
-use crate::listener::session::traits::{Framing, Transport};
+use crate::listener::session::{Framing, Transport};
 
 /// Stands in for a message that is not exactly one frame. The session refuses it as a bad length.
 const NOT_A_FRAME: &[u8] = &[0; 4];

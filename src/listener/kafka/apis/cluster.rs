@@ -17,7 +17,7 @@ use crate::auth::Grant;
 use crate::listener::kafka::codec::{Malformed, NO_OPERATIONS, Parsed, Reader, Writer};
 use crate::listener::kafka::epochs::leader_epoch;
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
-use crate::listener::session::port::Port;
+use crate::listener::session::Port;
 
 /// One request creates no more topics than this. The client asks again for the rest.
 const CREATED_MAX: usize = 64;

@@ -15,7 +15,7 @@ use crate::auth::Grant;
 use crate::listener::kafka::codec::{ByTopic, Parsed, Reader, Writer, map_partitions};
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
 use crate::listener::kafka::partitions::{Located, confirm, locate, located};
-use crate::listener::session::port::Port;
+use crate::listener::session::Port;
 
 const METADATA_MAX_BYTES: usize = 4096;
 

@@ -15,7 +15,7 @@ use super::settings::{self, Editor, MESSAGE_DEFAULT_BYTES, Shown, Takes, show};
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{Parsed, Reader, Writer};
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
-use crate::listener::session::port::Port;
+use crate::listener::session::Port;
 
 const TOPIC: i8 = 2;
 const BROKER: i8 = 4;

@@ -11,7 +11,7 @@ use mortarmq_shards::model::{Ownership, Route, ShardId};
 use mortarmq_shards::queues::QueueName;
 
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
-use crate::listener::session::port::Port;
+use crate::listener::session::Port;
 
 /// The catalog, once it says which shard has each slot.
 pub async fn catalog_with_slots(port: &Port) -> Outcome<Rc<CatalogSnapshot>> {

@@ -12,7 +12,7 @@ use crate::listener::kafka::fault::{Code, Fault, Outcome};
 use crate::listener::kafka::partitions::{
     Located, Location, confirm, locate, located, read, watch,
 };
-use crate::listener::session::port::Port;
+use crate::listener::session::Port;
 
 /// The cap on a response, whatever the client asks for. Only its first batch can be larger.
 const RESPONSE_MAX_BYTES: usize = 4 << 20;

@@ -15,7 +15,7 @@ use super::hidden_topics::hide_topics;
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{NO_OPERATIONS, Parsed, Reader, Writer};
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
-use crate::listener::session::port::Port;
+use crate::listener::session::Port;
 
 fn state(phase: RebalancePhase) -> &'static str {
     match phase {

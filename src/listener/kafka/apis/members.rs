@@ -9,7 +9,7 @@ use super::coordinator::{check_group, claim_group, coordinate};
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{Parsed, Reader, Writer};
 use crate::listener::kafka::fault::{Code, Outcome};
-use crate::listener::session::port::Port;
+use crate::listener::session::Port;
 
 const SESSION_MS: std::ops::RangeInclusive<i32> = 1000..=1_800_000;
 const PROTOCOLS_MAX: usize = 32;

@@ -20,7 +20,7 @@ use std::hash::BuildHasher;
 pub use self::settings::message_max_bytes;
 use super::codec::{Parsed, Reader, Writer};
 use super::request::Api;
-use crate::listener::session::port::Port;
+use crate::listener::session::Port;
 
 /// Hashes a client id. The hash ties a client's commits to its fetches, which use other connections
 /// and other nodes.

@@ -9,7 +9,7 @@ use crate::listener::kafka::codec::{ByTopic, Parsed, Reader, Writer, map_partiti
 use crate::listener::kafka::epochs;
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
 use crate::listener::kafka::partitions::{Located, Location, confirm, locate, located, read};
-use crate::listener::session::port::Port;
+use crate::listener::session::Port;
 
 const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;

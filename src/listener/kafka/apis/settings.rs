@@ -11,7 +11,7 @@ use mortarmq_shards::partition::retain::DefaultAge;
 use crate::config::DURATION_MAX_MS;
 use crate::listener::kafka::codec::Writer;
 use crate::listener::kafka::fault::{Code, Outcome};
-use crate::listener::session::shared::Shared;
+use crate::listener::session::Shared;
 
 pub const CLEANUP: &str = "cleanup.policy";
 pub const RETENTION_MS: &str = "retention.ms";

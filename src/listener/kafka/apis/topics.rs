@@ -12,7 +12,7 @@ use super::settings::{Editor, Shown, null_value, show};
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{Parsed, Reader, Writer};
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
-use crate::listener::session::port::Port;
+use crate::listener::session::Port;
 
 struct Creation<'a> {
     name: &'a str,

@@ -6,7 +6,7 @@ use mortarmq_shards::model::{Origin, RequestError, Route};
 use mortarmq_shards::partition::publish::{Extras, KeyEvent, Keys};
 
 use super::{Keyed, Placed, Retries, partition_of, stored};
-use crate::listener::session::port::Port;
+use crate::listener::session::Port;
 
 /// How often a writer asks again while others read, before it is told to come back later.
 const TURNS_MAX: u32 = 1000;

@@ -9,7 +9,7 @@ use mortarmq_shards::model::{RequestError, Route};
 use mortarmq_shards::partition::publish::{Hashes, KeyEvent, Side};
 use mortarmq_shards::partition::query::{Page, Query, QueryAnswer};
 
-use crate::listener::session::port::Port;
+use crate::listener::session::Port;
 
 const PARTITIONS_MAX: usize = 8;
 const NEWEST_MESSAGES: u64 = 64;

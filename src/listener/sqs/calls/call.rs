@@ -5,7 +5,7 @@ use mortarmq_shards::queues::QueueName;
 use serde::{Deserialize, Serialize};
 
 use crate::auth::Grant;
-use crate::listener::session::port::Port;
+use crate::listener::session::Port;
 use crate::listener::sqs::access::Access;
 use crate::listener::sqs::fault::{Outcome, required};
 use crate::listener::sqs::names;

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::call::Call;
 use super::send::check_id;
 use crate::auth::Grant;
-use crate::listener::session::port::Port;
+use crate::listener::session::Port;
 use crate::listener::sqs::attributes::{self, VISIBILITY_MAX_S, WAIT};
 use crate::listener::sqs::fault::{Outcome, within};
 use crate::listener::sqs::gather::{GatherOptions, QueueDelivery, gather};

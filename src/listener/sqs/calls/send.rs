@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use super::batch::{BatchRequest, BatchResults, entries, results};
 use super::call::Call;
 use crate::auth::Grant;
-use crate::listener::session::port::Port;
+use crate::listener::session::Port;
 use crate::listener::sqs::attributes::{self, BY_CONTENT, DELAY, SALT, SIZE};
 use crate::listener::sqs::fault::{Code, Outcome, invalid, required, within};
 use crate::listener::sqs::json::{Pairs, RawText, pairs};
