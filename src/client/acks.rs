@@ -3,7 +3,7 @@
 use crate::protocol::{Ack, AckOptions, DeliveryRef, Nack, NackOptions, NackReason, Request};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum AckKind {
+pub(super) enum AckAction {
     Ack,
     Retry(Option<u32>),
     Reject,
@@ -11,7 +11,7 @@ pub(super) enum AckKind {
     Progress,
 }
 
-impl AckKind {
+impl AckAction {
     /// Whether the application must be told if the broker does not confirm it.
     pub fn needs_confirmation(self) -> bool {
         !matches!(self, Self::Release | Self::Progress)
@@ -35,12 +35,12 @@ impl AckKind {
 /// its answer confirms. The ACKs of consecutive deliveries fold into spans. CUMULATIVE would not
 /// do: it passes over deliveries whose lease has ended, and its OK does not say so.
 pub(super) fn fold(
-    acks: impl IntoIterator<Item = (DeliveryRef, AckKind)>,
+    acks: impl IntoIterator<Item = (DeliveryRef, AckAction)>,
     mut send: impl FnMut(Request<'_>, u64),
 ) {
     let mut span: Option<Ack> = None;
     for (delivery, kind) in acks {
-        if kind != AckKind::Ack {
+        if kind != AckAction::Ack {
             send(kind.request(delivery), kind.needs_confirmation().into());
         } else if let Some(span) = span.as_mut().filter(|span| is_extended_by(span, delivery)) {
             span.delivery = delivery;
@@ -75,7 +75,7 @@ mod tests {
             ownership_epoch: 1,
         };
         let mut sent = Vec::new();
-        fold(ids.map(|ids| (delivery(ids), AckKind::Ack)), |request, count| match request {
+        fold(ids.map(|ids| (delivery(ids), AckAction::Ack)), |request, count| match request {
             Request::Ack(ack) => sent.push((ack.delivery.sequence, ack.options.earlier, count)),
             other => panic!("{other:?}"),
         });

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::acks::AckKind;
+use super::acks::AckAction;
 use super::error::Error;
 use super::lock::lock;
 use crate::protocol::{DeliveryRef, Msg};
@@ -21,7 +21,7 @@ pub(super) struct State {
     pub buffer: VecDeque<Received>,
     pub waker: Option<Waker>,
     /// Not yet taken by the receiver, each with the generation of its connection.
-    pub acks: Vec<(DeliveryRef, u32, AckKind)>,
+    pub acks: Vec<(DeliveryRef, u32, AckAction)>,
     /// Why some of those deliveries failed.
     pub details: HashMap<DeliveryRef, String>,
     /// The window that the application wants from now on, if it has changed that.
@@ -50,7 +50,7 @@ pub(super) struct ConsumerShared {
 }
 
 impl ConsumerShared {
-    pub fn queue_ack(&self, received: &Received, kind: AckKind, detail: Option<Box<str>>) {
+    pub fn queue_ack(&self, received: &Received, kind: AckAction, detail: Option<Box<str>>) {
         let mut state = lock(&self.state);
         if let Some(text) = detail {
             state.details.insert(received.reference, text.into());

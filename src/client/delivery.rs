@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::acks::AckKind;
+use super::acks::AckAction;
 use super::consumer_state::{ConsumerShared, Received};
 use crate::protocol::{Headers, MAX_DETAIL_BYTES};
 
@@ -67,7 +67,7 @@ impl Delivery {
     /// Says that it is handled. [`Consumer::flush`](super::Consumer::flush) waits until that is
     /// durable.
     pub fn ack(mut self) {
-        self.settle(AckKind::Ack);
+        self.settle(AckAction::Ack);
     }
 
     /// Says why it failed, for the `nack` or `reject` that follows. `explain` and the dead letter
@@ -79,29 +79,29 @@ impl Delivery {
 
     /// Spends an attempt. It comes again after the group's backoff, or is dead-lettered.
     pub fn nack(mut self) {
-        self.settle(AckKind::Retry(None));
+        self.settle(AckAction::Retry(None));
     }
 
     /// As [`Delivery::nack`], with a delay in place of the backoff.
     pub fn nack_after(mut self, delay: Duration) {
-        self.settle(AckKind::Retry(Some(delay.as_millis().try_into().unwrap_or(u32::MAX))));
+        self.settle(AckAction::Retry(Some(delay.as_millis().try_into().unwrap_or(u32::MAX))));
     }
 
     /// Dead-letters it now.
     pub fn reject(mut self) {
-        self.settle(AckKind::Reject);
+        self.settle(AckAction::Reject);
     }
 
     /// Renews its lease, for a handler that takes longer than one.
     pub fn progress(&self) {
         if let Some(shared) = &self.shared {
-            shared.queue_ack(&self.received, AckKind::Progress, None);
+            shared.queue_ack(&self.received, AckAction::Progress, None);
         }
     }
 
-    fn settle(&mut self, kind: AckKind) {
+    fn settle(&mut self, kind: AckAction) {
         if let Some(shared) = self.shared.take() {
-            let fails = matches!(kind, AckKind::Retry(_) | AckKind::Reject);
+            let fails = matches!(kind, AckAction::Retry(_) | AckAction::Reject);
             shared.queue_ack(&self.received, kind, self.detail.take().filter(|_| fails));
         }
     }
@@ -111,7 +111,7 @@ impl Drop for Delivery {
     fn drop(&mut self) {
         if self.shared.is_some() {
             let has_failed = std::thread::panicking();
-            self.settle(if has_failed { AckKind::Retry(None) } else { AckKind::Release });
+            self.settle(if has_failed { AckAction::Retry(None) } else { AckAction::Release });
         }
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::acks::{AckKind, fold};
+use super::acks::{AckAction, fold};
 use super::connection::{Connection, json_of, responses};
 use super::consumer::Consumer;
 use super::consumer_state::{ConsumerShared, Received, State};
@@ -73,7 +73,7 @@ impl GroupSession {
         self.awaited.push_back(awaited);
     }
 
-    fn send_acks(&mut self, acks: impl IntoIterator<Item = (DeliveryRef, AckKind)>) {
+    fn send_acks(&mut self, acks: impl IntoIterator<Item = (DeliveryRef, AckAction)>) {
         fold(acks, |request, count| {
             if let Request::Nack(nack) = request
                 && let Some(text) = self.details.remove(&nack.delivery)
@@ -221,7 +221,7 @@ impl Receiver {
     fn send_queued_acks(
         &mut self,
         session: &mut GroupSession,
-        acks: &mut Vec<(DeliveryRef, u32, AckKind)>,
+        acks: &mut Vec<(DeliveryRef, u32, AckAction)>,
         closing: &mut bool,
     ) {
         let leaves = {
@@ -242,7 +242,7 @@ impl Receiver {
                 };
                 session.send(Request::Credit(credit), Awaited::Resize);
             }
-            let stale = |(_, generation, kind): &&(_, u32, AckKind)| {
+            let stale = |(_, generation, kind): &&(_, u32, AckAction)| {
                 *generation != self.generation && kind.needs_confirmation()
             };
             state.unconfirmed += acks.iter().filter(stale).count() as u64;
@@ -286,7 +286,7 @@ impl Receiver {
     fn renew(&self, session: &mut GroupSession) {
         session.renewed = Instant::now();
         let buffer = &lock(&self.shared.state).buffer;
-        session.send_acks(buffer.iter().map(|received| (received.reference, AckKind::Progress)));
+        session.send_acks(buffer.iter().map(|received| (received.reference, AckAction::Progress)));
     }
 
     fn read(&self, session: &mut GroupSession) -> Result<(), Error> {
@@ -304,7 +304,7 @@ impl Receiver {
                         |delivery: &DeliveryRef| delivery.partition == notice.partition;
                     let buffered = state.buffer.iter().map(|received| received.reference);
                     let revoked = buffered.filter(is_revoked);
-                    session.send_acks(revoked.map(|delivery| (delivery, AckKind::Release)));
+                    session.send_acks(revoked.map(|delivery| (delivery, AckAction::Release)));
                     state.buffer.retain(|received| !is_revoked(&received.reference));
                 }
                 Response::Ok(reply) => self.answered(session, &mut state, Ok(reply))?,

@@ -7,7 +7,7 @@ use mortarmq_shards::catalog::settings::{self, Unit};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::setting::{self, Setting, present};
+use super::setting::{self, Override, present};
 
 #[derive(Args, Serialize, Deserialize)]
 pub struct ConfigureTopic {
@@ -75,15 +75,15 @@ pub struct ConfigureGroup {
     /// How long a delivery may stay unsettled
     #[arg(long = "lease", value_name = "DURATION", value_parser = setting::duration)]
     #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
-    pub lease_ms: Option<Setting>,
+    pub lease_ms: Option<Override>,
     /// The attempt whose failure dead-letters a message
     #[arg(long, alias = "attempts", value_name = "N", value_parser = setting::number)]
     #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
-    pub max_attempts: Option<Setting>,
+    pub max_attempts: Option<Override>,
     /// The wait before the first retry; it doubles, by default up to 30s
     #[arg(long = "backoff", value_name = "DURATION", value_parser = setting::duration)]
     #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
-    pub backoff_ms: Option<Setting>,
+    pub backoff_ms: Option<Override>,
     /// Keep each key in order through retries; `--ordered false` ends that
     #[arg(long, num_args = 0..=1, default_missing_value = "true", value_name = "BOOL")]
     pub ordered: Option<bool>,
@@ -93,7 +93,7 @@ pub struct ConfigureGroup {
     /// The longest that the wait before a retry grows to
     #[arg(long = "max-backoff", value_name = "DURATION", value_parser = setting::duration)]
     #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
-    pub max_backoff_ms: Option<Setting>,
+    pub max_backoff_ms: Option<Override>,
     /// Hand it to the token of this name; with '', to the next that consumes in it
     #[arg(long, value_name = "NAME")]
     #[serde(default, deserialize_with = "null_as_empty", skip_serializing_if = "Option::is_none")]
@@ -119,7 +119,7 @@ pub struct ConfigureCluster {
     /// The most that all moves together copy in a second, or `none`
     #[arg(long, value_name = "SIZE", value_parser = setting::rate)]
     #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
-    pub move_rate: Option<Setting>,
+    pub move_rate: Option<Override>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
@@ -139,7 +139,7 @@ fn word(words: &'static [&'static str]) -> impl TypedValueParser<Value = Value> 
 #[serde(transparent)]
 pub struct TopicSettings(pub Map<String, Value>);
 
-type ParseSetting = fn(&str) -> Result<Setting, String>;
+type ParseSetting = fn(&str) -> Result<Override, String>;
 
 fn flag(row: &settings::Setting) -> Arg {
     let flag = Arg::new(row.flag).long(row.flag).help(row.help);

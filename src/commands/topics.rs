@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::flags::ConfigureTopic;
 use super::query::{ask, mismatch};
 use super::rejected::{Outcome, Rejected};
-use super::setting::{Setting, bounded};
+use super::setting::{Override, bounded};
 use super::{keys, replies};
 use crate::auth::Grant;
 use crate::config::DURATION_MAX_MS;
@@ -131,7 +131,7 @@ fn limits_change(command: &ConfigureTopic) -> Outcome<LimitsChange> {
 }
 
 /// The number that a JSON value stands for in one of a topic's settings.
-fn setting(row: &settings::Setting, given: &Value) -> Outcome<Option<Setting>> {
+fn setting(row: &settings::Setting, given: &Value) -> Outcome<Option<Override>> {
     let (number, most, expected) = match row.unit {
         Unit::Words(words) => {
             let position = words.iter().position(|word| given == word);

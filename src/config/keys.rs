@@ -8,10 +8,10 @@ use tracing::level_filters::LevelFilter;
 use super::settings::{Config, LogFormat};
 use super::units::DURATION_MAX_MS;
 use super::value::{
-    self, Parsed, address, address_or_off, flag, list, millis, number, path, size, string, word,
+    self, Valid, address, address_or_off, flag, list, millis, number, path, size, string, word,
 };
 
-pub type Setter = fn(&mut Config, &Value) -> Parsed<()>;
+pub type Setter = fn(&mut Config, &Value) -> Valid<()>;
 
 macro_rules! keys {
     ($value:ident; $($($field:ident).+ as $key:literal = $parsed:expr,)+) => {
@@ -80,7 +80,7 @@ keys! { v;
     log_format as "log_format" = word(v, &[("text", LogFormat::Text), ("json", LogFormat::Json)])?,
 }
 
-fn origin(value: &Value) -> Parsed<String> {
+fn origin(value: &Value) -> Valid<String> {
     let expected = "expected origins such as \"https://app.example.com\", with no path or wildcard";
     value::origin(string(value)?).ok_or_else(|| expected.to_owned())
 }

@@ -9,7 +9,7 @@ use toml::Value;
 
 use super::units::{parse_duration, parse_size};
 
-pub type Parsed<T> = Result<T, String>;
+pub type Valid<T> = Result<T, String>;
 
 /// An entry of `peers`.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -20,7 +20,7 @@ pub struct PeerEntry {
     pub client: String,
 }
 
-pub fn number<T: TryFrom<u64>>(value: &Value, range: RangeInclusive<u64>) -> Parsed<T> {
+pub fn number<T: TryFrom<u64>>(value: &Value, range: RangeInclusive<u64>) -> Valid<T> {
     let number = value.as_integer().and_then(|number| u64::try_from(number).ok());
     let fitting =
         number.filter(|number| range.contains(number)).and_then(|number| T::try_from(number).ok());
@@ -30,7 +30,7 @@ pub fn number<T: TryFrom<u64>>(value: &Value, range: RangeInclusive<u64>) -> Par
 }
 
 /// A number of milliseconds, or a duration with its unit.
-pub fn millis(value: &Value, range: RangeInclusive<u64>) -> Parsed<u64> {
+pub fn millis(value: &Value, range: RangeInclusive<u64>) -> Valid<u64> {
     let ms = match value.as_str() {
         Some(text) => Some(parse_duration(text)?.as_millis() as u64),
         None => value.as_integer().and_then(|ms| u64::try_from(ms).ok()),
@@ -41,7 +41,7 @@ pub fn millis(value: &Value, range: RangeInclusive<u64>) -> Parsed<u64> {
     })
 }
 
-pub fn size(value: &Value, range: RangeInclusive<u64>) -> Parsed<u64> {
+pub fn size(value: &Value, range: RangeInclusive<u64>) -> Valid<u64> {
     let bytes = parse_size(&value.as_str().map_or_else(|| value.to_string(), str::to_owned))?;
     let (least, most) = range.into_inner();
     match bytes {
@@ -52,17 +52,17 @@ pub fn size(value: &Value, range: RangeInclusive<u64>) -> Parsed<u64> {
     }
 }
 
-pub fn flag(value: &Value) -> Parsed<bool> {
+pub fn flag(value: &Value) -> Valid<bool> {
     value.as_bool().ok_or_else(|| "expected true or false, with no quotes".to_owned())
 }
 
-pub fn string(value: &Value) -> Parsed<&str> {
+pub fn string(value: &Value) -> Valid<&str> {
     Ok(value.as_str().filter(|text| !text.is_empty()).ok_or("expected some text, in quotes")?)
 }
 
 /// Expands `~`, and refuses what else only a shell would expand. A path that exists as it is
 /// written is kept, since it may hold a node's data.
-pub fn path(value: &Value) -> Parsed<PathBuf> {
+pub fn path(value: &Value) -> Valid<PathBuf> {
     let text = string(value)?;
     let path = PathBuf::from(text);
     if path.exists() || !(text.starts_with(['~', '$']) || text.contains("/$")) {
@@ -73,29 +73,29 @@ pub fn path(value: &Value) -> Parsed<PathBuf> {
     Ok(home.and_then(|rest| Some(std::env::home_dir()?.join(rest))).ok_or(unexpanded)?)
 }
 
-pub fn word<T: Copy>(value: &Value, words: &[(&str, T)]) -> Parsed<T> {
+pub fn word<T: Copy>(value: &Value, words: &[(&str, T)]) -> Valid<T> {
     let text = value.as_str().unwrap_or_default().trim();
     let entry = words.iter().find(|(word, _)| word.eq_ignore_ascii_case(text));
     let names = || words.iter().map(|(word, _)| format!("{word:?}")).collect::<Vec<_>>().join(", ");
     entry.map(|(_, meaning)| *meaning).ok_or_else(|| format!("expected one of {}", names()))
 }
 
-pub fn address(value: &Value) -> Parsed<SocketAddr> {
+pub fn address(value: &Value) -> Valid<SocketAddr> {
     let resolved = value.as_str().and_then(|text| text.trim().to_socket_addrs().ok());
     let expected = "expected an address of this host with a port, such as \"127.0.0.1:7188\"";
     Ok(resolved.and_then(|all| all.min_by_key(SocketAddr::is_ipv6)).ok_or(expected)?)
 }
 
-pub fn address_or_off(value: &Value) -> Parsed<Option<SocketAddr>> {
+pub fn address_or_off(value: &Value) -> Valid<Option<SocketAddr>> {
     word(value, &[("off", None)]).or_else(|_| address(value).map(Some))
 }
 
 /// An address that others connect to, and so need not resolve here.
-pub fn advertised(value: &Value) -> Parsed<String> {
+pub fn advertised(value: &Value) -> Valid<String> {
     reachable(string(value)?)
 }
 
-pub fn reachable(text: &str) -> Parsed<String> {
+pub fn reachable(text: &str) -> Valid<String> {
     let address = text.trim();
     let has_host = host_of(address).is_some_and(|host| !host.contains(['*', ' ', ',']));
     let is_plain = text.len() <= 300 && !text.contains(char::is_control);
@@ -121,7 +121,7 @@ pub fn is_unspecified(address: &str) -> bool {
     host.parse().is_ok_and(|ip: IpAddr| ip.is_unspecified())
 }
 
-pub fn list<T>(value: &Value, item: impl Fn(&Value) -> Parsed<T>) -> Parsed<Vec<T>> {
+pub fn list<T>(value: &Value, item: impl Fn(&Value) -> Valid<T>) -> Valid<Vec<T>> {
     value.as_array().ok_or("expected a list in square brackets")?.iter().map(item).collect()
 }
 
@@ -138,7 +138,7 @@ pub fn origin(text: &str) -> Option<String> {
         .then(|| format!("{scheme}://{host}"))
 }
 
-pub fn peers(value: &Value) -> Parsed<Vec<PeerEntry>> {
+pub fn peers(value: &Value) -> Valid<Vec<PeerEntry>> {
     let entry = |entry: &Value| {
         let shape = "each entry is { node_id = 1, peer = \"host:7189\", client = \"host:7188\" }";
         let entry: PeerEntry =

@@ -16,7 +16,7 @@ use mortarmq_shards::sim::{Node, policy};
 use tokio::sync::watch;
 
 use crate::auth::{Tokens, digest};
-use crate::listener::session::{Context, ListingRequest, Outgoing, SCRATCH_BYTES, Session};
+use crate::listener::session::{Context, ListingRequest, Outbound, SCRATCH_BYTES, Session};
 use crate::listener::{Shared, sample_shared};
 
 /// The bytes that are on their way over a connection. An end closes by dropping it.
@@ -157,9 +157,9 @@ fn send(from: ConnectionId, context: &mut Context, node: &mut Node) -> Option<Li
     let mut listing = None;
     for message in context.outbox.drain() {
         match message {
-            Outgoing::Shard(shard, message) => node.send(from, shard, message),
-            Outgoing::Controller(message) => node.tell(from, message),
-            Outgoing::Listing(filter, request) => {
+            Outbound::Shard(shard, message) => node.send(from, shard, message),
+            Outbound::Controller(message) => node.tell(from, message),
+            Outbound::Listing(filter, request) => {
                 let report = AdminRequest::Report(filter);
                 node.tell(from, ToController::Ask(request.connection, report));
                 listing = Some(request);

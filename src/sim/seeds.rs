@@ -28,13 +28,13 @@ const REACHED: &str = "\
 /// In these, a salvage loses a topic's name, and the topic comes back under a made-up one.
 const RENAMING_SEEDS: [u64; 2] = [1204, 2290];
 
-type ClientTask<'a> = Pin<Box<dyn Future<Output = ()> + 'a>>;
+type ClientFuture<'a> = Pin<Box<dyn Future<Output = ()> + 'a>>;
 
 fn run(seed: u64) -> EventCounts {
     let (mut history, world) = History::new(seed);
     let (cluster, leases, mut has_spread) = (&Cluster::new(world), &RefCell::default(), false);
     // The history goes on until these have ended.
-    let mut working: Vec<ClientTask<'_>> = vec![
+    let mut working: Vec<ClientFuture<'_>> = vec![
         reconnecting(async || operator::meddle(cluster).await).boxed_local(),
         reconnecting(async || operator::back_up(cluster).await).boxed_local(),
         reconnecting(async || poller::set_up(cluster, leases).await).boxed_local(),

@@ -5,7 +5,7 @@ use mortarmq_shards::model::{ConnectionId, RequestError};
 
 use super::session::KafkaSession;
 use crate::listener::native::fixtures::context;
-use crate::listener::session::{Outgoing, Session};
+use crate::listener::session::{Outbound, Session};
 
 /// What a session says to one request, and whether it then closes. The node has one topic, `t`,
 /// whose shards never answer.
@@ -21,7 +21,7 @@ pub fn exchange(key: i16, version: i16, body: &[u8]) -> (Vec<u8>, bool) {
     );
     loop {
         session.advance(context);
-        let is_ask = |message: &_| matches!(message, Outgoing::Controller(ToController::Ask(..)));
+        let is_ask = |message: &_| matches!(message, Outbound::Controller(ToController::Ask(..)));
         if context.outbox.drain().filter(is_ask).count() == 0 {
             return (session.unsent().to_vec(), session.is_over(0));
         }

@@ -13,7 +13,7 @@ use mortarmq_shards::partition::deliver::{Notice, NoticeKind};
 use mortarmq_shards::partition::publish::{Keys, Outcome};
 
 use crate::auth::Token;
-use crate::listener::session::{Account, ConnectionTable, Context, Outgoing, Port, Shared};
+use crate::listener::session::{Account, ConnectionTable, Context, Outbound, Port, Shared};
 
 pub const ID: ConnectionId = ConnectionId::new(0, 1);
 pub const MEMBER: MemberId = MemberId(9);
@@ -61,8 +61,8 @@ pub fn run_handler<T>(
             return done;
         }
         let answer = match context.outbox.drain().next() {
-            Some(Outgoing::Controller(ToController::Ask(_, request))) => controller(request),
-            Some(Outgoing::Listing(filter, listing)) => {
+            Some(Outbound::Controller(ToController::Ask(_, request))) => controller(request),
+            Some(Outbound::Listing(filter, listing)) => {
                 let AdminAnswer::Report(report) = controller(AdminRequest::Report(filter)) else {
                     panic!("a listing needs a report");
                 };

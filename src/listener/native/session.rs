@@ -15,7 +15,7 @@ use mortarmq_shards::messages::{ToConnection, ToShard};
 use mortarmq_shards::model::{ConnectionId, RequestError};
 use mortarmq_shards::partition::query::QueryAnswer;
 
-use super::consumer::Consumer;
+use super::consumer::Subscriber;
 use super::publisher::{Lacks, Publisher};
 use super::pull::HeldPull;
 use super::replies::{Replies, error_frame};
@@ -43,13 +43,13 @@ pub struct NativeSession {
     account: Account,
     login: Option<Login>,
     publisher: Publisher,
-    consumer: Consumer,
-    wait: Option<Awaited>,
+    consumer: Subscriber,
+    wait: Option<Wait>,
     closing: Option<Closing>,
 }
 
 /// What must finish before the next request is parsed.
-enum Awaited {
+enum Wait {
     /// The next request can have a large reply, so the earlier replies must be mostly sent first.
     EarlierReplies,
     /// The next request is a publish, and its token is over its rate.
@@ -59,7 +59,7 @@ enum Awaited {
     Pull(HeldPull),
 }
 
-/// The result of an [`Awaited::Call`].
+/// The result of an [`Wait::Call`].
 enum Finished {
     Declared(Result<Declared, Rejected>),
     Joined(Result<AdminAnswer, RequestError>),
@@ -86,7 +86,7 @@ impl Session for NativeSession {
             account: Account::new(id),
             login: None,
             publisher: Publisher::default(),
-            consumer: Consumer::default(),
+            consumer: Subscriber::default(),
             wait: None,
             closing: None,
         }
@@ -104,7 +104,7 @@ impl Session for NativeSession {
             }
             ToConnection::Answer(_) | ToConnection::ShardAnswer(..) => {
                 // A call that has asked several shards may end at the first error.
-                let Some(Awaited::Call(port, _)) = &self.wait else { return };
+                let Some(Wait::Call(port, _)) = &self.wait else { return };
                 port.receive(message);
                 // A new member's next message may be right behind the answer to its join.
                 if self.poll_call(context) {
@@ -150,7 +150,7 @@ impl Session for NativeSession {
         let (unanswered, unsent) = (self.replies.unanswered_bytes(), self.unsent().len());
         let waits = match &self.wait {
             // Reading goes on during a PULL, because the next request ends it early.
-            Some(Awaited::Pull(_)) => !self.input.is_empty(),
+            Some(Wait::Pull(_)) => !self.input.is_empty(),
             other => other.is_some(),
         };
         let backed_up = unanswered >= UNANSWERED_MAX_BYTES || unsent >= UNSENT_MAX_BYTES;
@@ -209,9 +209,9 @@ impl Session for NativeSession {
 
     fn due_ms(&self, now_ms: u64) -> u64 {
         let (pull, latest_ms) = match &self.wait {
-            Some(Awaited::Pull(pull)) => (Some(pull.deadlines()), u64::MAX),
+            Some(Wait::Pull(pull)) => (Some(pull.deadlines()), u64::MAX),
             // A call that has yielded is due now, unlike the deadlines that have passed.
-            Some(Awaited::Call(port, _)) => (None, port.due_ms(now_ms)),
+            Some(Wait::Call(port, _)) => (None, port.due_ms(now_ms)),
             _ => (None, u64::MAX),
         };
         (self.timeouts.deadlines(self.activity()))
@@ -283,7 +283,7 @@ impl NativeSession {
         if let (Op::Publish, Some(login)) = (op, &mut self.login) {
             let publish = Publish::decode(frame.payload)?;
             if !login.may_publish(frame.wire_bytes(), context.now_ms) {
-                self.wait = Some(Awaited::Rate);
+                self.wait = Some(Wait::Rate);
                 return Ok(false);
             }
             match self.publisher.publish(&publish, login.token(), &mut self.replies, context) {
@@ -329,7 +329,7 @@ impl NativeSession {
                 Request::Declare(_) | Request::Subscribe(_) | Request::Admin(_) | Request::Pull(_),
                 _,
             ) if !self.has_room_for_large_reply() => {
-                self.wait = Some(Awaited::EarlierReplies);
+                self.wait = Some(Wait::EarlierReplies);
                 return Ok(false);
             }
             (Request::Admin(json), _) => {
@@ -353,7 +353,7 @@ impl NativeSession {
                 self.call(context, async |port| Finished::Joined(port.ask(join).await));
             }
             (Request::Pull(pull), _) => match self.consumer.pull(&pull, context)? {
-                Some(held) => self.wait = Some(Awaited::Pull(held)),
+                Some(held) => self.wait = Some(Wait::Pull(held)),
                 None => self.replies.ok(Reply::Empty(op)),
             },
             (Request::Heartbeat(Heartbeat { member, state }), _) => {
@@ -422,12 +422,12 @@ impl NativeSession {
         if let Some(login) = &self.login {
             port.token.replace(login.token().clone());
         }
-        self.wait = Some(Awaited::Call(port.clone(), Box::pin(async move { work(&port).await })));
+        self.wait = Some(Wait::Call(port.clone(), Box::pin(async move { work(&port).await })));
     }
 
     /// Returns whether a call has ended.
     fn poll_call(&mut self, context: &mut Context) -> bool {
-        let Some(Awaited::Call(port, work)) = &mut self.wait else { return false };
+        let Some(Wait::Call(port, work)) = &mut self.wait else { return false };
         let Some(finished) = port.run(work.as_mut(), &mut self.account, context) else {
             return false;
         };
@@ -450,10 +450,10 @@ impl NativeSession {
         self.replies.write_ready(context);
         let served = self.consumer.grant_credit(self.unsent().len(), &mut self.account, context);
         match &self.wait {
-            Some(Awaited::EarlierReplies) if self.has_room_for_large_reply() => {}
-            Some(Awaited::Rate)
+            Some(Wait::EarlierReplies) if self.has_room_for_large_reply() => {}
+            Some(Wait::Rate)
                 if self.login.iter().all(|login| login.publish_due_ms() <= context.now_ms) => {}
-            Some(Awaited::Pull(pull)) => {
+            Some(Wait::Pull(pull)) => {
                 let closing = self.closing.is_some();
                 let hurried = !self.input.is_empty() || self.input.has_ended() || closing;
                 let Some(result) = pull.poll(served, hurried, context.now_ms) else { return false };
@@ -517,7 +517,7 @@ impl NativeSession {
     fn close(&mut self, last_frame: Vec<u8>, delay_ms: u64, lost: bool, context: &mut Context) {
         let (at_ms, blames_client) = (context.now_ms + delay_ms, lost && !last_frame.is_empty());
         self.closing.get_or_insert(Closing { last_frame, at_ms, blames_client });
-        self.wait.take_if(|wait| matches!(wait, Awaited::EarlierReplies | Awaited::Rate));
+        self.wait.take_if(|wait| matches!(wait, Wait::EarlierReplies | Wait::Rate));
         self.consumer.leave_all(lost, &mut self.replies, &mut context.outbox);
     }
 }

@@ -423,7 +423,7 @@ pub fn of_nack(nack: &Nack) -> AckKind {
 mod tests {
     use super::*;
     use crate::listener::native::fixtures::{ID, context, joined};
-    use crate::listener::session::Outgoing;
+    use crate::listener::session::Outbound;
 
     /// A subscription with a window of 100 messages and 1000 bytes, and both shards ready.
     fn ready(stream: bool) -> Subscription {
@@ -438,7 +438,7 @@ mod tests {
         let mut context = context();
         let state = subscription.grant_credit(&mut Account::new(ID), &mut context);
         match context.outbox.drain().next() {
-            Some(Outgoing::Shard(shard, ToShard::GrantCredit(credit_grant))) => {
+            Some(Outbound::Shard(shard, ToShard::GrantCredit(credit_grant))) => {
                 Ok((shard.0, credit_grant))
             }
             _ => Err(state),

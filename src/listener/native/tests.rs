@@ -14,7 +14,7 @@ use super::fixtures::{
     ID, MEMBER, catalog, context, describe, joined, publish, revoke, route, snapshot, stored,
 };
 use super::session::NativeSession;
-use crate::listener::session::{Context, Outgoing, SCRATCH_BYTES, Session};
+use crate::listener::session::{Context, Outbound, SCRATCH_BYTES, Session};
 
 const NOTHING: [&str; 0] = [];
 const SUBSCRIBED: Subscribed =
@@ -107,7 +107,7 @@ impl Rig {
 
 fn outgoing(context: &mut Context) -> Vec<String> {
     let describe = |message| match message {
-        Outgoing::Shard(ShardId(shard), message) => match message {
+        Outbound::Shard(ShardId(shard), message) => match message {
             ToShard::Requests(_) => format!("batch {shard}"),
             ToShard::GrantCredit(_) => format!("lend {shard}"),
             ToShard::Yield { .. } => format!("yield {shard}"),
@@ -115,9 +115,9 @@ fn outgoing(context: &mut Context) -> Vec<String> {
             ToShard::Detach { .. } => format!("detach {shard}"),
             other => format!("{other:?}"),
         },
-        Outgoing::Controller(ToController::Leave(_)) => "leave".to_owned(),
-        Outgoing::Controller(ToController::Closed(_)) => "closed".to_owned(),
-        Outgoing::Controller(_) | Outgoing::Listing(..) => "ask".to_owned(),
+        Outbound::Controller(ToController::Leave(_)) => "leave".to_owned(),
+        Outbound::Controller(ToController::Closed(_)) => "closed".to_owned(),
+        Outbound::Controller(_) | Outbound::Listing(..) => "ask".to_owned(),
     };
     context.outbox.drain().map(describe).collect()
 }

@@ -28,7 +28,7 @@ pub use self::buffers::{ReadBuffer, SCRATCH_BYTES, WriteBuffer};
 pub use self::context::Context;
 pub use self::destinations::Destination;
 pub use self::login::{Login, Withdrawn, hold};
-pub use self::outbox::{ListingRequest, Outbox, Outgoing};
+pub use self::outbox::{ListingRequest, Outbound, Outbox};
 pub use self::port::{Port, for_each_shard, until};
 pub use self::shared::Shared;
 pub use self::table::ConnectionTable;

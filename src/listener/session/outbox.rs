@@ -12,7 +12,7 @@ use mortarmq_shards::model::{ConnectionId, Origin, PartitionId, ShardId};
 use mortarmq_shards::partition::publish::{Disposition, Extras, Op, Outcome, Publish, Requests};
 use mortarmq_shards::reports::{Filter, Report};
 
-pub enum Outgoing {
+pub enum Outbound {
     Shard(ShardId, ToShard),
     Controller(ToController),
     Listing(Filter, ListingRequest),
@@ -33,7 +33,7 @@ struct ShardBatch {
 
 #[derive(Default)]
 pub struct Outbox {
-    messages: Vec<Outgoing>,
+    messages: Vec<Outbound>,
     /// Indexed by shard. They belong to the connection that is being read.
     batches: Vec<ShardBatch>,
     /// The shards whose batches are not empty.
@@ -85,25 +85,25 @@ impl Outbox {
             let ops_bytes = ops.len() * (size_of::<Op>() + size_of::<Outcome>());
             sealed(shard, 256 + contents.len() + ops_bytes);
             let requests = Requests { connection, ops, contents };
-            self.messages.push(Outgoing::Shard(shard, ToShard::Requests(requests)));
+            self.messages.push(Outbound::Shard(shard, ToShard::Requests(requests)));
         }
     }
 
     /// Queues a message for a shard. It overtakes batches that are not sealed yet.
     pub fn tell_shard(&mut self, shard: ShardId, message: ToShard) {
-        self.messages.push(Outgoing::Shard(shard, message));
+        self.messages.push(Outbound::Shard(shard, message));
     }
 
     pub fn tell_controller(&mut self, message: ToController) {
-        self.messages.push(Outgoing::Controller(message));
+        self.messages.push(Outbound::Controller(message));
     }
 
-    pub fn extend(&mut self, messages: impl IntoIterator<Item = Outgoing>) {
+    pub fn extend(&mut self, messages: impl IntoIterator<Item = Outbound>) {
         self.messages.extend(messages);
     }
 
     /// Takes the queued messages, in the order in which they must be sent.
-    pub fn drain(&mut self) -> impl Iterator<Item = Outgoing> {
+    pub fn drain(&mut self) -> impl Iterator<Item = Outbound> {
         assert!(self.open.is_empty(), "an unsealed batch would go out as the next connection's");
         self.messages.drain(..)
     }
@@ -149,7 +149,7 @@ mod tests {
         let (mut outbox, mut sealed) = (outbox_with_publishes(&[2, 0, 2]), Vec::new());
         outbox.seal(ConnectionId::new(0, 0), |shard, _| sealed.push(shard.0));
         let batches = outbox.drain().map(|message| match message {
-            Outgoing::Shard(shard, ToShard::Requests(batch)) => (shard.0, batch.ops.len()),
+            Outbound::Shard(shard, ToShard::Requests(batch)) => (shard.0, batch.ops.len()),
             _ => panic!("only batches were queued"),
         });
         assert_eq!((batches.collect::<Vec<_>>(), sealed), (vec![(2, 2), (0, 1)], vec![2, 0]));

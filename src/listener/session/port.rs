@@ -26,7 +26,7 @@ use tokio::sync::Semaphore;
 use super::budget::Account;
 use super::catalog::LocalCatalog;
 use super::context::Context;
-use super::outbox::{ListingRequest, Outbox, Outgoing};
+use super::outbox::{ListingRequest, Outbound, Outbox};
 use super::random::Random;
 use super::shared::Shared;
 use crate::auth::Token;
@@ -59,7 +59,7 @@ pub struct Port {
     is_denied: Cell<bool>,
     awaits_catalog: Cell<bool>,
     woken: Arc<Woken>,
-    outgoing: RefCell<Vec<Outgoing>>,
+    outgoing: RefCell<Vec<Outbound>>,
     /// The shards that have to hear of the connection's end.
     told: RefCell<BTreeSet<ShardId>>,
     answer: Cell<Option<Result<AdminAnswer, RequestError>>>,
@@ -217,7 +217,7 @@ impl Port {
 
     pub fn tell_shard(&self, shard: ShardId, message: ToShard) {
         self.told.borrow_mut().insert(shard);
-        self.outgoing.borrow_mut().push(Outgoing::Shard(shard, message));
+        self.outgoing.borrow_mut().push(Outbound::Shard(shard, message));
     }
 
     /// Waits for the oldest message that `is_wanted`. The others stay in the inbox.
@@ -249,7 +249,7 @@ impl Port {
 
     pub async fn ask(&self, request: AdminRequest) -> Result<AdminAnswer, RequestError> {
         let ask = ToController::Ask(self.id, request.by(&self.token().principal));
-        self.outgoing.borrow_mut().push(Outgoing::Controller(ask));
+        self.outgoing.borrow_mut().push(Outbound::Controller(ask));
         until(|| self.answer.take()).await
     }
 
@@ -329,7 +329,7 @@ impl Port {
         };
         let write = Box::new(|report| write(report).boxed_local());
         let request = ListingRequest { connection: self.id, write };
-        self.outgoing.borrow_mut().push(Outgoing::Listing(filter, request));
+        self.outgoing.borrow_mut().push(Outbound::Listing(filter, request));
         until(|| self.answer.take()).await?;
         Ok(written.take().expect("the reply is written before the answer is sent"))
     }

@@ -9,7 +9,7 @@ use mortarmq_shards::queues::Taken;
 
 use super::session::SqsSession;
 use crate::listener::native::fixtures::{self, ID, catalog, route, snapshot, stored};
-use crate::listener::session::{Context, Outgoing, Session};
+use crate::listener::session::{Context, Outbound, Session};
 
 /// The context of a node that has the queue `/g/q`.
 pub(super) fn context() -> Context {
@@ -34,15 +34,15 @@ pub(super) fn settle(session: &mut SqsSession, context: &mut Context) -> usize {
         }
         for message in sent {
             let answer = match message {
-                Outgoing::Controller(ToController::Ask(..)) => {
+                Outbound::Controller(ToController::Ask(..)) => {
                     ToConnection::Answer(Err(RequestError::Busy))
                 }
-                Outgoing::Shard(_, ToShard::Take(_)) => ToConnection::Taken(Ok(Taken {
+                Outbound::Shard(_, ToShard::Take(_)) => ToConnection::Taken(Ok(Taken {
                     runs: Vec::new(),
                     firsts_ms: Vec::new(),
                     next: Next::Idle,
                 })),
-                Outgoing::Shard(shard, ToShard::Requests(requests)) => {
+                Outbound::Shard(shard, ToShard::Requests(requests)) => {
                     count += requests.ops.len();
                     let outcomes = requests
                         .ops

@@ -22,7 +22,7 @@ use crate::observe::ConnectionFacts;
 const PING_MS: u64 = 15_000;
 const SMALL_READ_BYTES: usize = 4 << 10;
 
-struct Connection<'a, S> {
+struct ClientTask<'a, S> {
     executor: &'a Executor,
     id: ConnectionId,
     mailbox: Rc<Mailbox>,
@@ -44,7 +44,7 @@ pub async fn serve<S: Session>(
     facts: &ConnectionFacts,
     Transport { stream, framing }: Transport,
 ) {
-    let mut connection = Connection {
+    let mut connection = ClientTask {
         executor,
         id,
         mailbox: executor.mailboxes.open(id),
@@ -62,7 +62,7 @@ pub async fn serve<S: Session>(
     })
     .await;
     connection.clear_alarm();
-    let Connection { mut session, stream, framing, .. } = connection;
+    let ClientTask { mut session, stream, framing, .. } = connection;
     if let Some(framing) = framing {
         if session.blames_client() {
             framing.close_code.set(Some(CloseCode::Policy));
@@ -93,7 +93,7 @@ pub async fn linger(mut stream: BoxedStream, limit: Duration) {
     async { drop(drain.await) }.or(sleep(limit)).await;
 }
 
-impl<S: Session> Connection<'_, S> {
+impl<S: Session> ClientTask<'_, S> {
     /// Does at most one large read and one write, so that the shards and other connections get to
     /// run.
     fn poll(

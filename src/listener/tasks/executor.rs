@@ -14,7 +14,7 @@ use tokio::sync::watch;
 
 use super::alarms::Alarms;
 use super::mailbox::Mailboxes;
-use crate::listener::session::{Context, ListingRequest, Outgoing, SCRATCH_BYTES, Shared};
+use crate::listener::session::{Context, ListingRequest, Outbound, SCRATCH_BYTES, Shared};
 use crate::observe::{ReportQueue, ReportQueues};
 
 /// How long a stopping node waits for its clients to read their last replies.
@@ -124,17 +124,17 @@ impl Executor {
     }
 
     /// A node that has not bootstrapped has no controller, so requests for it are refused here.
-    fn send(&self, from: ConnectionId, message: Outgoing) {
+    fn send(&self, from: ConnectionId, message: Outbound) {
         let error = match message {
-            Outgoing::Shard(shard, message) => return self.core.send(from, shard, message),
-            Outgoing::Controller(ToController::Ask(..)) | Outgoing::Listing(..)
+            Outbound::Shard(shard, message) => return self.core.send(from, shard, message),
+            Outbound::Controller(ToController::Ask(..)) | Outbound::Listing(..)
                 if self.core.is_bootstrapping() =>
             {
                 RequestError::MetadataReadOnly
             }
-            Outgoing::Controller(message) => return self.core.tell(from, message),
-            Outgoing::Listing(..) if self.listings.waiting() >= LISTINGS_MAX => RequestError::Busy,
-            Outgoing::Listing(filter, request) => return self.listings.push(filter, request),
+            Outbound::Controller(message) => return self.core.tell(from, message),
+            Outbound::Listing(..) if self.listings.waiting() >= LISTINGS_MAX => RequestError::Busy,
+            Outbound::Listing(filter, request) => return self.listings.push(filter, request),
         };
         self.mailboxes.deliver(from, ToConnection::Answer(Err(error)));
     }
