@@ -80,13 +80,6 @@ impl Tokens {
         Ok(())
     }
 
-    /// Tokens by their secrets.
-    #[cfg(test)]
-    pub fn of(all: impl IntoIterator<Item = (&'static str, Token)>) -> Self {
-        let entry = |(secret, token): (&str, Token)| (digest(secret.as_bytes()), token.into());
-        Self(all.into_iter().map(entry).collect())
-    }
-
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Token>> {
         self.0.iter().map(|(_, token)| token)
     }
@@ -118,5 +111,18 @@ impl Tokens {
             matched.conditional_assign(&at, known.ct_eq(&digest));
         }
         self.0.get(matched as usize).map(|(_, token)| token.clone())
+    }
+}
+
+#[cfg(test)]
+mod fixtures {
+    use super::*;
+
+    impl Tokens {
+        /// Tokens by their secrets.
+        pub fn of(all: impl IntoIterator<Item = (&'static str, Token)>) -> Self {
+            let entry = |(secret, token): (&str, Token)| (digest(secret.as_bytes()), token.into());
+            Self(all.into_iter().map(entry).collect())
+        }
     }
 }

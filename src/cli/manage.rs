@@ -4,7 +4,7 @@
 use mortarmq::client::{Client, Error};
 use mortarmq::protocol::ErrorCode;
 use mortarmq_shards::catalog::settings;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::admin::{ask, ask_once, items};
 use super::args::{GroupsVerb, LeaderVerb, TopicsVerb};

@@ -7,16 +7,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use mortarmq_shards::model::ConnectionId;
-use sharded_slab::Slab;
 
 use crate::observe::ConnectionFacts;
 
 type Facts = BTreeMap<usize, Arc<ConnectionFacts>>;
 
 pub struct ConnectionTable {
-    /// A key includes a generation, so a late message cannot reach a connection that reuses its
-    /// slot.
-    keys: Slab<()>,
+    /// No key is used twice, so a late message cannot reach a newer connection.
+    next_key: AtomicUsize,
     limit: usize,
     total: AtomicUsize,
     by_executor: Vec<AtomicUsize>,
@@ -28,7 +26,13 @@ impl ConnectionTable {
     pub fn new(executors: usize, limit: usize) -> Self {
         let by_executor = (0..executors).map(|_| AtomicUsize::new(0)).collect();
         let facts = (0..executors).map(|_| Mutex::default()).collect();
-        Self { keys: Slab::new(), limit, total: AtomicUsize::new(0), by_executor, facts }
+        Self {
+            next_key: AtomicUsize::new(0),
+            limit,
+            total: AtomicUsize::new(0),
+            by_executor,
+            facts,
+        }
     }
 
     /// Registers a connection on an executor, unless the limit is reached.
@@ -36,8 +40,7 @@ impl ConnectionTable {
         let one_more = |total| (total < self.limit).then_some(total + 1);
         self.total.fetch_update(Relaxed, Relaxed, one_more).ok()?;
         self.by_executor[usize::from(core)].fetch_add(1, Relaxed);
-        let key = self.keys.insert(()).expect("the slab is larger than max_connections");
-        Some(ConnectionId::new(core, key))
+        Some(ConnectionId::new(core, self.next_key.fetch_add(1, Relaxed)))
     }
 
     /// Adds an open connection to the listing.
@@ -66,8 +69,6 @@ impl ConnectionTable {
 
     pub fn close(&self, id: ConnectionId) {
         self.facts_of(id.core.into()).remove(&id.key);
-        let was_open = self.keys.remove(id.key);
-        debug_assert!(was_open, "a connection is closed once");
         self.by_executor[usize::from(id.core)].fetch_sub(1, Relaxed);
         self.total.fetch_sub(1, Relaxed);
     }

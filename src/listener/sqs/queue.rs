@@ -5,7 +5,7 @@ use std::rc::Rc;
 use mortarmq_shards::catalog::{
     AdminAnswer, AdminRequest, Catalog, CatalogSnapshot, GroupKey, Topic,
 };
-use mortarmq_shards::model::{GroupId, PartitionId, RequestError, Route};
+use mortarmq_shards::model::{GroupId, RequestError, Route};
 use mortarmq_shards::partition::deliver::GroupRules;
 use mortarmq_shards::partition::query::{Query, QueryAnswer};
 use mortarmq_shards::queues::{Census, QueueChange, QueueName, QueueRequest};
