@@ -26,7 +26,7 @@ pub fn near_misses(tokens: &Tokens, topics: &BTreeSet<String>) -> Vec<String> {
                     .take_while(|topic| topic.starts_with(name))
                     .filter(|topic| !principal.allows(grant, topic))
                     .collect();
-                // A dead-letter topic goes without saying.
+                // Leave out a dead-letter topic whose own topic is named.
                 let named: Vec<_> = lost
                     .iter()
                     .filter(|topic| {

@@ -14,7 +14,6 @@ use super::entry::{TokenEntry, check_name};
 use super::token::Token;
 use crate::config::text;
 
-/// The layout of `tokens_file`.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct TokensFile<T> {
@@ -84,7 +83,7 @@ impl Tokens {
         self.0.iter().map(|(_, token)| token)
     }
 
-    /// Has each token that `earlier` has too go on with what it has used.
+    /// Keeps each token's connection count and rate from before a reload.
     pub fn carry_usage_from(&mut self, earlier: &Self) {
         let earlier: HashMap<_, _> =
             earlier.0.iter().map(|(digest, token)| (digest, token)).collect();

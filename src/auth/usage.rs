@@ -32,7 +32,7 @@ impl TokenHolder {
         &self.0
     }
 
-    /// Goes on with the same token as a reload has read it.
+    /// Replaces the token with its reloaded version.
     pub fn renew(&mut self, token: Arc<Token>) {
         assert!(Arc::ptr_eq(&token.usage, &self.0.usage), "a reload carries the usage over");
         self.0 = token;

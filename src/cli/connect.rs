@@ -18,7 +18,6 @@ pub async fn connect(global: &Global) -> Outcome<Client> {
     Ok(Client::connect_with(options).await?)
 }
 
-/// Runs a command that talks to a broker.
 pub fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(|error| Failure::Failed(format!("cannot start: {error}")))?;

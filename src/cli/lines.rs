@@ -19,7 +19,6 @@ impl Lines {
         Self { decoder, skip_empty, count: 0, warned_of_empty: false }
     }
 
-    /// How many lines there have been.
     pub fn count(&self) -> u64 {
         self.count
     }

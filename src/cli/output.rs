@@ -36,7 +36,6 @@ impl Style {
         Table::new(self, columns).print(rows)
     }
 
-    /// Prints an answer that is one row.
     pub fn print_row(self, row: &Value, columns: &[&str]) -> Outcome {
         self.print(row, std::slice::from_ref(row), columns)
     }

@@ -2,7 +2,7 @@
 
 use crate::protocol::{ErrorCode, Refusal};
 
-/// The refusals that pass, besides those about the cluster, which start at 0x6000.
+/// The refusals that are temporary. So are all from 0x6000 up, which are about the cluster.
 const TRANSIENT: [ErrorCode; 4] = [
     ErrorCode::METADATA_READ_ONLY,
     ErrorCode::BACKPRESSURE,

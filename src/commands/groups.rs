@@ -15,7 +15,7 @@ use crate::config::DURATION_MAX_MS;
 use crate::listener::Port;
 use crate::observe::stats;
 
-/// An empty name is none.
+/// Checks an owner's name. An empty one means no owner.
 fn owner(name: String) -> Outcome<Option<String>> {
     check_name(&name).map_err(|problem| Rejected::bad_request(format!("owner: {problem}")))?;
     Ok(Some(name).filter(|name| !name.is_empty()))

@@ -142,7 +142,6 @@ pub async fn top(view: &ReportView, node: &NodeFacts) -> Outcome {
     sized(object.finish().into_vec().await)
 }
 
-/// A reply that is one list.
 pub async fn table(name: &str, rows: impl Iterator<Item = Value>) -> Outcome {
     sized(JsonObject::up_to(REPLY_MAX_BYTES).list(name, rows).await.finish().into_vec().await)
 }

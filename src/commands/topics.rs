@@ -144,7 +144,7 @@ fn setting(row: &settings::Setting, given: &Value) -> Outcome<Option<Override>> 
         (None, _) if !given.is_null() => {
             Err(Rejected::bad_request(format!("{} is not valid; give {expected}", row.name)))
         }
-        // A word has no `none`, so `null` leaves it as it is.
+        // A setting that takes words cannot be unset, so `null` leaves it as it is.
         (None, Unit::Words(_)) => Ok(None),
         _ => bounded(row.name, Some(number), row.least, most),
     }

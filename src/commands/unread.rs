@@ -10,7 +10,7 @@ pub fn shell_word(name: &str) -> String {
     }
 }
 
-/// The two ways in which they stop waiting.
+/// Tells an operator how to read the unread messages, or give them up.
 pub fn unread_advice(topic: &str) -> String {
     format!(
         "start a group at earliest to read them, or give them up with `mortarmq topics purge {} --unread`",

@@ -107,7 +107,6 @@ pub fn reachable(text: &str) -> Valid<String> {
     }
 }
 
-/// The host of a `HOST:PORT`.
 pub fn host_of(address: &str) -> Option<&str> {
     let (host, port) = address.rsplit_once(':')?;
     (!host.is_empty() && !host.contains('/') && port.parse().is_ok_and(|port: u16| port > 0))

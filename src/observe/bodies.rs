@@ -47,7 +47,7 @@ impl Body {
         Self { shared: Rc::new(shared), next: 0, left_bytes: bytes, progress: Rc::default() }
     }
 
-    /// Has the time noted whenever the reader takes a chunk.
+    /// Sets `progress` to the current time whenever the reader takes a chunk.
     pub fn noting(self, progress: Rc<Cell<Option<Instant>>>) -> Self {
         Self { progress, ..self }
     }

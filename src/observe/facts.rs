@@ -9,7 +9,6 @@ use mortarmq_shards::cluster::Health;
 #[derive(Clone, Copy, Debug)]
 pub struct NodeFacts {
     pub node_id: u64,
-    /// The time since the process started.
     pub uptime_s: u64,
     /// Open client connections.
     pub connections: u64,

@@ -35,7 +35,6 @@ impl<T> ReportQueues<T> {
         }
     }
 
-    /// How many requests are queued.
     pub fn waiting(&self) -> usize {
         self.0.iter().map(|queue| queue.waiting.borrow().len()).sum()
     }

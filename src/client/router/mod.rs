@@ -166,7 +166,7 @@ impl Router {
         });
     }
 
-    /// Where a stream's messages are led, if that is known. A single stream follows partition 0.
+    /// The address of a stream's leader, if it is known. A single stream follows partition 0.
     fn leader(&self, shard: Option<u16>) -> Option<&String> {
         let routes = self.routes.as_ref()?;
         routes.leader(shard.or(routes.shards.first().copied())?.into())

@@ -122,7 +122,6 @@ impl Fault {
         code.because(error)
     }
 
-    /// For a request about a group.
     pub fn of_group(error: RequestError) -> Self {
         let code = match error {
             RequestError::UnknownTopic | RequestError::UnknownPartition => {

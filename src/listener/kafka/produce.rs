@@ -65,7 +65,7 @@ impl<'a> Produce<'a> {
         is_quick.then(|| self.check(port, false).now_or_never())?
     }
 
-    /// Unless it `may_ask` the controller, it never ends if a batch needs that.
+    /// Without `may_ask`, the future stays pending for ever if a batch needs the controller.
     pub async fn check(self, port: &Port, may_ask: bool) -> Checked {
         let catalog = port.catalog().await;
         let mut checked = Checked {

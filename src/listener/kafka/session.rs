@@ -34,7 +34,6 @@ enum Handled {
     Checked(Checked),
 }
 
-/// The request that is being worked on.
 struct InProgress {
     work: LocalBoxFuture<'static, Parsed<Handled>>,
     /// Whether it is a Produce, which must finish even if its client has gone.

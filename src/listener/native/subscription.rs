@@ -31,7 +31,6 @@ const SMALL_CREDIT_GRANT_BYTES: u64 = 16 << 10;
 /// messages.
 const CREDIT_GRANT_MIN_COUNT: u32 = 8;
 
-/// What the client asked for.
 #[derive(Clone, Copy, Debug)]
 pub struct Requested {
     /// The first window. CREDIT can change it.
@@ -90,7 +89,6 @@ pub enum GrantState {
     NoMemory,
 }
 
-/// How a held PULL is doing.
 #[derive(Clone, Copy, Debug)]
 pub struct PullState {
     pub granting: GrantState,

@@ -55,7 +55,6 @@ impl Timeouts {
         self.output_ms = now_ms;
     }
 
-    /// The timeout that has expired, if any.
     pub fn poll(&mut self, activity: Activity, now_ms: u64) -> Option<Timeout> {
         let silent_ms = now_ms - self.input_ms;
         if activity.has_unsent && now_ms - self.output_ms >= IDLE_MS {

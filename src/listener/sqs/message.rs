@@ -19,7 +19,6 @@ pub const MAX_BYTES: u64 = 1 << 20;
 const ATTRIBUTES_MAX: usize = 10;
 const PLAIN: &str = "String";
 
-/// An attribute as it appears in JSON.
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct WireAttribute {

@@ -36,7 +36,6 @@ pub enum Protocol {
     WebSocket(Arc<[String]>),
 }
 
-/// The accept loops of one executor.
 pub struct AcceptLoops {
     executor: Rc<Executor>,
     shared: Arc<Shared>,

@@ -49,7 +49,6 @@ pub async fn summaries(
     }
 }
 
-/// The topics in which a group has committed.
 pub fn committed_topics<'a>(
     catalog: &'a CatalogSnapshot,
     group: &'a str,
@@ -72,8 +71,8 @@ pub fn ownership<'a>(
     }
 }
 
-/// Checks a group's name, and that the token may use the group. It also meets any native group of
-/// its name in the `topics` that the request is about.
+/// Checks a group's name, and that the token may use the group. If one of the `topics` has a
+/// native group of the same name, the token must be allowed that one too.
 pub async fn check_group<'a>(
     port: &Port,
     group: &str,

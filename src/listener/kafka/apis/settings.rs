@@ -21,7 +21,6 @@ const IN_SYNC: &str = "min.insync.replicas";
 const UNLIMITED: &str = "9223372036854775807";
 pub const MESSAGE_DEFAULT_BYTES: usize = 1_048_588;
 
-/// The values that a setting takes.
 #[derive(Clone, Copy)]
 pub enum Takes {
     Number,

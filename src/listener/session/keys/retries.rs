@@ -29,7 +29,6 @@ pub struct Retries {
 /// The version of the topic's keys, and what tells a message from others.
 type Sought = (u32, Origin, Option<DedupId>);
 
-/// A message that has a key.
 pub struct Keyed<'a> {
     pub key: &'a [u8],
     pub origin: Origin,

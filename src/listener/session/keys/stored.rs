@@ -14,7 +14,6 @@ use crate::listener::session::Port;
 const PARTITIONS_MAX: usize = 8;
 const NEWEST_MESSAGES: u64 = 64;
 
-/// The pages among some answers.
 pub fn pages(answers: &[QueryAnswer]) -> impl Iterator<Item = &Page> {
     answers.iter().filter_map(|answer| match answer {
         QueryAnswer::Page(page) => Some(page),

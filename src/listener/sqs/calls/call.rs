@@ -72,7 +72,6 @@ impl Call<'_> {
     }
 }
 
-/// The answer that has no fields.
 #[derive(Serialize)]
 pub struct Done {}
 
