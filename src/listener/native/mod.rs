@@ -3,7 +3,6 @@
 //! [`NativeSession`] splits the input into requests, and hands each to the part that owns its
 //! state.
 
-mod consumer;
 mod credit;
 #[cfg(any(test, fuzzing))]
 pub mod fixtures;
@@ -13,6 +12,7 @@ mod pull;
 mod read_pause;
 mod replies;
 mod session;
+mod subscriber;
 mod subscription;
 #[cfg(test)]
 mod tests;
