@@ -170,7 +170,7 @@ impl fmt::Display for GroupName {
 pub struct ConnectionId {
     /// The executor that serves it.
     pub core: u16,
-    /// Its generation-tagged key in the connection table.
+    /// Its number on its node, which no later connection gets.
     pub key: usize,
     /// The node that has it, if its requests came through an RPC client, and otherwise 0.
     pub node_id: u64,
