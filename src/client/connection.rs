@@ -14,15 +14,15 @@ const READ_BYTES: usize = 128 << 10;
 /// A dead letter or a large message with its tails can be a little over the cap on requests.
 const RESPONSE_MAX_BYTES: usize = MAX_FRAME_BYTES + (64 << 10);
 
-pub(super) trait ByteStream: AsyncRead + AsyncWrite + Send + Unpin {}
+pub(super) trait BrokerStream: AsyncRead + AsyncWrite + Send + Unpin {}
 
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> ByteStream for T {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> BrokerStream for T {}
 
 pub(super) struct Connection {
     pub address: String,
     /// The leader's epoch, as the node last gave it; `None` if it knew of no leader.
     pub epoch: Option<u64>,
-    stream: Box<dyn ByteStream>,
+    stream: Box<dyn BrokerStream>,
     input: BytesMut,
     pub output: Vec<u8>,
     written: usize,
@@ -31,7 +31,7 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub fn new(address: String, stream: Box<dyn ByteStream>) -> Self {
+    pub fn new(address: String, stream: Box<dyn BrokerStream>) -> Self {
         let (input, output, bulk) = Default::default();
         Self { address, epoch: None, stream, input, output, written: 0, bulk }
     }

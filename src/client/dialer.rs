@@ -7,7 +7,7 @@ use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use super::connection::{ByteStream, Connection};
+use super::connection::{BrokerStream, Connection};
 use super::error::Error;
 use super::lock::lock;
 use super::members::KnownMembers;
@@ -116,7 +116,11 @@ impl Dialer {
     }
 
     #[cfg_attr(not(feature = "tls"), allow(unused_variables))]
-    async fn secure(&self, address: &str, socket: TcpStream) -> Result<Box<dyn ByteStream>, Error> {
+    async fn secure(
+        &self,
+        address: &str,
+        socket: TcpStream,
+    ) -> Result<Box<dyn BrokerStream>, Error> {
         #[cfg(feature = "tls")]
         if let Some(connector) = &self.tls {
             return super::tls::connect(connector, address, socket).await;

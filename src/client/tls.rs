@@ -8,7 +8,7 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
-use super::connection::ByteStream;
+use super::connection::BrokerStream;
 use super::error::Error;
 
 pub(super) fn connector(ca_pem: Option<&[u8]>) -> Result<TlsConnector, Error> {
@@ -38,7 +38,7 @@ pub(super) async fn connect(
     connector: &TlsConnector,
     address: &str,
     socket: TcpStream,
-) -> Result<Box<dyn ByteStream>, Error> {
+) -> Result<Box<dyn BrokerStream>, Error> {
     let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
     let name = ServerName::try_from(host.to_owned())
         .map_err(|error| Error::Protocol(format!("{address}: {error}")))?;

@@ -9,7 +9,7 @@ const SHORT: &str = "the payload ends before its last field; check the frame's l
 const TRAILING: &str = "bytes follow the last field; check the frame's length and flags";
 
 /// The part of a payload that has not been read yet.
-pub(super) struct Reader<'a>(pub(super) &'a [u8]);
+pub(super) struct FieldReader<'a>(pub(super) &'a [u8]);
 
 macro_rules! integers {
     ($($int:ident)*) => {$(
@@ -22,7 +22,7 @@ macro_rules! integers {
     )*};
 }
 
-impl<'a> Reader<'a> {
+impl<'a> FieldReader<'a> {
     integers!(u8 u16 u32 u64);
 
     #[inline(always)]

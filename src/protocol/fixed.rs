@@ -1,16 +1,16 @@
 //! Values of a fixed size, whose declaration is also their layout on the wire.
 
-use super::field::{Layout, Reader};
+use super::field::{FieldReader, Layout};
 
 pub(super) trait Fixed: Sized {
-    fn read(r: &mut Reader<'_>) -> Layout<Self>;
+    fn read(r: &mut FieldReader<'_>) -> Layout<Self>;
     fn write(&self, out: &mut Vec<u8>);
 }
 
 macro_rules! integers {
     ($($int:ident)*) => {$(
         impl Fixed for $int {
-            fn read(r: &mut Reader<'_>) -> Layout<Self> {
+            fn read(r: &mut FieldReader<'_>) -> Layout<Self> {
                 r.$int()
             }
 
@@ -32,7 +32,7 @@ macro_rules! fixed_struct {
         }
 
         impl Fixed for $name {
-            fn read(r: &mut Reader<'_>) -> Layout<Self> {
+            fn read(r: &mut FieldReader<'_>) -> Layout<Self> {
                 Ok(Self { $($field: Fixed::read(r)?,)+ })
             }
 
@@ -71,7 +71,7 @@ macro_rules! byte_enum {
 
         impl Fixed for $name {
             #[inline]
-            fn read(r: &mut Reader<'_>) -> Layout<Self> {
+            fn read(r: &mut FieldReader<'_>) -> Layout<Self> {
                 Self::from_u8(r.u8()?).ok_or($unknown)
             }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::field::{Layout, Reader, put_str16};
+use super::field::{FieldReader, Layout, put_str16};
 
 /// A header block whose layout has been checked. Names may repeat, and order is kept.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -37,7 +37,7 @@ impl<'a> Headers<'a> {
         if block.len() > usize::from(u16::MAX) {
             return Err(HeaderError::TooLarge);
         }
-        let mut reader = Reader(block);
+        let mut reader = FieldReader(block);
         while !reader.0.is_empty() {
             read_header(&mut reader).map_err(|_| HeaderError::Truncated)?;
         }
@@ -45,7 +45,7 @@ impl<'a> Headers<'a> {
     }
 
     #[inline]
-    pub(super) fn read(reader: &mut Reader<'a>) -> Layout<Self> {
+    pub(super) fn read(reader: &mut FieldReader<'a>) -> Layout<Self> {
         Self::parse(reader.str16()?)
             .map_err(|_| "the header block ends inside a header; check its lengths")
     }
@@ -97,7 +97,7 @@ impl<'a> Iterator for HeaderIter<'a> {
     type Item = (&'a [u8], &'a [u8]);
 
     fn next(&mut self) -> Option<Self::Item> {
-        let mut reader = Reader(self.0);
+        let mut reader = FieldReader(self.0);
         let header = read_header(&mut reader).ok()?;
         self.0 = reader.0;
         Some(header)
@@ -155,7 +155,7 @@ impl From<Headers<'_>> for HeadersBuf {
 }
 
 #[inline]
-fn read_header<'a>(reader: &mut Reader<'a>) -> Layout<(&'a [u8], &'a [u8])> {
+fn read_header<'a>(reader: &mut FieldReader<'a>) -> Layout<(&'a [u8], &'a [u8])> {
     let name_len = reader.u8()?;
     Ok((reader.take(name_len.into())?, reader.str16()?))
 }

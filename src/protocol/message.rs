@@ -1,6 +1,6 @@
 //! MSG, the frame that delivers a message.
 
-use super::field::{Layout, Reader, len16, len32, pack, put_fixed, put_str16, unpack};
+use super::field::{FieldReader, Layout, len16, len32, pack, put_fixed, put_str16, unpack};
 use super::headers::Headers;
 use super::op::Op;
 use super::options::MsgOptions;
@@ -27,7 +27,7 @@ pub struct Msg<'a> {
 
 impl<'a> Msg<'a> {
     #[inline(always)]
-    pub(super) fn read(r: &mut Reader<'a>) -> Layout<Self> {
+    pub(super) fn read(r: &mut FieldReader<'a>) -> Layout<Self> {
         let (subscription_id, topic_id, partition) = (r.u16()?, r.u16()?, r.u16()?);
         let (sequence, delivery_id, attempt) = (r.u64()?, r.u64()?, r.u16()?);
         let (ownership_epoch, producer_id, producer_seq) = (r.u64()?, r.u64()?, r.u64()?);

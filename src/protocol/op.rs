@@ -1,6 +1,6 @@
 //! The byte that says what a frame is.
 
-use super::field::{Layout, Reader};
+use super::field::{FieldReader, Layout};
 use super::fixed::{Fixed, byte_enum};
 
 byte_enum! {

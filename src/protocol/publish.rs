@@ -1,7 +1,9 @@
 //! PUB, and the result that answers it.
 
 use super::code::Fault;
-use super::field::{Layout, Reader, len16, len32, pack, put_fixed, put_str16, require, unpack};
+use super::field::{
+    FieldReader, Layout, len16, len32, pack, put_fixed, put_str16, require, unpack,
+};
 use super::headers::Headers;
 use super::limits::{MAX_DEDUP_ID_BYTES, MAX_HEADERS_BYTES, MAX_KEY_BYTES, MAX_VALUE_BYTES};
 use super::op::Op;
@@ -38,11 +40,11 @@ impl<'a> Publish<'a> {
     /// A layout fault.
     #[inline(always)]
     pub fn decode(payload: &'a [u8]) -> Result<Self, Fault> {
-        Reader::whole(payload, Self::read).map_err(|text| Fault::layout(Op::Publish, text))
+        FieldReader::whole(payload, Self::read).map_err(|text| Fault::layout(Op::Publish, text))
     }
 
     #[inline(always)]
-    pub(super) fn read(r: &mut Reader<'a>) -> Layout<Self> {
+    pub(super) fn read(r: &mut FieldReader<'a>) -> Layout<Self> {
         let (topic_id, partition) = (r.u16()?, r.u16()?);
         let (producer_id, producer_seq) = (r.u64()?, r.u64()?);
         let [has_headers, has_delay, has_id] = r.flags()?;
@@ -131,7 +133,7 @@ pub struct Published {
 
 impl Published {
     #[inline(always)]
-    pub(super) fn read(r: &mut Reader<'_>) -> Layout<Self> {
+    pub(super) fn read(r: &mut FieldReader<'_>) -> Layout<Self> {
         let (sequence, durability) = (r.u64()?, r.u8()?);
         let (leader_epoch, commit_seq) = (r.u64()?, r.u64()?);
         let flags = r.u8()?;

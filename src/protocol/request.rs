@@ -3,7 +3,7 @@
 use bytes::BufMut;
 
 use super::code::Fault;
-use super::field::{Reader, len32};
+use super::field::{FieldReader, len32};
 use super::fixed::Fixed;
 use super::frame::put_frame;
 use super::op::Op;
@@ -54,7 +54,7 @@ impl<'a> Request<'a> {
     pub fn decode(op: Op, payload: &'a [u8]) -> Result<Self, Fault> {
         match op {
             Op::Publish => Publish::decode(payload).map(Self::Publish),
-            Op::Ack => Reader::whole(payload, Ack::read)
+            Op::Ack => FieldReader::whole(payload, Ack::read)
                 .map(Self::Ack)
                 .map_err(|text| Fault::layout(op, text)),
             _ => Self::decode_rare(op, payload),
@@ -63,7 +63,7 @@ impl<'a> Request<'a> {
 
     // Out of line, so that `decode` stays small enough to inline into a connection's loop.
     fn decode_rare(op: Op, payload: &'a [u8]) -> Result<Self, Fault> {
-        Reader::whole(payload, |r| match op {
+        FieldReader::whole(payload, |r| match op {
             Op::Connect => Connect::read(r).map(Self::Connect),
             Op::Declare => Declare::read(r).map(Self::Declare),
             Op::Subscribe => Subscribe::read(r).map(Self::Subscribe),

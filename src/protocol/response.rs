@@ -1,7 +1,7 @@
 //! Every frame that the broker sends.
 
 use super::code::{ErrorCode, Fault};
-use super::field::{Layout, Reader, len32, put_fixed, put_str16};
+use super::field::{FieldReader, Layout, len32, put_fixed, put_str16};
 use super::fixed::Fixed;
 use super::frame::put_frame;
 use super::limits::MAX_ERROR_TEXT_BYTES;
@@ -33,7 +33,7 @@ impl<'a> Response<'a> {
     /// A layout fault.
     #[inline]
     pub fn decode(op: Op, payload: &'a [u8]) -> Result<Self, Fault> {
-        Reader::whole(payload, |r| match op {
+        FieldReader::whole(payload, |r| match op {
             Op::Ok => Reply::read(r).map(Self::Ok),
             Op::Msg => Msg::read(r).map(Self::Msg),
             Op::Err => Refusal::read(r).map(Self::Err),
@@ -75,9 +75,9 @@ pub enum Reply<'a> {
 
 impl<'a> Reply<'a> {
     #[inline(always)]
-    fn read(r: &mut Reader<'a>) -> Layout<Self> {
+    fn read(r: &mut FieldReader<'a>) -> Layout<Self> {
         let op = Op::read(r)?;
-        Reader::whole(r.bytes32()?, |r| match op {
+        FieldReader::whole(r.bytes32()?, |r| match op {
             Op::Publish => Published::read(r).map(Self::Published),
             Op::Declare => Declared::read(r).map(Self::Declared),
             Op::Subscribe => Subscribed::read(r).map(Self::Subscribed),
@@ -143,7 +143,7 @@ pub struct Refusal<'a> {
 }
 
 impl<'a> Refusal<'a> {
-    fn read(r: &mut Reader<'a>) -> Layout<Self> {
+    fn read(r: &mut FieldReader<'a>) -> Layout<Self> {
         let (code, request_op) = (ErrorCode(r.u16()?), Op::read(r)?);
         // The code matters more than the text, so bad UTF-8 only shortens the text.
         let message = r.str16()?.utf8_chunks().next().map_or("", |chunk| chunk.valid());

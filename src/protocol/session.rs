@@ -2,7 +2,7 @@
 
 use bytes::BufMut;
 
-use super::field::{Layout, Reader, pack, put_fixed, put_str16, require};
+use super::field::{FieldReader, Layout, pack, put_fixed, put_str16, require};
 use super::limits::{MAX_LOOKUP_NAME_BYTES, MAX_NAME_BYTES};
 use super::options::{ConnectOptions, DeclareOptions};
 
@@ -18,7 +18,7 @@ pub struct Connect<'a> {
 }
 
 impl<'a> Connect<'a> {
-    pub(super) fn read(r: &mut Reader<'a>) -> Layout<Self> {
+    pub(super) fn read(r: &mut FieldReader<'a>) -> Layout<Self> {
         let version = r.u8()?;
         let [extended] = r.flags()?;
         let token = r.str16()?;
@@ -56,7 +56,7 @@ pub struct Declare<'a> {
 }
 
 impl<'a> Declare<'a> {
-    pub(super) fn read(r: &mut Reader<'a>) -> Layout<Self> {
+    pub(super) fn read(r: &mut FieldReader<'a>) -> Layout<Self> {
         let (topic, partitions) = (r.str16()?, r.u16()?);
         let [delete, lookup] = r.flags()?;
         require(!(delete && lookup), "DELETE and LOOKUP exclude each other; set only one")?;
@@ -83,7 +83,7 @@ pub struct Declared {
 }
 
 impl Declared {
-    pub(super) fn read(r: &mut Reader<'_>) -> Layout<Self> {
+    pub(super) fn read(r: &mut FieldReader<'_>) -> Layout<Self> {
         Ok(Self { topic_id: r.u16()?, partitions: r.u16()?, existed: r.u8()? != 0 })
     }
 

@@ -2,7 +2,7 @@
 
 use bytes::BufMut;
 
-use super::field::{Layout, Reader, pack, put_fixed, put_str16, require};
+use super::field::{FieldReader, Layout, pack, put_fixed, put_str16, require};
 use super::fixed::{Fixed, byte_enum};
 use super::limits::MAX_DETAIL_BYTES;
 use super::op::Op;
@@ -30,7 +30,7 @@ pub struct DeliveryRef {
 
 impl DeliveryRef {
     #[inline(always)]
-    fn read(r: &mut Reader<'_>) -> Layout<Self> {
+    fn read(r: &mut FieldReader<'_>) -> Layout<Self> {
         Ok(Self {
             subscription_id: r.u16()?,
             topic_id: r.u16()?,
@@ -61,7 +61,7 @@ pub struct Ack {
 
 impl Ack {
     #[inline(always)]
-    pub(super) fn read(r: &mut Reader<'_>) -> Layout<Self> {
+    pub(super) fn read(r: &mut FieldReader<'_>) -> Layout<Self> {
         let delivery = DeliveryRef::read(r)?;
         let options = match r.u16()? {
             flags @ 0..4 => AckOptions::NONE.progress(flags & 1 != 0).cumulative(flags & 2 != 0),
@@ -107,7 +107,7 @@ pub struct Nack {
 }
 
 impl Nack {
-    pub(super) fn read<'a>(r: &mut Reader<'a>) -> Layout<(Self, Option<&'a [u8]>)> {
+    pub(super) fn read<'a>(r: &mut FieldReader<'a>) -> Layout<(Self, Option<&'a [u8]>)> {
         let delivery = DeliveryRef::read(r)?;
         let reason = NackReason::read(r)?;
         let [has_delay, release, has_detail] = r.flags()?;

@@ -1,6 +1,6 @@
 //! The frames of a subscription's life: joining, pulling, credit, rebalancing and leaving.
 
-use super::field::{Layout, Reader, len16, pack, put_fixed, put_str16, require};
+use super::field::{FieldReader, Layout, len16, pack, put_fixed, put_str16, require};
 use super::fixed::{Fixed, byte_enum, fixed_struct};
 use super::limits::{ANY_PARTITION, MAX_NAME_BYTES};
 use super::options::SubscribeOptions;
@@ -34,7 +34,7 @@ pub struct Subscribe<'a> {
 }
 
 impl<'a> Subscribe<'a> {
-    pub(super) fn read(r: &mut Reader<'a>) -> Layout<Self> {
+    pub(super) fn read(r: &mut FieldReader<'a>) -> Layout<Self> {
         let (group, topic_id) = (r.str16()?, r.u16()?);
         require(group.len() <= MAX_NAME_BYTES, "the group name is over 255 bytes; shorten it")?;
         require(r.u16()? == ANY_PARTITION, "the broker assigns partitions; send partition 0xFFFF")?;
@@ -86,7 +86,7 @@ pub struct Pull<'a> {
 }
 
 impl<'a> Pull<'a> {
-    pub(super) fn read(r: &mut Reader<'a>) -> Layout<Self> {
+    pub(super) fn read(r: &mut FieldReader<'a>) -> Layout<Self> {
         let member = Subscribed::read(r)?;
         let epochs = usize::from(r.u16()?);
         Ok(Self {

@@ -6,13 +6,13 @@
 mod credit;
 #[cfg(any(test, fuzzing))]
 pub mod fixtures;
+mod memberships;
 mod notices;
 mod publisher;
 mod pull;
 mod read_pause;
 mod replies;
 mod session;
-mod subscriber;
 mod subscription;
 #[cfg(test)]
 mod tests;

@@ -15,10 +15,10 @@ use mortarmq_shards::messages::{ToConnection, ToShard};
 use mortarmq_shards::model::{ConnectionId, RequestError};
 use mortarmq_shards::partition::query::QueryAnswer;
 
+use super::memberships::Memberships;
 use super::publisher::{Lacks, Publisher};
 use super::pull::HeldPull;
 use super::replies::{Replies, error_frame};
-use super::subscriber::Subscriber;
 use super::subscription::{of_ack, of_nack};
 use crate::commands::{self, Rejected};
 use crate::listener::session::{
@@ -43,13 +43,13 @@ pub struct NativeSession {
     account: Account,
     login: Option<Login>,
     publisher: Publisher,
-    subscriber: Subscriber,
-    wait: Option<Wait>,
+    memberships: Memberships,
+    wait: Option<ParseWait>,
     closing: Option<Closing>,
 }
 
 /// What must finish before the next request is parsed.
-enum Wait {
+enum ParseWait {
     /// The next request can have a large reply, so the earlier replies must be mostly sent first.
     EarlierReplies,
     /// The next request is a publish, and its token is over its rate.
@@ -59,7 +59,7 @@ enum Wait {
     Pull(HeldPull),
 }
 
-/// The result of an [`Wait::Call`].
+/// The result of an [`ParseWait::Call`].
 enum Finished {
     Declared(Result<Declared, Rejected>),
     Joined(Result<AdminAnswer, RequestError>),
@@ -86,7 +86,7 @@ impl Session for NativeSession {
             account: Account::new(id),
             login: None,
             publisher: Publisher::default(),
-            subscriber: Subscriber::default(),
+            memberships: Memberships::default(),
             wait: None,
             closing: None,
         }
@@ -104,14 +104,14 @@ impl Session for NativeSession {
             }
             ToConnection::Answer(_) | ToConnection::ShardAnswer(..) => {
                 // A call that has asked several shards may end at the first error.
-                let Some(Wait::Call(port, _)) = &self.wait else { return };
+                let Some(ParseWait::Call(port, _)) = &self.wait else { return };
                 port.receive(message);
                 // A new member's next message may be right behind the answer to its join.
                 if self.poll_call(context) {
                     self.resume_parsing(context);
                 }
             }
-            message => self.subscriber.handle_message(message, &mut self.replies, context),
+            message => self.memberships.handle_message(message, &mut self.replies, context),
         }
     }
 
@@ -125,7 +125,7 @@ impl Session for NativeSession {
             self.timeouts.restart_output(context.now_ms);
         }
         self.follow_reload(context);
-        if self.subscriber.is_forgotten() {
+        if self.memberships.is_forgotten() {
             self.close(error_frame(Op::Err, RequestError::ReadOnly.into()), 0, false, context);
         }
         while self.poll_call(context) || self.reply_and_grant(context) {
@@ -142,7 +142,7 @@ impl Session for NativeSession {
             self.replies.output.end().append(&mut closing.last_frame);
         }
         let buffered = self.input.shrink() + self.replies.output.shrink();
-        let expected = self.replies.unanswered_bytes() + self.subscriber.granted_bytes();
+        let expected = self.replies.unanswered_bytes() + self.memberships.granted_bytes();
         context.budget.charge(&mut self.account, buffered + expected);
     }
 
@@ -150,7 +150,7 @@ impl Session for NativeSession {
         let (unanswered, unsent) = (self.replies.unanswered_bytes(), self.unsent().len());
         let waits = match &self.wait {
             // Reading goes on during a PULL, because the next request ends it early.
-            Some(Wait::Pull(_)) => !self.input.is_empty(),
+            Some(ParseWait::Pull(_)) => !self.input.is_empty(),
             other => other.is_some(),
         };
         let backed_up = unanswered >= UNANSWERED_MAX_BYTES || unsent >= UNSENT_MAX_BYTES;
@@ -165,7 +165,7 @@ impl Session for NativeSession {
         if limit == 0 || self.wait.is_some() {
             self.timeouts.restart_input(context.now_ms);
         }
-        self.subscriber.set_reading(limit > 0 || self.closing.is_some(), context);
+        self.memberships.set_reading(limit > 0 || self.closing.is_some(), context);
         limit
     }
 
@@ -209,9 +209,9 @@ impl Session for NativeSession {
 
     fn due_ms(&self, now_ms: u64) -> u64 {
         let (pull, latest_ms) = match &self.wait {
-            Some(Wait::Pull(pull)) => (Some(pull.deadlines()), u64::MAX),
+            Some(ParseWait::Pull(pull)) => (Some(pull.deadlines()), u64::MAX),
             // A call that has yielded is due now, unlike the deadlines that have passed.
-            Some(Wait::Call(port, _)) => (None, port.due_ms(now_ms)),
+            Some(ParseWait::Call(port, _)) => (None, port.due_ms(now_ms)),
             _ => (None, u64::MAX),
         };
         (self.timeouts.deadlines(self.activity()))
@@ -219,7 +219,7 @@ impl Session for NativeSession {
             .chain(self.login.as_ref().map(Login::publish_due_ms))
             .chain(self.account.retry_ms(now_ms))
             .chain(pull.into_iter().flatten())
-            .chain(self.subscriber.deadlines())
+            .chain(self.memberships.deadlines())
             .filter(|due_ms| *due_ms > now_ms)
             .fold(latest_ms.min(now_ms + IDLE_MS), u64::min)
     }
@@ -236,12 +236,12 @@ impl Session for NativeSession {
     }
 
     fn end(&mut self, context: &mut Context) -> Duration {
-        let may_be_behind = self.subscriber.has_subscribed && self.unsent().is_empty();
+        let may_be_behind = self.memberships.has_subscribed && self.unsent().is_empty();
         self.close(Vec::new(), 0, true, context);
         for shard in self.replies.fencing_shards() {
             context.outbox.tell_shard(shard, ToShard::Closed(self.id));
         }
-        self.subscriber.end(self.id, &mut context.outbox);
+        self.memberships.end(self.id, &mut context.outbox);
         context.budget.charge(&mut self.account, 0);
         if may_be_behind { CONSUMER_LINGER } else { LINGER }
     }
@@ -283,7 +283,7 @@ impl NativeSession {
         if let (Op::Publish, Some(login)) = (op, &mut self.login) {
             let publish = Publish::decode(frame.payload)?;
             if !login.may_publish(frame.wire_bytes(), context.now_ms) {
-                self.wait = Some(Wait::Rate);
+                self.wait = Some(ParseWait::Rate);
                 return Ok(false);
             }
             match self.publisher.publish(&publish, login.token(), &mut self.replies, context) {
@@ -308,7 +308,7 @@ impl NativeSession {
     ) -> Result<bool, Rejected> {
         let (op, outbox) = (request.op(), &mut context.outbox);
         let mut settle = |delivery: DeliveryRef, ack_kind, detail| {
-            let subscription = self.subscriber.get(delivery.subscription_id)?;
+            let subscription = self.memberships.get(delivery.subscription_id)?;
             let shard = subscription.settle(&delivery, ack_kind, detail, outbox)?;
             self.replies.expect(shard, op, KeyHash::default());
             Ok::<_, Rejected>(())
@@ -329,7 +329,7 @@ impl NativeSession {
                 Request::Declare(_) | Request::Subscribe(_) | Request::Admin(_) | Request::Pull(_),
                 _,
             ) if !self.has_room_for_large_reply() => {
-                self.wait = Some(Wait::EarlierReplies);
+                self.wait = Some(ParseWait::EarlierReplies);
                 return Ok(false);
             }
             (Request::Admin(json), _) => {
@@ -348,7 +348,7 @@ impl NativeSession {
                 return Ok(self.wait_for(Lacks::Catalog, context));
             }
             (Request::Subscribe(subscribe), Some(login)) => {
-                let join = self.subscriber.begin_join(
+                let join = self.memberships.begin_join(
                     &subscribe,
                     login.token(),
                     &self.address,
@@ -356,23 +356,28 @@ impl NativeSession {
                 )?;
                 self.call(context, async |port| Finished::Joined(port.ask(join).await));
             }
-            (Request::Pull(pull), _) => match self.subscriber.pull(&pull, context)? {
-                Some(held) => self.wait = Some(Wait::Pull(held)),
+            (Request::Pull(pull), _) => match self.memberships.pull(&pull, context)? {
+                Some(held) => self.wait = Some(ParseWait::Pull(held)),
                 None => self.replies.ok(Reply::Empty(op)),
             },
             (Request::Heartbeat(Heartbeat { member, state }), _) => {
-                self.subscriber.get(member.subscription_id)?;
+                self.memberships.get(member.subscription_id)?;
                 if state == MemberState::Leave {
-                    self.subscriber.leave(member.subscription_id, false, &mut self.replies, outbox);
+                    self.memberships.leave(
+                        member.subscription_id,
+                        false,
+                        &mut self.replies,
+                        outbox,
+                    );
                 }
                 self.replies.ok(Reply::Empty(op));
             }
             (Request::Credit(credit), _) => {
-                let window = self.subscriber.get(credit.subscription_id)?.resize(&credit, context);
+                let window = self.memberships.get(credit.subscription_id)?.resize(&credit, context);
                 self.replies.ok(Reply::Credit(window));
             }
             (Request::ControlAck(ack), _) => {
-                self.subscriber.control_ack(ack.notice_id, &mut self.replies, outbox)?;
+                self.memberships.control_ack(ack.notice_id, &mut self.replies, outbox)?;
                 self.replies.ok(Reply::Empty(op));
             }
             // `Request` is public, and so cannot be matched exhaustively.
@@ -393,7 +398,8 @@ impl NativeSession {
         };
         match login {
             Ok(login) => {
-                (self.login, self.subscriber.is_extended) = (Some(login), connect.options.extended);
+                (self.login, self.memberships.is_extended) =
+                    (Some(login), connect.options.extended);
                 self.replies.ok(Reply::Empty(Op::Connect));
             }
             Err((code, message)) => self.fail(code, Op::Connect, message, context),
@@ -426,12 +432,12 @@ impl NativeSession {
         if let Some(login) = &self.login {
             port.token.replace(login.token().clone());
         }
-        self.wait = Some(Wait::Call(port.clone(), Box::pin(async move { work(&port).await })));
+        self.wait = Some(ParseWait::Call(port.clone(), Box::pin(async move { work(&port).await })));
     }
 
     /// Returns whether a call has ended.
     fn poll_call(&mut self, context: &mut Context) -> bool {
-        let Some(Wait::Call(port, work)) = &mut self.wait else { return false };
+        let Some(ParseWait::Call(port, work)) = &mut self.wait else { return false };
         let Some(finished) = port.run(work.as_mut(), &mut self.account, context) else {
             return false;
         };
@@ -442,7 +448,7 @@ impl NativeSession {
             Finished::Command(Ok(json)) => self.replies.ok(Reply::Admin(&json)),
             Finished::Command(Err(rejected)) => self.replies.reject(Op::Admin, rejected),
             Finished::Joined(joined) => {
-                self.subscriber.finish_join(joined, &mut self.replies, context)
+                self.memberships.finish_join(joined, &mut self.replies, context)
             }
             Finished::Supplied(result) => self.publisher.supplied(result),
         }
@@ -452,16 +458,16 @@ impl NativeSession {
     /// Writes the replies that are ready, and grants credit. Returns whether that ended a wait.
     fn reply_and_grant(&mut self, context: &mut Context) -> bool {
         self.replies.write_ready(context);
-        let served = self.subscriber.grant_credit(self.unsent().len(), &mut self.account, context);
+        let served = self.memberships.grant_credit(self.unsent().len(), &mut self.account, context);
         match &self.wait {
-            Some(Wait::EarlierReplies) if self.has_room_for_large_reply() => {}
-            Some(Wait::Rate)
+            Some(ParseWait::EarlierReplies) if self.has_room_for_large_reply() => {}
+            Some(ParseWait::Rate)
                 if self.login.iter().all(|login| login.publish_due_ms() <= context.now_ms) => {}
-            Some(Wait::Pull(pull)) => {
+            Some(ParseWait::Pull(pull)) => {
                 let closing = self.closing.is_some();
                 let hurried = !self.input.is_empty() || self.input.has_ended() || closing;
                 let Some(result) = pull.poll(served, hurried, context.now_ms) else { return false };
-                self.subscriber.end_pull(pull);
+                self.memberships.end_pull(pull);
                 match result {
                     Err(rejected) if !closing => self.replies.reject(Op::Pull, rejected),
                     _ => self.replies.ok(Reply::Empty(Op::Pull)),
@@ -486,7 +492,7 @@ impl NativeSession {
             authenticated: self.login.is_some(),
             has_unparsed: self.input.unparsed_bytes() > 0,
             has_unsent: !self.unsent().is_empty(),
-            waits_for_broker: self.subscriber.read_pause.is_paused() || self.wait.is_some(),
+            waits_for_broker: self.memberships.read_pause.is_paused() || self.wait.is_some(),
         }
     }
 
@@ -521,7 +527,7 @@ impl NativeSession {
     fn close(&mut self, last_frame: Vec<u8>, delay_ms: u64, lost: bool, context: &mut Context) {
         let (at_ms, blames_client) = (context.now_ms + delay_ms, lost && !last_frame.is_empty());
         self.closing.get_or_insert(Closing { last_frame, at_ms, blames_client });
-        self.wait.take_if(|wait| matches!(wait, Wait::EarlierReplies | Wait::Rate));
-        self.subscriber.leave_all(lost, &mut self.replies, &mut context.outbox);
+        self.wait.take_if(|wait| matches!(wait, ParseWait::EarlierReplies | ParseWait::Rate));
+        self.memberships.leave_all(lost, &mut self.replies, &mut context.outbox);
     }
 }
