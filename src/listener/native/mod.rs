@@ -3,10 +3,10 @@
 //! [`NativeSession`] splits the input into requests, and hands each to the part that owns its
 //! state.
 
+mod consumer;
 mod credit;
 #[cfg(any(test, fuzzing))]
 pub mod fixtures;
-mod memberships;
 mod notices;
 mod publisher;
 mod pull;

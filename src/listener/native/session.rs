@@ -15,7 +15,7 @@ use mortarmq_shards::messages::{ToConnection, ToShard};
 use mortarmq_shards::model::{ConnectionId, RequestError};
 use mortarmq_shards::partition::query::QueryAnswer;
 
-use super::memberships::Memberships;
+use super::consumer::SessionConsumer;
 use super::publisher::{Lacks, Publisher};
 use super::pull::HeldPull;
 use super::replies::{Replies, error_frame};
@@ -43,7 +43,7 @@ pub struct NativeSession {
     account: Account,
     login: Option<Login>,
     publisher: Publisher,
-    memberships: Memberships,
+    consumer: SessionConsumer,
     wait: Option<ParseWait>,
     closing: Option<Closing>,
 }
@@ -86,7 +86,7 @@ impl Session for NativeSession {
             account: Account::new(id),
             login: None,
             publisher: Publisher::default(),
-            memberships: Memberships::default(),
+            consumer: SessionConsumer::default(),
             wait: None,
             closing: None,
         }
@@ -111,7 +111,7 @@ impl Session for NativeSession {
                     self.resume_parsing(context);
                 }
             }
-            message => self.memberships.handle_message(message, &mut self.replies, context),
+            message => self.consumer.handle_message(message, &mut self.replies, context),
         }
     }
 
@@ -125,7 +125,7 @@ impl Session for NativeSession {
             self.timeouts.restart_output(context.now_ms);
         }
         self.follow_reload(context);
-        if self.memberships.is_forgotten() {
+        if self.consumer.is_forgotten() {
             self.close(error_frame(Op::Err, RequestError::ReadOnly.into()), 0, false, context);
         }
         while self.poll_call(context) || self.reply_and_grant(context) {
@@ -142,7 +142,7 @@ impl Session for NativeSession {
             self.replies.output.end().append(&mut closing.last_frame);
         }
         let buffered = self.input.shrink() + self.replies.output.shrink();
-        let expected = self.replies.unanswered_bytes() + self.memberships.granted_bytes();
+        let expected = self.replies.unanswered_bytes() + self.consumer.granted_bytes();
         context.budget.charge(&mut self.account, buffered + expected);
     }
 
@@ -165,7 +165,7 @@ impl Session for NativeSession {
         if limit == 0 || self.wait.is_some() {
             self.timeouts.restart_input(context.now_ms);
         }
-        self.memberships.set_reading(limit > 0 || self.closing.is_some(), context);
+        self.consumer.set_reading(limit > 0 || self.closing.is_some(), context);
         limit
     }
 
@@ -219,7 +219,7 @@ impl Session for NativeSession {
             .chain(self.login.as_ref().map(Login::publish_due_ms))
             .chain(self.account.retry_ms(now_ms))
             .chain(pull.into_iter().flatten())
-            .chain(self.memberships.deadlines())
+            .chain(self.consumer.deadlines())
             .filter(|due_ms| *due_ms > now_ms)
             .fold(latest_ms.min(now_ms + IDLE_MS), u64::min)
     }
@@ -236,12 +236,12 @@ impl Session for NativeSession {
     }
 
     fn end(&mut self, context: &mut Context) -> Duration {
-        let may_be_behind = self.memberships.has_subscribed && self.unsent().is_empty();
+        let may_be_behind = self.consumer.has_subscribed && self.unsent().is_empty();
         self.close(Vec::new(), 0, true, context);
         for shard in self.replies.fencing_shards() {
             context.outbox.tell_shard(shard, ToShard::Closed(self.id));
         }
-        self.memberships.end(self.id, &mut context.outbox);
+        self.consumer.end(self.id, &mut context.outbox);
         context.budget.charge(&mut self.account, 0);
         if may_be_behind { CONSUMER_LINGER } else { LINGER }
     }
@@ -308,7 +308,7 @@ impl NativeSession {
     ) -> Result<bool, Rejected> {
         let (op, outbox) = (request.op(), &mut context.outbox);
         let mut settle = |delivery: DeliveryRef, ack_kind, detail| {
-            let subscription = self.memberships.get(delivery.subscription_id)?;
+            let subscription = self.consumer.get(delivery.subscription_id)?;
             let shard = subscription.settle(&delivery, ack_kind, detail, outbox)?;
             self.replies.expect(shard, op, KeyHash::default());
             Ok::<_, Rejected>(())
@@ -348,36 +348,27 @@ impl NativeSession {
                 return Ok(self.wait_for(Lacks::Catalog, context));
             }
             (Request::Subscribe(subscribe), Some(login)) => {
-                let join = self.memberships.begin_join(
-                    &subscribe,
-                    login.token(),
-                    &self.address,
-                    context,
-                )?;
+                let join =
+                    self.consumer.begin_join(&subscribe, login.token(), &self.address, context)?;
                 self.call(context, async |port| Finished::Joined(port.ask(join).await));
             }
-            (Request::Pull(pull), _) => match self.memberships.pull(&pull, context)? {
+            (Request::Pull(pull), _) => match self.consumer.pull(&pull, context)? {
                 Some(held) => self.wait = Some(ParseWait::Pull(held)),
                 None => self.replies.ok(Reply::Empty(op)),
             },
             (Request::Heartbeat(Heartbeat { member, state }), _) => {
-                self.memberships.get(member.subscription_id)?;
+                self.consumer.get(member.subscription_id)?;
                 if state == MemberState::Leave {
-                    self.memberships.leave(
-                        member.subscription_id,
-                        false,
-                        &mut self.replies,
-                        outbox,
-                    );
+                    self.consumer.leave(member.subscription_id, false, &mut self.replies, outbox);
                 }
                 self.replies.ok(Reply::Empty(op));
             }
             (Request::Credit(credit), _) => {
-                let window = self.memberships.get(credit.subscription_id)?.resize(&credit, context);
+                let window = self.consumer.get(credit.subscription_id)?.resize(&credit, context);
                 self.replies.ok(Reply::Credit(window));
             }
             (Request::ControlAck(ack), _) => {
-                self.memberships.control_ack(ack.notice_id, &mut self.replies, outbox)?;
+                self.consumer.control_ack(ack.notice_id, &mut self.replies, outbox)?;
                 self.replies.ok(Reply::Empty(op));
             }
             // `Request` is public, and so cannot be matched exhaustively.
@@ -398,8 +389,7 @@ impl NativeSession {
         };
         match login {
             Ok(login) => {
-                (self.login, self.memberships.is_extended) =
-                    (Some(login), connect.options.extended);
+                (self.login, self.consumer.is_extended) = (Some(login), connect.options.extended);
                 self.replies.ok(Reply::Empty(Op::Connect));
             }
             Err((code, message)) => self.fail(code, Op::Connect, message, context),
@@ -448,7 +438,7 @@ impl NativeSession {
             Finished::Command(Ok(json)) => self.replies.ok(Reply::Admin(&json)),
             Finished::Command(Err(rejected)) => self.replies.reject(Op::Admin, rejected),
             Finished::Joined(joined) => {
-                self.memberships.finish_join(joined, &mut self.replies, context)
+                self.consumer.finish_join(joined, &mut self.replies, context)
             }
             Finished::Supplied(result) => self.publisher.supplied(result),
         }
@@ -458,7 +448,7 @@ impl NativeSession {
     /// Writes the replies that are ready, and grants credit. Returns whether that ended a wait.
     fn reply_and_grant(&mut self, context: &mut Context) -> bool {
         self.replies.write_ready(context);
-        let served = self.memberships.grant_credit(self.unsent().len(), &mut self.account, context);
+        let served = self.consumer.grant_credit(self.unsent().len(), &mut self.account, context);
         match &self.wait {
             Some(ParseWait::EarlierReplies) if self.has_room_for_large_reply() => {}
             Some(ParseWait::Rate)
@@ -467,7 +457,7 @@ impl NativeSession {
                 let closing = self.closing.is_some();
                 let hurried = !self.input.is_empty() || self.input.has_ended() || closing;
                 let Some(result) = pull.poll(served, hurried, context.now_ms) else { return false };
-                self.memberships.end_pull(pull);
+                self.consumer.end_pull(pull);
                 match result {
                     Err(rejected) if !closing => self.replies.reject(Op::Pull, rejected),
                     _ => self.replies.ok(Reply::Empty(Op::Pull)),
@@ -492,7 +482,7 @@ impl NativeSession {
             authenticated: self.login.is_some(),
             has_unparsed: self.input.unparsed_bytes() > 0,
             has_unsent: !self.unsent().is_empty(),
-            waits_for_broker: self.memberships.read_pause.is_paused() || self.wait.is_some(),
+            waits_for_broker: self.consumer.read_pause.is_paused() || self.wait.is_some(),
         }
     }
 
@@ -528,6 +518,6 @@ impl NativeSession {
         let (at_ms, blames_client) = (context.now_ms + delay_ms, lost && !last_frame.is_empty());
         self.closing.get_or_insert(Closing { last_frame, at_ms, blames_client });
         self.wait.take_if(|wait| matches!(wait, ParseWait::EarlierReplies | ParseWait::Rate));
-        self.memberships.leave_all(lost, &mut self.replies, &mut context.outbox);
+        self.consumer.leave_all(lost, &mut self.replies, &mut context.outbox);
     }
 }

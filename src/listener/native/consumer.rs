@@ -24,7 +24,7 @@ use crate::listener::session::{Account, Context, Outbox};
 const SUBSCRIPTIONS_MAX: usize = 4096;
 
 #[derive(Default)]
-pub struct Memberships {
+pub struct SessionConsumer {
     /// Whether the client accepts headers and timestamps in MSG.
     pub is_extended: bool,
     subscriptions: BTreeMap<u16, Subscription>,
@@ -49,7 +49,7 @@ struct Joining {
     early_messages: Vec<ToConnection>,
 }
 
-impl Memberships {
+impl SessionConsumer {
     /// Checks a SUB, and returns the request that the controller must be sent.
     pub fn begin_join(
         &mut self,
