@@ -21,7 +21,6 @@ use crate::stored::{decode_entry, unknown_record};
 
 /// One edit is under way at a time, since each is checked against the state before it.
 pub struct CatalogLog {
-    node_id: u64,
     replica: Replica,
     catalog: Catalog,
     feed: CatalogFeed,
@@ -42,12 +41,11 @@ pub struct CatalogLog {
 
 impl CatalogLog {
     pub async fn open(disk: Rc<dyn Disk>, options: ReplicaOptions) -> Result<Self> {
-        let (mut catalog, node_id) = (Catalog::default(), options.node_id);
+        let mut catalog = Catalog::default();
         let mut replica = Replica::open(disk, options, &mut catalog).await?;
         // A change is answered only once the followers have applied it.
         replica.set_announcing(true);
         Ok(Self {
-            node_id,
             replica,
             catalog,
             feed: CatalogFeed::default(),
@@ -137,7 +135,7 @@ impl CatalogLog {
     /// Whether no node can serve a request from a snapshot older than this entry any more.
     pub fn is_seen_everywhere(&self, index: u64, now_ms: u64) -> bool {
         let has_seen = |id| self.leases.has_installed(id, index);
-        has_seen(self.node_id)
+        has_seen(self.replica.node_id())
             && self.replica.peers().all(|id| has_seen(id) || self.leases.has_run_out(id, now_ms))
     }
 
@@ -151,7 +149,7 @@ impl CatalogLog {
     fn report(&mut self, now: Now) {
         let following = self.feed.following(self.replica.term(), self.replica.applied(), now.ms());
         self.tell_peers(&PeerMessage::Following(following));
-        self.on_following(self.node_id, following, now);
+        self.on_following(self.replica.node_id(), following, now);
     }
 
     pub fn tell_peers(&mut self, message: &PeerMessage) {
@@ -164,7 +162,7 @@ impl CatalogLog {
         let sent_ms = now.ms();
         let answer = self.leases.hear(from, following, self.changed_at(), &voters, sent_ms);
         let Some((term, lease)) = answer else { return };
-        if from == self.node_id {
+        if from == self.replica.node_id() {
             self.feed.on_lease(term, sent_ms, lease);
         } else {
             self.replica.outbox.push((from, PeerMessage::Lease { term, sent_ms, lease }.into()));

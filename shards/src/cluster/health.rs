@@ -25,6 +25,12 @@ pub enum Reason {
     Starting,
 }
 
+impl Default for Tier {
+    fn default() -> Self {
+        Health::STARTING.tier
+    }
+}
+
 impl Tier {
     /// Its word in `/healthz` and the log.
     pub fn name(self) -> &'static str {

@@ -130,7 +130,7 @@ pub enum ControllerMessage {
 }
 
 /// What the controller tells each shard of their node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeStatus {
     pub tier: Tier,
     /// Whether the shard has no leader, and this replica is to serve reads to any who ask.

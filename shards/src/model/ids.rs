@@ -156,6 +156,13 @@ pub enum GroupName {
     Shard(ShardId),
 }
 
+impl GroupName {
+    /// Each shard, and then the catalog, whose directory stands for them all.
+    pub(crate) fn all(shards: u16) -> impl Iterator<Item = Self> {
+        (0..shards).map(ShardId).map(Self::Shard).chain([Self::Catalog])
+    }
+}
+
 impl fmt::Display for GroupName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -7,9 +7,10 @@ use super::followers::Followers;
 use super::node::{ELECTION_TICKS, RaftNode};
 
 /// What a replica does about leadership.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ElectionPolicy {
     /// Campaign when the leader falls silent.
+    #[default]
     Any,
     /// Campaign as soon as there is no leader.
     Lead,

@@ -12,6 +12,7 @@ use super::machine::Machine;
 use super::options::ReplicaOptions;
 use super::packet::{Holdings, Packet};
 use super::store::{Store, to_raft};
+use super::tasks::Background;
 use super::voters::Configuration;
 use crate::backup::LogSnapshot;
 use crate::model::Now;
@@ -56,6 +57,14 @@ impl RaftNode {
             ticks: 0,
             announces: false,
         }
+    }
+
+    pub fn node_id(&self) -> u64 {
+        self.options.node_id
+    }
+
+    pub fn background(&self) -> &Background {
+        &self.options.background
     }
 
     pub fn log(&self) -> &Log {

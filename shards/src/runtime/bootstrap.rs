@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::core::Core;
-use super::data_dir::{DataDir, groups};
+use super::data_dir::DataDir;
 use super::error::{NodeError, removed};
 use super::lifecycle::replica_options;
 use super::member_list::JOIN_NOTICE;
@@ -90,7 +90,8 @@ fn forced(old: Superblock, identity: Identity) -> Superblock {
 }
 
 async fn force(core: &Core, shards: u16) -> Result<(), NodeError> {
-    let disks = groups(shards).map(|group| Ok((group, core.shared.data_dir.disk(group)? as _)));
+    let disks =
+        GroupName::all(shards).map(|group| Ok((group, core.shared.data_dir.disk(group)? as _)));
     let disks = disks.collect::<Result<_, NodeError>>()?;
     new_cluster::force(disks, &replica_options(core, GroupName::Catalog, shards)).await?;
     tracing::warn!(
@@ -169,7 +170,7 @@ async fn form_or_join(core: &Core) -> Result<Identity, NodeError> {
         if let Phase::Bootstrapped(identity) = next_phase
             && phase == Phase::Proposed(identity)
         {
-            for group in groups(identity.shards) {
+            for group in GroupName::all(identity.shards) {
                 let options = replica_options(core, group, identity.shards);
                 create_log(shared.data_dir.disk(group)?, &options).await?;
             }

@@ -12,7 +12,7 @@ use mortarmq_storage::disk::DirectDisk;
 use super::error::NodeError;
 use super::random::random;
 use super::superblock::COPIES;
-use crate::model::{GroupName, MAX_SHARDS, ShardId};
+use crate::model::{GroupName, MAX_SHARDS};
 use crate::stored::superblock::Superblock;
 
 /// The file that is there while a backup is being restored.
@@ -27,11 +27,6 @@ pub(crate) fn create_durably(path: &Path) -> io::Result<()> {
     new.iter()
         .filter(|new| !new.as_os_str().is_empty())
         .try_for_each(|new| File::open(new.join(".."))?.sync_all())
-}
-
-/// The Raft groups of a node. The catalog comes last, since its directory stands for them all.
-pub(crate) fn groups(shards: u16) -> impl Iterator<Item = GroupName> {
-    (0..shards).map(ShardId).map(GroupName::Shard).chain([GroupName::Catalog])
 }
 
 /// A data directory, locked for as long as this lives.
@@ -130,7 +125,9 @@ impl DataDir {
 
     /// Removes the logs of a node that has never voted.
     pub(crate) fn clear(&self) -> Result<(), NodeError> {
-        for path in groups(MAX_SHARDS).map(|group| self.group(group)).filter(|path| path.exists()) {
+        for path in
+            GroupName::all(MAX_SHARDS).map(|group| self.group(group)).filter(|path| path.exists())
+        {
             fs::remove_dir_all(&path).map_err(NodeError::io("remove", &path))?;
         }
         Ok(())

@@ -34,8 +34,6 @@ use nix::unistd::Pid;
 
 pub use self::core::Core;
 pub use self::data_dir::DataDir;
-#[cfg(feature = "sim")]
-pub(crate) use self::data_dir::groups;
 pub(crate) use self::data_dir::{RESTORING, create_durably};
 pub use self::error::NodeError;
 pub use self::member_list::{JOIN_NOTICE, MemberList};

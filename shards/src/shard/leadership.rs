@@ -3,8 +3,9 @@
 use crate::cluster::{Reason, Tier};
 use crate::model::RequestError;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum LeaderPhase {
+    #[default]
     NotLeading,
     /// Its replica leads, and the record that opens its leader epoch is not committed yet.
     Opening,
@@ -12,20 +13,13 @@ enum LeaderPhase {
 }
 
 /// The shard's role in its own Raft group, together with its tier.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Leadership {
     phase: LeaderPhase,
     pub tier: Tier,
     pub stands_in: bool,
     /// Whether the shard has used up its share of the disk.
     pub at_watermark: bool,
-}
-
-impl Default for Leadership {
-    fn default() -> Self {
-        let tier = Tier::ReadOnly(Reason::Starting);
-        Self { phase: LeaderPhase::NotLeading, tier, stands_in: false, at_watermark: false }
-    }
 }
 
 impl Leadership {

@@ -24,7 +24,6 @@ use crate::messages::remote::{Reply, RpcClientMessage};
 use crate::messages::{ControllerMessage, Event, ToConnection, ToController, ToShard};
 use crate::model::{ConnectionId, GroupName, Now, ShardId};
 use crate::replication::{Background, Replica, ReplicaOptions, Task, create_log};
-use crate::runtime::groups;
 use crate::shard::Shard;
 use crate::stored::superblock::Superblock;
 
@@ -74,7 +73,7 @@ impl Node {
         let phase =
             Phase::Bootstrapped(Identity { cluster_id: 1, shards: SHARDS, spreads_leaders });
         let mut node = Self::blank(Superblock::new(id, voters, phase));
-        for group in BTreeSet::from_iter(groups(SHARDS)) {
+        for group in BTreeSet::from_iter(GroupName::all(SHARDS)) {
             let disk = Rc::new(node.disk(group, rng));
             block_on(create_log(disk, &node.options(rng))).expect("a new disk is sound");
         }
@@ -155,7 +154,7 @@ impl Node {
     fn recover(&mut self, rng: &mut Rng) -> Task<Result<Controller>> {
         let (shards, options, is_forced) = (self.shard_count(), self.options(rng), self.force);
         let disk = Rc::new(self.disk(GroupName::Catalog, rng));
-        let forced = groups(shards).filter(|_| is_forced);
+        let forced = GroupName::all(shards).filter(|_| is_forced);
         let forced = forced.map(|group| (group, Rc::new(self.disk(group, rng)) as _)).collect();
         let node_options =
             NodeOptions { own_peer: Some(peer_address(self.id)), ..NodeOptions::default() };
@@ -211,7 +210,7 @@ impl Node {
     fn is_open(&self) -> bool {
         let members = self.members();
         let mut assigned =
-            groups(self.shard_count()).filter(|group| members.hosts(*group, self.id));
+            GroupName::all(self.shard_count()).filter(|group| members.hosts(*group, self.id));
         self.running().is_some() && assigned.all(|group| self.replica(group).is_some())
     }
 

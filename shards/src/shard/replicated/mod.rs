@@ -22,7 +22,7 @@ use self::status::StatusReporter;
 use self::timekeeper::{Timekeeper, to_wall_time};
 use super::machine::Shard;
 use super::upkeep::Upkeep;
-use crate::cluster::{Health, Lead};
+use crate::cluster::Lead;
 use crate::messages::driver::{Driver, Outbox};
 use crate::messages::{
     Figures, FromReplica, FromShard, NodeStatus, ReplyTo, ShardMessage, ShardRequest, ToShard,
@@ -31,7 +31,7 @@ use crate::model::{ConnectionId, GroupName, Now, Policy, ShardId};
 use crate::partition::Read;
 use crate::partition::publish::Recall;
 use crate::partition::query::Query;
-use crate::replication::{Background, ElectionPolicy, Packet, Replica, ReplicaOptions, Tasks};
+use crate::replication::{ElectionPolicy, Packet, Replica, ReplicaOptions, Tasks};
 
 /// An entry this large is proposed without waiting for the write before it.
 const ENTRY_BYTES: usize = 512 << 10;
@@ -62,14 +62,12 @@ pub struct ReplicatedShard {
     upkeep: Upkeep,
     disk: DiskUse,
     snapshots: PinnedSnapshots,
-    node_id: u64,
     /// The CPU that runs it.
     core: usize,
     policy: Policy,
     /// The term in which the shard believes that it leads.
     term: Option<u64>,
     node: NodeStatus,
-    background: Background,
     tasks: Tasks<(u64, DiskResult)>,
     reads_in_flight: usize,
     tick_ms: u64,
@@ -89,31 +87,19 @@ impl ReplicatedShard {
         core: usize,
     ) -> Result<Self> {
         let mut shard = Shard::new(id, policy, policy.shard_bytes(shards), options.seed);
-        let (background, node_id) = (options.background.clone(), options.node_id);
         let replica =
             Replica::open(disk, options.of_group(GroupName::Shard(id)), &mut shard).await?;
         Ok(Self {
             disk: DiskUse::new(replica.log())?,
             snapshots: PinnedSnapshots::default(),
             shard,
+            timekeeper: Timekeeper::default(),
+            upkeep: Upkeep::new(policy, shards, replica.background().clone()),
             replica,
-            timekeeper: Timekeeper::new(node_id),
-            upkeep: Upkeep::new(policy, shards, background.clone()),
-            node_id,
             core,
             policy,
             term: None,
-            node: NodeStatus {
-                tier: Health::STARTING.tier,
-                stands_in: false,
-                has_catalog_leader: false,
-                election_policy: ElectionPolicy::Any,
-                disk_limit_bytes: 0,
-                early_trim_bytes: 0,
-                busy: false,
-                shards,
-            },
-            background,
+            node: NodeStatus { shards, ..NodeStatus::default() },
             tasks: Tasks::default(),
             reads_in_flight: 0,
             tick_ms: 0,
@@ -242,8 +228,7 @@ impl Driver for ReplicatedShard {
             }
             ShardMessage::Members(members) => self.replica.set_members(members),
             ShardMessage::PinnedSnapshot(id, message) if self.run_state == RunState::Running => {
-                let Self { snapshots, replica, shard, background, .. } = self;
-                snapshots.handle(id, message, replica, shard, background, node_now.ms());
+                self.snapshots.handle(id, message, &mut self.replica, &self.shard, node_now.ms());
             }
             ShardMessage::PinnedSnapshot(..) => {}
             ShardMessage::UsageElsewhere(usage) => self.shard.quotas.on_usage_elsewhere(usage),

@@ -18,7 +18,7 @@ impl ReplicatedShard {
     /// so far.
     pub(super) fn start(&mut self, work: impl Future<Output = DiskResult> + 'static) {
         let resets = self.replica.log().resets();
-        self.tasks.push(self.background.run(async move { (resets, work.await) }));
+        self.tasks.push(self.replica.background().run(async move { (resets, work.await) }));
     }
 
     pub(super) fn start_reads(&mut self) -> bool {

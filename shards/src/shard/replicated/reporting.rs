@@ -37,7 +37,7 @@ impl ReplicatedShard {
         let figures = self.shard.figures();
         ShardReport {
             shard: figures.shard,
-            node_id: self.node_id,
+            node_id: self.replica.node_id(),
             core: self.core,
             role,
             stalled,

@@ -10,7 +10,7 @@ use mortarmq_storage::{Range, Result, View};
 use crate::messages::{FromShard, SnapshotMessage};
 use crate::model::RequestError;
 use crate::partition::Read;
-use crate::replication::{Background, Machine, Replica, Tasks};
+use crate::replication::{Machine, Replica, Tasks};
 
 /// Answers are held back no longer than this, which is less than a failover takes.
 const FROZEN_MAX_MS: u64 = 500;
@@ -38,7 +38,6 @@ impl PinnedSnapshots {
         message: SnapshotMessage,
         replica: &mut Replica,
         machine: &impl Machine,
-        background: &Background,
         now_ms: u64,
     ) {
         match message {
@@ -66,7 +65,7 @@ impl PinnedSnapshots {
                     return self.messages.push(FromShard::Batches(correlation_id, ended));
                 };
                 let work = async move { (correlation_id, read(&view, ranges, bytes).await) };
-                self.reads.push(background.run(work));
+                self.reads.push(replica.background().run(work));
             }
             SnapshotMessage::Release => {
                 self.views.remove(&id);

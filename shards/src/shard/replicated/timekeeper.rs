@@ -17,18 +17,14 @@ use crate::shard::record::ControlRecord;
 const RECORD_US: u64 = 1_000_000;
 
 /// The clock itself is the replica's, which passes it on to the peers.
+#[derive(Default)]
 pub struct Timekeeper {
-    node_id: u64,
     node_now: Now,
     /// The last time that it wrote to the log.
     recorded_us: u64,
 }
 
 impl Timekeeper {
-    pub fn new(node_id: u64) -> Self {
-        Self { node_id, node_now: Now::default(), recorded_us: 0 }
-    }
-
     /// Takes the time by the node's clocks, and gives the shard its own, which it returns.
     pub fn set(&mut self, node_now: Now, shard: &mut Shard, replica: &mut Replica) -> Now {
         let shard_now = replica.clock.read(node_now);
@@ -40,7 +36,8 @@ impl Timekeeper {
     /// Makes this node's clock the group's. All that earlier leaders wrote must be applied.
     pub fn lead(&mut self, shard: &mut Shard, replica: &mut Replica) {
         let recorded = &shard.state().clock;
-        replica.clock.lead(recorded.last.time_us, recorded.ahead_of(self.node_id), self.node_now);
+        let ahead_us = recorded.ahead_of(replica.node_id());
+        replica.clock.lead(recorded.last.time_us, ahead_us, self.node_now);
         self.recorded_us = 0;
         self.set(self.node_now, shard, replica);
     }
@@ -52,13 +49,13 @@ impl Timekeeper {
         if is_due && shard.may_decide() {
             let reading = Reading { time_us, ahead_us: replica.clock.ahead_us() };
             self.recorded_us = time_us;
-            shard.decide([ControlRecord::Clock(self.node_id, reading)]);
+            shard.decide([ControlRecord::Clock(replica.node_id(), reading)]);
         }
     }
 
     /// Records a step of the wall clock even in an idle log, or a restart would count it as time.
     pub fn record_step(&mut self, shard: &mut Shard, replica: &mut Replica) {
-        if shard.state().clock.ahead_of(self.node_id) != replica.clock.ahead_us() {
+        if shard.state().clock.ahead_of(replica.node_id()) != replica.clock.ahead_us() {
             self.record(shard, replica);
         }
     }
