@@ -21,7 +21,7 @@ use crate::stored::{decode_entry, unknown_record};
 
 /// One edit is under way at a time, since each is checked against the state before it.
 pub struct CatalogLog {
-    replica: Replica,
+    pub replica: Replica,
     catalog: Catalog,
     feed: CatalogFeed,
     leases: CatalogLeases,
@@ -65,10 +65,6 @@ impl CatalogLog {
 
     pub fn replica(&self) -> &Replica {
         &self.replica
-    }
-
-    pub fn replica_mut(&mut self) -> &mut Replica {
-        &mut self.replica
     }
 
     pub fn status(&self) -> CatalogStatus {

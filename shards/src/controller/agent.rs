@@ -11,9 +11,9 @@ use crate::cluster::{
 };
 use crate::messages::internal::Envelope;
 use crate::messages::{FromReplica, NodeStatus, ShardStatus};
-use crate::model::{ConnectionId, GroupName, ShardId, TICK_MS};
+use crate::model::{GroupName, ShardId, TICK_MS};
 use crate::replication::{ElectionPolicy, NodeProgress, PeerMessage, Room};
-use crate::reports::{Filter, LocalReports, Report};
+use crate::reports::LocalReports;
 
 const HEARTBEAT_TICKS: u64 = 500 / TICK_MS;
 /// A node with less room than this says how much it has at every tick.
@@ -27,8 +27,8 @@ pub struct Agent {
     pub leader_table: LeaderTable,
     pub monitor: HealthMonitor,
     pub disk: DiskSpace,
-    reports: LocalReports,
-    out: Outgoing,
+    pub reports: LocalReports,
+    pub out: Outgoing,
     /// The ticks until the peers get a heartbeat, unless there is news before.
     quiet_ticks: u64,
     /// It is about to stop, so other nodes should lead.
@@ -104,20 +104,6 @@ impl Agent {
                 }
             }
         }
-    }
-
-    /// Answers with this node's version of what the catalog's leader has reported, if it has.
-    pub fn localize(
-        &mut self,
-        asker: ConnectionId,
-        asked: (Filter, Option<Arc<Report>>),
-        now_ms: u64,
-    ) {
-        self.reports.ask(asker, asked, &self.replicas, now_ms, &mut self.out);
-    }
-
-    pub fn stop_replicas(&mut self) {
-        self.replicas.stop_all(&mut self.out);
     }
 
     pub fn tick(&mut self) {
@@ -304,10 +290,6 @@ impl Agent {
         let heartbeat = PeerMessage::Heartbeat(heartbeat, self.disk.own_room(), progress);
         address.map(PeerMessage::Advertised).into_iter().chain([heartbeat]).collect()
     }
-
-    pub fn drain(&mut self) -> impl Iterator<Item = Envelope> {
-        self.out.drain()
-    }
 }
 
 #[cfg(test)]
@@ -331,7 +313,7 @@ mod tests {
     /// Updates the agent, and returns what that has told its replica.
     fn told(agent: &mut Agent, catalog: CatalogStatus, now_ms: u64) -> Option<NodeStatus> {
         agent.update(&catalog, true, None, now_ms);
-        let statuses = agent.drain().filter_map(|envelope| match envelope {
+        let statuses = agent.out.drain().filter_map(|envelope| match envelope {
             Envelope::Shard(SHARD, ShardMessage::NodeStatus(node)) => Some(node),
             _ => None,
         });

@@ -239,7 +239,7 @@ impl CatalogLeader {
             return;
         }
         // By its own wall clock, a new leader whose clock is fast would take groups off too early.
-        let clock = &mut log.replica_mut().clock;
+        let clock = &mut log.replica.clock;
         clock.lead(0, 0, now);
         let time =
             CatalogTime { now_ms: clock.read(now).unix_ms(), ahead_ms: clock.ahead_us() / 1000 };

@@ -124,7 +124,8 @@ impl Controller {
         self.follow_leadership();
         let (asker, answer) = match message {
             ToController::Ask(asker, AdminRequest::Localize(filter, heard)) => {
-                return self.agent.localize(asker, (filter, heard), self.now.ms());
+                let Agent { reports, replicas, out, .. } = &mut self.agent;
+                return reports.ask(asker, (filter, heard), replicas, self.now.ms(), out);
             }
             message if self.leader.is_some() => {
                 self.as_leader(|leader, host| leader.on_client(message, host));
@@ -151,7 +152,7 @@ impl Controller {
         self.agent.tick();
         self.as_leader(CatalogLeader::tick);
         if self.ticks.is_multiple_of(RECLAIM_TICKS) {
-            self.log.replica_mut().retire_dead(false);
+            self.log.replica.retire_dead(false);
         }
     }
 
@@ -180,7 +181,7 @@ impl Controller {
         let successor = leader.and_then(|leader| leader.successor(&self.log, &self.agent));
         self.agent.follow_members(self.log.catalog(), catalog.rejoining);
         let policy = self.agent.update(&catalog, reconciled, successor, self.now.ms());
-        self.log.replica_mut().set_election_policy(policy);
+        self.log.replica.set_election_policy(policy);
         for message in self.agent.poll_news(&catalog) {
             self.log.tell_peers(&message);
         }
@@ -212,14 +213,14 @@ impl Controller {
         let leads = |status: ShardStatus| status.role == Role::Leader;
         let hands_over = match self.agent.monitor.health().role {
             _ if catalog.is_alone() => false,
-            Role::Leader if catalog.successor().is_some() => true,
+            Role::Leader if catalog.successors().next().is_some() => true,
             Role::Candidate if waited_ms < VOTING_MS => true,
             _ => self.agent.replicas.statuses().flatten().any(leads),
         };
         if !hands_over || waited_ms >= HAND_OVER_MS {
             self.life = ControllerLife::Closing;
             self.log.stop();
-            self.agent.stop_replicas();
+            self.agent.replicas.stop_all(&mut self.agent.out);
         }
     }
 }
@@ -246,7 +247,7 @@ impl Driver for Controller {
             }
             ControllerMessage::Members(members) => {
                 if self.agent.on_members(members.clone()) {
-                    self.log.replica_mut().set_members(members.of_group(GroupName::Catalog).into());
+                    self.log.replica.set_members(members.of_group(GroupName::Catalog).into());
                 }
             }
             ControllerMessage::Bootstrapped(shard) => self.agent.replicas.on_bootstrapped(shard),
@@ -272,7 +273,7 @@ impl Driver for Controller {
 
     fn receiving(&mut self, from: u64, now: Now) {
         if self.life != ControllerLife::Closing {
-            self.log.replica_mut().receiving(from, now);
+            self.log.replica.receiving(from, now);
         }
     }
 
@@ -281,7 +282,7 @@ impl Driver for Controller {
     }
 
     fn link_lost(&mut self, peer: u64) {
-        self.log.replica_mut().link_lost(peer);
+        self.log.replica.link_lost(peer);
     }
 
     fn poll(&mut self, context: &mut Context<'_>, now: Now, outbox: &mut Outbox) -> Result<()> {
@@ -305,8 +306,8 @@ impl Driver for Controller {
         }
         // The leaders and the catalog go first, so that no answer overtakes what it rests on.
         let answers = self.leader.iter_mut().flat_map(CatalogLeader::drain);
-        outbox.envelopes.extend(self.agent.drain().chain(self.out.drain()).chain(answers));
-        outbox.packets.append(&mut self.log.replica_mut().outbox);
+        outbox.envelopes.extend(self.agent.out.drain().chain(self.out.drain()).chain(answers));
+        outbox.packets.append(&mut self.log.replica.outbox);
         Ok(())
     }
 

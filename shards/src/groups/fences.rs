@@ -24,8 +24,7 @@ impl CommitFences {
         state: &ShardState,
     ) -> Result<Option<ControlRecord>, RequestError> {
         let Some(generation) = generation else { return Ok(None) };
-        let stored =
-            || state.partitions.get(&cursor.partition)?.groups.get(&cursor.group)?.generation;
+        let stored = || state.ack_state(cursor)?.generation;
         match self.0.get(&cursor).copied().or_else(stored) {
             Some(last) if last == generation => Ok(None),
             // A group has another shard only if the catalog was lost. Its numbers then start anew.

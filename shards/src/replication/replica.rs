@@ -182,11 +182,6 @@ impl Replica {
         self.reconfiguration.status(&self.node, &self.followers)
     }
 
-    /// The follower that is best placed to take over, if it leads and one is in sync.
-    pub fn successor(&self) -> Option<u64> {
-        self.successors().next()
-    }
-
     /// The voters that are in sync, the best first. One that is leaving comes last.
     pub fn successors(&self) -> impl Iterator<Item = u64> + use<> {
         self.followers.successors(&self.node)

@@ -62,11 +62,6 @@ pub struct Report {
 }
 
 impl Report {
-    /// The report of a node that has no figures yet.
-    pub fn empty(health: Health) -> Self {
-        Self { health, ..Self::default() }
-    }
-
     /// Where a topic's groups are in `groups`.
     pub fn groups_of(&self, topic: &str) -> Range<usize> {
         let first = self.groups.partition_point(|group| *group.topic < *topic);

@@ -202,7 +202,7 @@ impl Core {
             let heard = self.ask(AdminRequest::Report(filter.clone())).await;
             report = self.ask(AdminRequest::Localize(filter, heard)).await;
         }
-        report.unwrap_or_else(|| Arc::new(Report::empty(self.health())))
+        report.unwrap_or_else(|| Arc::new(Report { health: self.health(), ..Report::default() }))
     }
 
     async fn ask(&self, request: AdminRequest) -> Option<Arc<Report>> {

@@ -11,7 +11,6 @@ use super::core::Core;
 use super::error::NodeError;
 use super::peers;
 use super::timer::sleep;
-use crate::cluster::MemberPhase;
 
 const PAUSE: Duration = Duration::from_millis(25);
 /// How many rounds pass between two lines in the log.
@@ -31,8 +30,7 @@ pub(super) async fn run(core: &Core) -> Result<(), NodeError> {
             *id == superblock.node_id || hellos.iter().flatten().any(|hello| hello.from == *id)
         };
         // A node that is still joining has no vote, so the others could go on without it.
-        let voters = members.nodes.iter().filter(|(_, node)| node.phase != MemberPhase::Joining);
-        let (ready, awaited): (Vec<_>, Vec<_>) = voters.map(|(id, _)| *id).partition(runs_this);
+        let (ready, awaited): (Vec<_>, Vec<_>) = members.voters().into_iter().partition(runs_this);
         if ready.len() > awaited.len() {
             break;
         }

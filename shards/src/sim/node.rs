@@ -249,7 +249,7 @@ impl Node {
         if let Life::Up(running) = &mut self.life
             && let Some(slot) = running.replicas.get_mut(&shard).and_then(SimReplica::running)
         {
-            slot.driver.replica_mut().damaged(damage);
+            slot.driver.replica.damaged(damage);
         }
     }
 

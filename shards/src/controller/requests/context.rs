@@ -220,7 +220,7 @@ impl RequestContext<'_> {
                 && replica.successors().any(|successor| successor == *to)
         };
         let to = to.map(|id| if id == AdminRequest::WHOEVER_LEADS { own_id } else { id });
-        let successor = to.or_else(|| replica.successor());
+        let successor = to.or_else(|| replica.successors().next());
         successor.filter(|to| *to == own_id || is_fit(to)).ok_or(RequestError::NoSuccessor)
     }
 

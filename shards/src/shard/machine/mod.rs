@@ -42,7 +42,7 @@ pub struct Shard {
     pub(super) proposal: Proposal,
     pub(super) quotas: Quotas,
     scheduler: Scheduler,
-    dispatcher: Dispatcher,
+    pub(super) dispatcher: Dispatcher,
     queries: Queries,
     fetches: Fetches,
     exclusive: Exclusive,
@@ -103,10 +103,6 @@ impl Shard {
         self.intake.set_budget(bytes);
         self.coordinator.set_budget(bytes);
         self.dispatcher.set_budget(bytes);
-    }
-
-    pub fn e2e_samples(&mut self) -> Vec<(u64, u64)> {
-        self.dispatcher.e2e_samples()
     }
 
     /// Says whether it delivers what it knows to be committed, while its Raft group has no leader.

@@ -57,7 +57,7 @@ enum DiskResult {
 
 pub struct ReplicatedShard {
     shard: Shard,
-    replica: Replica,
+    pub(crate) replica: Replica,
     timekeeper: Timekeeper,
     upkeep: Upkeep,
     disk: DiskUse,
@@ -112,11 +112,6 @@ impl ReplicatedShard {
     #[cfg(feature = "sim")]
     pub fn parts(&self) -> (&Replica, &Shard) {
         (&self.replica, &self.shard)
-    }
-
-    #[cfg(feature = "sim")]
-    pub fn replica_mut(&mut self) -> &mut Replica {
-        &mut self.replica
     }
 
     #[cfg(feature = "sim")]

@@ -19,7 +19,7 @@ impl ReplicatedShard {
         let ages = scope.ages && !self.status().stalled;
         let rest = match next {
             Some(from) => Rest::More(Scope { from, ..scope }),
-            None => Rest::End(Box::new(self.report(now)), self.shard.e2e_samples()),
+            None => Rest::End(Box::new(self.report(now)), self.shard.dispatcher.e2e_samples()),
         };
         let mut figures = Box::new(Figures { topics, rest });
         if !ages {
