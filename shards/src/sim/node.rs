@@ -11,7 +11,7 @@ use mortarmq_storage::disk::SimDisk;
 use super::calls::End;
 use super::network::Network;
 use super::process::{Drivers, Turn};
-use super::replica::SimReplica;
+use super::replica::{SimReplica, Work};
 use super::settings::{SHARDS, peer_address, policy};
 use super::slot::nudge;
 use crate::backup::new_cluster;
@@ -23,8 +23,8 @@ use crate::messages::internal::{Envelope, LifecycleCommand};
 use crate::messages::remote::{Reply, RpcClientMessage};
 use crate::messages::{ControllerMessage, Event, ToConnection, ToController, ToShard};
 use crate::model::{ConnectionId, GroupName, Now, ShardId};
-use crate::replication::{Background, Replica, ReplicaOptions, Task, create_log};
-use crate::shard::Shard;
+use crate::replication::{Background, Replica, ReplicaOptions, Task, create_log, found_log};
+use crate::shard::{ReplicatedShard, Shard};
 use crate::stored::superblock::Superblock;
 
 /// Small enough that a short run rotates, reclaims and repacks, and reads from the disk.
@@ -344,19 +344,28 @@ impl Node {
         let orders = replicas.filter_map(|(id, replica)| Some((*id, replica.next_order()?)));
         for (id, order) in orders.collect::<Vec<_>>() {
             let group = GroupName::Shard(id);
-            match order {
+            let work = match order {
+                LifecycleCommand::Open(members) => {
+                    let disk = Rc::new(self.disk(group, rng));
+                    let options = ReplicaOptions { members, ..self.options(rng) };
+                    let id = (id, self.shard_count());
+                    Work::Opening(Box::pin(ReplicatedShard::open(disk, options, id, policy(), 0)))
+                }
+                LifecycleCommand::Found(voters) => {
+                    self.disks.remove(&group);
+                    let (disk, options) = (Rc::new(self.disk(group, rng)), self.options(rng));
+                    Work::Bootstrapping(Box::pin(async move {
+                        found_log(disk, &options, voters, &mut Shard::new(id, policy(), 0, 0)).await
+                    }))
+                }
                 LifecycleCommand::Delete => {
                     self.deleted.extend(self.disks.remove(&group).map(|_| group));
                     continue;
                 }
                 LifecycleCommand::Rest => continue,
-                LifecycleCommand::Found(_) => _ = self.disks.remove(&group),
-                LifecycleCommand::Open(_) => {}
-            }
-            let (disk, options, shards) =
-                (self.disk(group, rng), self.options(rng), self.shard_count());
+            };
             let Life::Up(running) = &mut self.life else { return };
-            running.replicas.entry(id).or_default().begin(order, (id, shards), disk, options);
+            running.replicas.entry(id).or_default().work = work;
         }
     }
 

@@ -1,23 +1,20 @@
 //! Where a simulated node runs, rests and deletes its replica of one shard.
 
 use std::collections::VecDeque;
-use std::rc::Rc;
 
 use mortarmq_storage::Result;
-use mortarmq_storage::disk::SimDisk;
 
-use super::settings::policy;
 use super::slot::{DriverSlot, nudge};
 use crate::messages::ControllerMessage;
 use crate::messages::driver::{Driver, Outbox};
 use crate::messages::internal::{Envelope, LifecycleCommand};
 use crate::model::{Now, ShardId};
-use crate::replication::{ReplicaOptions, Task, found_log};
+use crate::replication::Task;
 use crate::runtime::inputs::ReplicaSlot;
-use crate::shard::{ReplicatedShard, Shard};
+use crate::shard::ReplicatedShard;
 
 #[derive(Default)]
-enum Work {
+pub enum Work {
     #[default]
     None,
     Bootstrapping(Task<Result<()>>),
@@ -30,7 +27,7 @@ pub struct SimReplica {
     pub slot: ReplicaSlot,
     /// The commands that it has taken from the slot, and not begun.
     orders: VecDeque<LifecycleCommand>,
-    work: Work,
+    pub work: Work,
 }
 
 impl SimReplica {
@@ -46,27 +43,6 @@ impl SimReplica {
     pub fn next_order(&mut self) -> Option<LifecycleCommand> {
         self.orders.extend(self.slot.commands.drain());
         self.orders.pop_front_if(|_| matches!(self.work, Work::None))
-    }
-
-    /// Starts the work for a lifecycle command. The caller deletes any files.
-    pub fn begin(
-        &mut self,
-        order: LifecycleCommand,
-        id: (ShardId, u16),
-        disk: SimDisk,
-        options: ReplicaOptions,
-    ) {
-        let disk = Rc::new(disk);
-        self.work = match order {
-            LifecycleCommand::Open(members) => {
-                let options = ReplicaOptions { members, ..options };
-                Work::Opening(Box::pin(ReplicatedShard::open(disk, options, id, policy(), 0)))
-            }
-            LifecycleCommand::Found(voters) => Work::Bootstrapping(Box::pin(async move {
-                found_log(disk, &options, voters, &mut Shard::new(id.0, policy(), 0, 0)).await
-            })),
-            LifecycleCommand::Rest | LifecycleCommand::Delete => Work::None,
-        };
     }
 
     pub fn step(&mut self, id: ShardId, now: Now) -> Result<Outbox> {

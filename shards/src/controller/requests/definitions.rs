@@ -2,7 +2,7 @@
 
 use super::plan::{Plan, Then, change_properties, first_limits};
 use crate::catalog::settings::TopicLimits;
-use crate::catalog::{AdminAnswer, Catalog, Definition, Edit, Topic};
+use crate::catalog::{Catalog, Definition, Edit, Topic};
 use crate::model::names::collides;
 use crate::model::{Policy, RequestError, Route, TopicId};
 use crate::partition::deliver::Properties;
@@ -47,8 +47,7 @@ pub fn create(
     if is_for_queue && dlq.is_none() {
         edits.push(Edit::Command(id, Command::SetExclusive(id, true)));
     }
-    let answer = AdminAnswer::Topic { route: route.clone(), existed: false };
-    Ok(Plan::on(&route, edits, Then::Answer(answer)))
+    Ok(Plan::for_topic(&route, edits, false))
 }
 
 pub fn redefine(definition: &Definition, catalog: &Catalog) -> Result<Plan, RequestError> {

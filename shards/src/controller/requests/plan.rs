@@ -46,6 +46,11 @@ impl Plan {
         Self { topic: Some(route.topic), shards: route.distinct_shards(), edits, then }
     }
 
+    /// The same, answered with the topic's route.
+    pub fn for_topic(route: &Route, edits: Vec<Edit>, existed: bool) -> Self {
+        Self::on(route, edits, Then::Answer(AdminAnswer::Topic { route: route.clone(), existed }))
+    }
+
     pub fn without_shards(edit: Option<Edit>, then: Then) -> Self {
         Self { topic: None, shards: Vec::new(), edits: Vec::from_iter(edit), then }
     }

@@ -33,8 +33,7 @@ impl Planner<'_> {
                     id if id.is_dlq() => dlqs::deletion(topic, catalog)?,
                     id => vec![Edit::Command(id, Command::DeleteTopic(id))],
                 };
-                let answer = AdminAnswer::Topic { route: topic.route.clone(), existed: true };
-                Plan::on(&topic.route, edits, Then::Answer(answer))
+                Plan::for_topic(&topic.route, edits, true)
             }
             AdminRequest::Purge(name) => {
                 let topic = catalog.named(name)?;
@@ -102,7 +101,7 @@ impl Planner<'_> {
             }
             AdminRequest::CreateDefined(definition, partitions) => {
                 if let Some(topic) = self.standing_alone(&definition.name) {
-                    return Ok(existing(topic));
+                    return Ok(Plan::for_topic(&topic.route, Vec::new(), true));
                 }
                 let route = catalog.place(&definition.name, *partitions, shards)?;
                 definitions::create(definition, route, catalog, policy, term)?
@@ -166,7 +165,8 @@ impl Planner<'_> {
     fn declare(&self, name: &str, partitions: u16) -> Result<Plan, RequestError> {
         match self.standing_alone(name) {
             Some(topic) if partitions <= MAX_PARTITIONS => {
-                return topic.route.check_partitions(partitions).map(|()| existing(topic));
+                topic.route.check_partitions(partitions)?;
+                return Ok(Plan::for_topic(&topic.route, Vec::new(), true));
             }
             None if name.ends_with(DLQ_SUFFIX) => return Err(RequestError::DeadLetterTopic),
             _ => {}
@@ -179,14 +179,8 @@ impl Planner<'_> {
         if limits != TopicLimits::default() {
             edits.push(Edit::limits(route.topic, limits));
         }
-        let answer = AdminAnswer::Topic { route: route.clone(), existed: false };
-        Ok(Plan::on(&route, edits, Then::Answer(answer)))
+        Ok(Plan::for_topic(&route, edits, false))
     }
-}
-
-fn existing(topic: &Topic) -> Plan {
-    let answer = AdminAnswer::Topic { route: topic.route.clone(), existed: true };
-    Plan::on(&topic.route, [], Then::Answer(answer))
 }
 
 fn enqueue(topic: &Topic, commands: impl IntoIterator<Item = Command>, then: Then) -> Plan {
