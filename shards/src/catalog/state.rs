@@ -461,18 +461,8 @@ impl Catalog {
             }
             Command::SetExclusive(topic, true) => self.exclusive.insert_mut(topic),
             Command::SetExclusive(topic, false) => _ = self.exclusive.remove_mut(&topic),
-            Command::CreateTopic { .. }
-            | Command::ExtendDlq { .. }
-            | Command::DeleteTopic(_)
-            | Command::DeleteSource(_)
-            | Command::Purge(_)
-            | Command::PurgeUnread(_)
-            | Command::PurgeGroup(_)
-            | Command::BuryQueue(_)
-            | Command::ForgetQueueIds(_)
-            | Command::Seek(..)
-            | Command::Salvage(_)
-            | Command::Noop => {}
+            // The rest change nothing that the catalog lists.
+            _ => {}
         }
         for shard in route.distinct_shards() {
             self.enqueue(shard, command.clone());

@@ -137,10 +137,7 @@ impl Controller {
                 (asker, Ok(AdminAnswer::Cluster(cluster.status(Outlook::default()))))
             }
             ToController::Ask(asker, _) => (asker, Err(RequestError::MetadataReadOnly)),
-            ToController::Resized(..)
-            | ToController::Leave(_)
-            | ToController::Closed(_)
-            | ToController::Disconnected(_) => return,
+            _ => return,
         };
         self.out.answer(asker, answer);
     }

@@ -174,12 +174,7 @@ impl Coordinator {
             GroupRequest::Sync(_, assignments) => {
                 assignments.iter().map(|(_, assignment)| assignment.len()).sum()
             }
-            GroupRequest::Heartbeat(_)
-            | GroupRequest::Leave(_)
-            | GroupRequest::Commit(..)
-            | GroupRequest::Forget(_)
-            | GroupRequest::Describe(_)
-            | GroupRequest::Summarize(_) => 0,
+            _ => 0,
         }
     }
 

@@ -319,12 +319,8 @@ impl Replica {
                 self.fetcher.answered(from, serial, FetchAnswer { lost, blobs })
             }
             PeerMessage::Queued { serial } => self.fetcher.queued(from, serial),
-            PeerMessage::Receiving { .. }
-            | PeerMessage::Heartbeat(..)
-            | PeerMessage::Message
-            | PeerMessage::Following(_)
-            | PeerMessage::Lease { .. }
-            | PeerMessage::Advertised(_) => {}
+            // The rest are from another term, or not for a replica.
+            _ => {}
         }
     }
 
