@@ -26,7 +26,7 @@ pub const NODE: NodeFacts = NodeFacts {
 };
 
 pub fn report(topics: Vec<TopicReport>, groups: Vec<GroupReport>) -> Report {
-    Report { current: true, topics, groups, ..Report::empty(LEADER) }
+    Report { current: true, topics, groups, health: LEADER, ..Report::default() }
 }
 
 /// A topic with two partitions, of depths 4 and 6.
