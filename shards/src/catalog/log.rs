@@ -63,10 +63,6 @@ impl CatalogLog {
         &self.catalog
     }
 
-    pub fn replica(&self) -> &Replica {
-        &self.replica
-    }
-
     pub fn status(&self) -> CatalogStatus {
         let replica = &self.replica;
         CatalogStatus {

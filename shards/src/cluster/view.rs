@@ -35,7 +35,7 @@ impl ClusterView<'_> {
     /// Whether a peer is connected. On the leader, which alone expects answers, it must also
     /// answer.
     pub fn is_up(&self, id: u64) -> bool {
-        let answers = !self.is_leader() || self.log.replica().hears(id);
+        let answers = !self.is_leader() || self.log.replica.hears(id);
         id == self.agent.node_id || (self.agent.nodes.is_linked(id) && answers)
     }
 
@@ -44,8 +44,7 @@ impl ClusterView<'_> {
     pub fn is_confirmed(&self, since_ms: u64) -> bool {
         let mut in_sync =
             self.group_statuses().into_iter().flatten().flat_map(|status| status.in_sync);
-        in_sync
-            .all(|id| id == self.agent.node_id || self.log.replica().has_heard_since(id, since_ms))
+        in_sync.all(|id| id == self.agent.node_id || self.log.replica.has_heard_since(id, since_ms))
     }
 
     pub fn members(&self) -> Cow<'_, Members> {
@@ -54,7 +53,7 @@ impl ClusterView<'_> {
 
     pub fn group_status(&self, group: GroupName) -> Option<GroupStatus> {
         match group {
-            GroupName::Catalog => self.log.replica().group_status(),
+            GroupName::Catalog => self.log.replica.group_status(),
             GroupName::Shard(shard) => self.shards.group_status(shard).cloned(),
         }
     }
@@ -71,7 +70,7 @@ impl ClusterView<'_> {
     pub fn report(&self, id: u64) -> Option<NodeProgress> {
         let Agent { nodes, replicas, .. } = self.agent;
         match id == self.agent.node_id {
-            true => Some(nodes.own_report(self.log.replica().is_rejoining(), replicas)),
+            true => Some(nodes.own_report(self.log.replica.is_rejoining(), replicas)),
             false => nodes.report(id),
         }
     }
@@ -117,6 +116,6 @@ impl ClusterView<'_> {
             phase(*id) == Some(MemberPhase::Active)
                 && self.agent.leader_table.is_ready(*id, GroupName::Catalog)
         };
-        self.log.replica().successors().filter(is_fit).min()
+        self.log.replica.successors().filter(is_fit).min()
     }
 }

@@ -5,9 +5,9 @@
 //! gets an error from their own RPC client.
 
 use super::agent::Agent;
-use super::outgoing::Outgoing;
 use super::quota_usage::QuotaUsage;
 use super::requests::{AdminRequests, RequestContext, ages};
+use super::send_queue::SendQueue;
 use super::shard_views::ShardViews;
 use crate::backup::{BackupSnapshots, SnapshotContext};
 use crate::catalog::{AdminRequest, Catalog, CatalogLog, Edit, GroupKey, Reconciler};
@@ -38,7 +38,7 @@ pub struct CatalogLeader {
     quotas: QuotaUsage,
     reconciler: Reconciler,
     collector: Collector,
-    out: Outgoing,
+    out: SendQueue,
     ticks: u64,
 }
 
@@ -60,9 +60,9 @@ impl CatalogLeader {
             Lead::STAND_IN_EPOCH => 1 << 31 | rank << 25 | (now.unix_ms() % (1 << 24)),
             _ => 0,
         };
-        let first_id = host.log.replica().term() << 32 | within_term;
+        let first_id = host.log.replica.term() << 32 | within_term;
         let mut shards = ShardViews::new(agent.replicas.shard_count());
-        let (memberships, mut out) = (Memberships::new(first_id), Outgoing::new(epoch, first_id));
+        let (memberships, mut out) = (Memberships::new(first_id), SendQueue::new(epoch, first_id));
         shards.remind(&mut out);
         Self { epoch, policy, memberships, shards, out, ..Self::default() }
     }
@@ -333,7 +333,7 @@ mod tests {
     impl Rig {
         fn new(stands_in: bool) -> Self {
             let (mut log, agent) = (fixtures::log(), fixtures::agent(1));
-            let epoch = if stands_in { Lead::STAND_IN_EPOCH } else { log.replica().term() };
+            let epoch = if stands_in { Lead::STAND_IN_EPOCH } else { log.replica.term() };
             let host = HostNode { log: &mut log, agent: &agent, now: Now::default() };
             let leader = CatalogLeader::new(epoch, Policy::default(), &host);
             Self { log, agent, leader, answers: Vec::new() }

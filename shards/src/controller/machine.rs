@@ -10,7 +10,7 @@ use mortarmq_storage::disk::Disk;
 
 use super::agent::Agent;
 use super::catalog_leader::{CatalogLeader, HostNode};
-use super::outgoing::Outgoing;
+use super::send_queue::SendQueue;
 use super::shard_views::ShardViews;
 use crate::catalog::{AdminAnswer, AdminRequest, CatalogLog};
 use crate::cluster::{ClusterView, DiskLimits, Lead, NodeOptions, Outlook, Release, Role};
@@ -45,7 +45,7 @@ pub struct Controller {
     agent: Agent,
     leader: Option<CatalogLeader>,
     policy: Policy,
-    out: Outgoing,
+    out: SendQueue,
     /// The catalog's entry up to which changes have been acted on.
     reviewed: u64,
     now: Now,
@@ -72,7 +72,7 @@ impl Controller {
             agent: Agent::new(node_id, members, shards, limits, node_options),
             leader: None,
             policy,
-            out: Outgoing::default(),
+            out: SendQueue::default(),
             reviewed: 0,
             now: Now::default(),
             steady: Clock::default(),
@@ -91,7 +91,7 @@ impl Controller {
 
     #[cfg(feature = "sim")]
     pub fn parts(&self) -> (&crate::replication::Replica, &crate::catalog::Catalog) {
-        (self.log.replica(), self.log.catalog())
+        (&self.log.replica, self.log.catalog())
     }
 
     /// Makes or drops the catalog's leader. It must run before every apply, or another leader's
@@ -100,7 +100,7 @@ impl Controller {
         self.log.follow_leadership();
         let stand_in = self.agent.map().stand_ins.get(&GroupName::Catalog);
         let stands_in = stand_in == Some(&self.agent.node_id);
-        let epoch = self.log.replica().leading().or(stands_in.then_some(Lead::STAND_IN_EPOCH));
+        let epoch = self.log.replica.leading().or(stands_in.then_some(Lead::STAND_IN_EPOCH));
         if epoch != self.leader.as_ref().map(|leader| leader.epoch) {
             for envelope in self.leader.iter_mut().flat_map(CatalogLeader::drain) {
                 self.out.push(envelope);
@@ -189,7 +189,7 @@ impl Controller {
         if let Some(snapshot) = self.log.poll_snapshot(self.agent.facts()) {
             self.out.push(Envelope::Catalog(Arc::new(snapshot)));
         }
-        if std::mem::replace(&mut self.reviewed, self.log.replica().applied()) != self.reviewed {
+        if std::mem::replace(&mut self.reviewed, self.log.replica.applied()) != self.reviewed {
             self.as_leader(|leader, host| leader.on_catalog_changed(host.log.catalog()));
         }
     }
@@ -206,7 +206,7 @@ impl Controller {
 
     fn close_when_handed_over(&mut self) {
         let ControllerLife::HandingOver { since_ms, drained: true } = self.life else { return };
-        let (waited_ms, catalog) = (self.now.ms() - since_ms, self.log.replica());
+        let (waited_ms, catalog) = (self.now.ms() - since_ms, &self.log.replica);
         let leads = |status: ShardStatus| status.role == Role::Leader;
         let hands_over = match self.agent.monitor.health().role {
             _ if catalog.is_alone() => false,
@@ -297,7 +297,7 @@ impl Driver for Controller {
         }
         // This starts the writes for what was just proposed.
         self.apply_committed(context)?;
-        has_more |= self.reviewed != self.log.replica().applied();
+        has_more |= self.reviewed != self.log.replica.applied();
         if has_more && self.life != ControllerLife::Closing {
             context.waker().wake_by_ref();
         }
@@ -316,6 +316,6 @@ impl Driver for Controller {
     }
 
     fn is_stopped(&self) -> bool {
-        self.log.replica().is_stopped() && self.agent.replicas.are_stopped()
+        self.log.replica.is_stopped() && self.agent.replicas.are_stopped()
     }
 }

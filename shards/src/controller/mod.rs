@@ -16,13 +16,13 @@ mod catalog_leader;
 #[cfg(test)]
 pub(crate) mod fixtures;
 mod machine;
-mod outgoing;
 mod quota_usage;
 mod requests;
+mod send_queue;
 mod shard_views;
 
 pub use self::agent::Agent;
 pub use self::machine::Controller;
-pub use self::outgoing::Outgoing;
 pub use self::requests::{log_ended_default_limits, log_split_keys};
+pub use self::send_queue::SendQueue;
 pub use self::shard_views::ShardViews;

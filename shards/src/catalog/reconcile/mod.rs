@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use self::diff::{catalog_edits, shard_commands};
 use super::log::CatalogLog;
-use crate::controller::{Outgoing, ShardViews};
+use crate::controller::{SendQueue, ShardViews};
 use crate::messages::{Inventory, ShardMessage};
 use crate::model::ShardId;
 use crate::replication::SALVAGE_TERMS;
@@ -46,9 +46,9 @@ impl Reconciler {
     }
 
     /// Goes as far as it can. Any new term or leader epoch makes it start again.
-    pub fn advance(&mut self, log: &mut CatalogLog, shards: &ShardViews, out: &mut Outgoing) {
+    pub fn advance(&mut self, log: &mut CatalogLog, shards: &ShardViews, out: &mut SendQueue) {
         let leader_epochs = shards.ids().map(|shard| shards.status(shard)?.serving);
-        let epochs = [log.replica().leading()].into_iter().chain(leader_epochs);
+        let epochs = [log.replica.leading()].into_iter().chain(leader_epochs);
         let epochs = epochs.map(Option::unwrap_or_default);
         if !epochs.clone().eq(self.epochs.iter().copied()) {
             (self.epochs, self.stage) = (epochs.collect(), ReconcileStage::Due);
@@ -77,13 +77,13 @@ impl Reconciler {
         &mut self,
         shards: &BTreeMap<ShardId, Inventory>,
         log: &mut CatalogLog,
-        out: &mut Outgoing,
+        out: &mut SendQueue,
     ) -> ReconcileStage {
         let salvages: u64 = shards.values().map(|inventory| inventory.salvages).sum();
         // A cluster that was forced from an empty catalog had no ids to jump from.
-        let is_reborn = log.replica().term() > SALVAGE_TERMS && log.catalog().last_dlq.0.0 == 0;
-        let must_skip = log.count_salvages(log.replica().salvages() + salvages) || is_reborn;
-        let edits = catalog_edits(log.catalog(), shards, must_skip, log.replica().term());
+        let is_reborn = log.replica.term() > SALVAGE_TERMS && log.catalog().last_dlq.0.0 == 0;
+        let must_skip = log.count_salvages(log.replica.salvages() + salvages) || is_reborn;
+        let edits = catalog_edits(log.catalog(), shards, must_skip, log.replica.term());
         if !edits.is_empty() {
             log.propose(&edits);
             return ReconcileStage::Due;

@@ -8,7 +8,7 @@ use super::{ages, queues};
 use crate::catalog::{AdminAnswer, AdminRequest, CatalogLog, Edit, Joined};
 use crate::cluster::{ClusterView, Lead, MemberPhase, Members, Order, Outlook, ScaleChange};
 use crate::controller::agent::Agent;
-use crate::controller::outgoing::Outgoing;
+use crate::controller::send_queue::SendQueue;
 use crate::controller::shard_views::ShardViews;
 use crate::groups::table::GroupTable;
 use crate::groups::{Applicant, Memberships, Owners};
@@ -57,7 +57,7 @@ pub struct RequestContext<'a> {
     pub reconciled: bool,
     pub log: &'a mut CatalogLog,
     pub memberships: &'a mut Memberships,
-    pub out: &'a mut Outgoing,
+    pub out: &'a mut SendQueue,
     pub now_ms: u64,
 }
 
@@ -90,7 +90,7 @@ impl RequestContext<'_> {
         if let Some(principal) = principal {
             owners.concerned(request).iter().try_for_each(|key| owners.check(principal, key))?;
         }
-        let (shards, term) = (self.shards.count(), self.log.replica().term());
+        let (shards, term) = (self.shards.count(), self.log.replica.term());
         let planner = Planner { catalog: owners.catalog, policy: self.policy, shards, term };
         let mut plan = planner.plan(request)?;
         ages::complete(request, &mut plan, owners.catalog)?;
@@ -214,7 +214,7 @@ impl RequestContext<'_> {
 
     /// The node that a transfer goes to.
     fn successor(&self, to: Option<u64>) -> Result<u64, RequestError> {
-        let (replica, own_id) = (self.log.replica(), self.agent.node_id);
+        let (replica, own_id) = (&self.log.replica, self.agent.node_id);
         let is_fit = |to: &u64| {
             self.agent.members().phase_in(GroupName::Catalog, *to) == Some(MemberPhase::Active)
                 && replica.successors().any(|successor| successor == *to)

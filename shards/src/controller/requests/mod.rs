@@ -18,7 +18,7 @@ pub use self::ages::log_ended_default_limits;
 use self::context::JobStage;
 pub use self::context::RequestContext;
 pub use self::keys::log_split_keys;
-use super::outgoing::Outgoing;
+use super::send_queue::SendQueue;
 use crate::catalog::{AdminAnswer, AdminRequest};
 use crate::model::{ConnectionId, RequestError, ShardId};
 use crate::shard::Tally;
@@ -97,7 +97,7 @@ impl AdminRequests {
         }
     }
 
-    pub fn on_probed(&mut self, id: u64, found: Result<(), RequestError>, out: &mut Outgoing) {
+    pub fn on_probed(&mut self, id: u64, found: Result<(), RequestError>, out: &mut SendQueue) {
         let Some(RequestJob { connection, begun_ms, stage }) = self.jobs.remove(&id) else {
             return;
         };
@@ -157,7 +157,7 @@ impl AdminRequests {
         let answer = loop {
             job.stage = match job.stage {
                 JobStage::Done(answer) => break Ok(answer),
-                JobStage::Editing(index, plan) if on.log.replica().applied() >= index => {
+                JobStage::Editing(index, plan) if on.log.replica.applied() >= index => {
                     on.applying(plan)
                 }
                 // A stand-in makes no edit, and sends no command that it could wait for.
@@ -175,7 +175,7 @@ impl AdminRequests {
                     break Ok(AdminAnswer::Joined(joined));
                 }
                 JobStage::Transferring(to)
-                    if on.log.replica().leader() == Some(to)
+                    if on.log.replica.leader() == Some(to)
                         && (on.have_shards_followed()
                             || on.now_ms >= job.begun_ms + FOLLOWING_MS) =>
                 {

@@ -11,7 +11,7 @@ pub use self::draft::ReportContext;
 use self::draft::{ReportDraft, ShardFigures};
 use super::report::Filter;
 use crate::catalog::AdminAnswer;
-use crate::controller::Outgoing;
+use crate::controller::SendQueue;
 use crate::messages::{Figures, Rest, Scope, ShardMessage, TopicFigures};
 use crate::model::{ConnectionId, PartitionId, ShardId, TopicId};
 
@@ -53,7 +53,7 @@ impl Collector {
         correlation_id: u64,
         figures: Figures,
         now_ms: u64,
-        out: &mut Outgoing,
+        out: &mut SendQueue,
     ) {
         let Some(collection) = self.running.get_mut(&correlation_id) else { return };
         let Some((mut topics, _)) = collection.awaited.remove(&shard) else { return };
@@ -75,7 +75,7 @@ impl Collector {
     }
 
     /// Does a slice of work on each report. Says whether there is more to do at once.
-    pub fn advance(&mut self, node: &ReportContext<'_>, out: &mut Outgoing) -> bool {
+    pub fn advance(&mut self, node: &ReportContext<'_>, out: &mut SendQueue) -> bool {
         self.running.retain(|_, collection| !collection.advance(&self.last, node, out));
         let is_free = |filter: &Filter, _: &mut _| {
             self.running.values().all(|running| running.filter != *filter)
@@ -95,7 +95,7 @@ impl Collection {
         filter: Filter,
         askers: Vec<ConnectionId>,
         node: &ReportContext<'_>,
-        out: &mut Outgoing,
+        out: &mut SendQueue,
     ) -> Self {
         let mut scope = Scope { group: filter.group.clone(), ages: filter.ages, ..Scope::ALL };
         match filter.topic.as_deref().map(|name| node.catalog.names.get(name)) {
@@ -122,7 +122,7 @@ impl Collection {
         &mut self,
         last: &BTreeMap<ShardId, Rc<ShardFigures>>,
         node: &ReportContext<'_>,
-        out: &mut Outgoing,
+        out: &mut SendQueue,
     ) -> bool {
         self.awaited.retain(|_, (_, deadline_ms)| *deadline_ms > node.now_ms);
         if !self.awaited.is_empty() {
