@@ -12,7 +12,7 @@ use bytes::Bytes;
 use super::manifest::{ClusterSnapshot, LogSnapshot};
 use crate::catalog::{AdminAnswer, CatalogLog};
 use crate::cluster::BackupRequest;
-use crate::controller::{Outgoing, ShardViews};
+use crate::controller::{SendQueue, ShardViews};
 use crate::messages::{ShardMessage, SnapshotMessage};
 use crate::model::{ConnectionId, Now, RequestError, ShardId};
 use crate::stored::encode;
@@ -53,7 +53,7 @@ enum SnapshotStage {
 pub struct SnapshotContext<'a> {
     pub log: &'a mut CatalogLog,
     pub shards: &'a ShardViews,
-    pub out: &'a mut Outgoing,
+    pub out: &'a mut SendQueue,
     pub cluster_id: u64,
     /// This node can commit to every log, and they agree.
     pub is_ready: bool,
@@ -147,7 +147,7 @@ impl BackupSnapshots {
         &mut self,
         correlation_id: u64,
         batches: Result<Vec<Bytes>, RequestError>,
-        out: &mut Outgoing,
+        out: &mut SendQueue,
     ) {
         if let Some(asker) = self.reads.remove(&correlation_id) {
             out.answer(asker, batches.map(AdminAnswer::Bytes));
@@ -158,7 +158,7 @@ impl BackupSnapshots {
         let now_ms = on.now.ms();
         self.end_unused(UNUSED_MS, on);
         while let Some(&(asker, deadline_ms)) = self.waiting.front() {
-            let term = on.log.replica().leading().filter(|_| on.is_ready && now_ms < deadline_ms);
+            let term = on.log.replica.leading().filter(|_| on.is_ready && now_ms < deadline_ms);
             let mut choosing = self.choosing.take().unwrap_or_else(|| {
                 let term = term.unwrap_or(0);
                 let id = term << 32 | u64::from(on.out.correlation_id() as u32);
@@ -200,7 +200,7 @@ impl Choosing {
                 let snapshot = ClusterSnapshot {
                     cluster_id: on.cluster_id,
                     unix_ms: on.now.unix_ms(),
-                    catalog: on.log.replica().snapshot(on.log.catalog()),
+                    catalog: on.log.replica.snapshot(on.log.catalog()),
                     shards: std::mem::take(all).into_values().collect(),
                 };
                 on.log.hold(false);
