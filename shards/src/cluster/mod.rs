@@ -9,7 +9,7 @@
 //! | `replicas` | The replicas that this node runs |
 //! | `leader_table`, `map` | Who leads what, and who stands in without a majority |
 //! | `health`, `monitor`, `disk_space` | The node's role and tier |
-//! | `view`, `status`, `messages` | Which changes are safe, and what `cluster status` says |
+//! | `view`, `messages` | Which changes are safe, and what `cluster status` says |
 
 mod assignments;
 mod balancer;
@@ -26,7 +26,6 @@ mod nodes;
 pub(crate) mod placement;
 mod replicas;
 mod scale;
-mod status;
 mod stored;
 mod view;
 

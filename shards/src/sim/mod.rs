@@ -8,7 +8,6 @@ mod damage;
 mod faults;
 mod history;
 mod limp;
-mod membership;
 mod network;
 mod node;
 mod oracle;

@@ -4,7 +4,6 @@ mod admission;
 pub(crate) mod ages;
 mod context;
 mod definitions;
-mod dlqs;
 mod keys;
 mod owners;
 mod plan;

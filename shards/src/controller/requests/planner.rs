@@ -1,7 +1,7 @@
 //! Turns a request into a plan, given the current catalog.
 
 use super::plan::{Plan, Then, first_limits};
-use super::{ages, definitions, dlqs, keys, queues};
+use super::{ages, definitions, keys, queues};
 use crate::catalog::settings::TopicLimits;
 use crate::catalog::{AdminAnswer, AdminRequest, Catalog, Edit, OwnerRequest, Topic};
 use crate::groups::Applicant;
@@ -30,7 +30,7 @@ impl Planner<'_> {
             AdminRequest::DeleteTopic(name) => {
                 let topic = catalog.named(name)?;
                 let edits = match topic.route.topic {
-                    id if id.is_dlq() => dlqs::deletion(topic, catalog)?,
+                    id if id.is_dlq() => definitions::dlq_deletion(topic, catalog)?,
                     id => vec![Edit::Command(id, Command::DeleteTopic(id))],
                 };
                 Plan::for_topic(&topic.route, edits, true)
@@ -108,7 +108,7 @@ impl Planner<'_> {
             }
             AdminRequest::Queue(request) => queues::plan(request, catalog, shards)?,
             AdminRequest::Keys(id, event) => keys::plan(catalog.topic(*id)?, *event, policy),
-            AdminRequest::KeepDlq(id) => dlqs::keep(catalog.topic(id.dlq())?),
+            AdminRequest::KeepDlq(id) => definitions::keep_dlq(catalog.topic(id.dlq())?),
             AdminRequest::Redefine(definition) => definitions::redefine(definition, catalog)?,
             AdminRequest::TryRedefine(definition) => {
                 ages::complete(request, &mut definitions::redefine(definition, catalog)?, catalog)?;
