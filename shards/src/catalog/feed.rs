@@ -17,7 +17,6 @@ const SILENT_TICKS: u64 = 1200 / TICK_MS;
 /// former owner in, since changes are being answered without it.
 const BEHIND_TICKS: u64 = 10_000 / TICK_MS;
 
-/// What a snapshot says of its node.
 pub struct SnapshotFacts<'a> {
     pub cluster_id: u64,
     pub kafka_addresses: &'a BTreeMap<u64, String>,

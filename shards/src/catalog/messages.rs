@@ -67,7 +67,7 @@ pub enum AdminRequest {
     ClusterStatus,
     /// Change a member. Answered with [`AdminAnswer::Cluster`], once the order is on record.
     Order(u64, Order),
-    /// The same, once nothing wrong has been found at a new member's address.
+    /// An `Order` whose new address has been probed, with nothing wrong found there.
     Probed(u64, Order),
     /// Change how the cluster is laid out. Answered likewise.
     Configure(ScaleChange),

@@ -23,7 +23,6 @@ pub struct TopicLimits {
     pub default_age: DefaultAge,
     /// A full topic that drops keeps at least `max_bytes`, and not at most that.
     pub keeps_max_bytes: bool,
-    /// Whether it is compacted.
     pub cleanup: Cleanup,
     /// When compaction may act.
     pub lags: Lags,
@@ -119,7 +118,6 @@ pub struct Setting {
     pub set: fn(&mut TopicLimits, Option<u64>),
 }
 
-/// What a setting's number means.
 #[derive(Clone, Copy)]
 pub enum Unit {
     Milliseconds,
@@ -235,7 +233,6 @@ const TOMBSTONE: Setting = Setting {
     set: |limits, ms| limits.lags.tombstone_ms = ms,
 };
 
-/// A change to some of a topic's limits.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct LimitsChange {
     /// By the settings' numbers. The inner `None` goes back to the default.
@@ -254,7 +251,6 @@ impl LimitsChange {
         self.values[usize::from(setting.number)]
     }
 
-    /// Has it change a setting too.
     pub fn set(&mut self, setting: Setting, value: Option<u64>) {
         self.values[usize::from(setting.number)] = Some(value);
     }

@@ -112,7 +112,6 @@ pub struct GroupKey {
 layout! { struct GroupKey { topic: Option<TopicId>, name: String } }
 
 impl GroupKey {
-    /// A group of one topic.
     pub fn native(topic: TopicId, name: &str) -> Self {
         Self { topic: Some(topic), name: name.to_owned() }
     }

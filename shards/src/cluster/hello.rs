@@ -36,7 +36,6 @@ pub struct Process {
     pub sees_duplicate: bool,
 }
 
-/// What a node runs.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Release {
     pub version: String,

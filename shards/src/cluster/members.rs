@@ -116,7 +116,6 @@ impl Members {
         members
     }
 
-    /// The next revision.
     pub(crate) fn revised(&self, change: impl FnOnce(&mut Self)) -> Self {
         let mut next = Self { revision: self.revision + 1, ..self.clone() };
         change(&mut next);

@@ -9,7 +9,6 @@ use crate::replication::ElectionPolicy;
 /// A node that starts waits this long for an election, before it takes itself to be cut off.
 const ELECTION_MS: u64 = 1500;
 
-/// The state of the catalog's replica.
 #[derive(Clone, Copy, Debug)]
 pub struct CatalogStatus {
     pub term: u64,

@@ -68,7 +68,6 @@ impl Replicas {
         Self { node_id, all, ordered: BTreeSet::new(), unmade: BTreeSet::new(), is_stale: true }
     }
 
-    /// How many shards the cluster has.
     pub fn shard_count(&self) -> u16 {
         self.all.len() as u16
     }

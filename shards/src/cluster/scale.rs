@@ -26,7 +26,6 @@ pub struct Scale {
 
 layout! { struct Scale { replicas: Option<u8>, spreads_leaders: bool, shards: u16, move_rate: Option<u64> } }
 
-/// A change to some of the settings.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ScaleChange {
     pub replicas: Option<Option<u8>>,
@@ -35,7 +34,6 @@ pub struct ScaleChange {
     pub move_rate: Option<Option<u64>>,
 }
 
-/// Where the Raft groups are.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ReplicaAssignments {
     /// The catalog's voters. Every other member follows it as a learner.

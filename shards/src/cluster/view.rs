@@ -25,7 +25,6 @@ pub struct Outlook {
 /// Each Raft group, and its status if that is known.
 type GroupStatuses = [(GroupName, Option<GroupStatus>)];
 
-/// The parts that know something of the members.
 pub struct ClusterView<'a> {
     pub agent: &'a Agent,
     pub log: &'a CatalogLog,

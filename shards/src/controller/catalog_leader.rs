@@ -42,7 +42,6 @@ pub struct CatalogLeader {
     ticks: u64,
 }
 
-/// What the catalog's leader uses of its node.
 pub struct HostNode<'a> {
     pub log: &'a mut CatalogLog,
     pub agent: &'a Agent,

@@ -67,7 +67,7 @@ impl ShardViews {
         self.views.get(usize::from(shard.0))?.group_status.as_ref()
     }
 
-    /// There are at least so many shards now.
+    /// Adds views until there are `count`. It never removes any.
     pub fn grow(&mut self, count: u16) {
         self.views.resize_with(self.views.len().max(count.into()), ShardView::default);
     }

@@ -295,7 +295,6 @@ impl LiveGroup {
         self.sessions.values().filter_map(MemberSession::expires_ms).chain(phase_ms).min()
     }
 
-    /// All who wait for an answer.
     pub fn into_waiting(self) -> impl Iterator<Item = ReplyTo> {
         self.sessions.into_values().filter_map(|session| session.waiting)
     }

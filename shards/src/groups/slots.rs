@@ -24,7 +24,6 @@ impl CoordinatorSlots {
         self.0.is_empty()
     }
 
-    /// The shard that coordinates a name.
     pub fn shard_of(&self, name: &str) -> Option<ShardId> {
         let mut hasher = fnv::FnvHasher::default();
         hasher.write(name.as_bytes());

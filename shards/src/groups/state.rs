@@ -48,26 +48,16 @@ pub enum GroupChange {
     /// An id is given out, to one with this session timeout.
     Invited(String, u64),
     /// A member joins with this id, in place of the one that had the id `former`, if any did.
-    Joined {
-        id: String,
-        former: String,
-        member: Box<GroupMember>,
-    },
+    Joined { id: String, former: String, member: Box<GroupMember> },
     /// A member or an invited id is gone, at its own wish or not.
-    Removed {
-        id: String,
-        has_left: bool,
-    },
+    Removed { id: String, has_left: bool },
     /// The members have to join again.
     Rebalancing,
     /// The next generation begins.
-    Generation {
-        number: u64,
-        protocol: String,
-        leader: String,
-    },
+    Generation { number: u64, protocol: String, leader: String },
     /// Its leader has assigned.
     Assigned(Vec<(String, Bytes)>),
+    /// The group, which has no members, is deleted.
     Forgotten,
 }
 
@@ -125,7 +115,6 @@ impl GroupState {
         self.members.is_empty() && self.invited.is_empty()
     }
 
-    /// Whether it has nothing to remember.
     pub fn is_blank(&self) -> bool {
         self.is_empty() && self.phase == RebalancePhase::Empty && self.generation_number.is_none()
     }

@@ -39,7 +39,6 @@ pub enum ShardRequest {
     Group(GroupRequest),
 }
 
-/// The result of a [`ShardRequest`].
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ShardAnswer {
     Query(QueryAnswer),

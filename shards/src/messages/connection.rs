@@ -54,7 +54,6 @@ pub enum ToShard {
 }
 
 impl ToShard {
-    /// The connection that it names.
     pub(crate) fn connection_mut(&mut self) -> Option<&mut ConnectionId> {
         match self {
             Self::Requests(Requests { connection, .. })

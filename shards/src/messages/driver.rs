@@ -13,7 +13,6 @@ use crate::replication::Packet;
 /// The due time of a driver that has nothing to do.
 pub const NEVER_MS: u64 = u64::MAX / 1000;
 
-/// What a driver has to send.
 #[derive(Debug, Default)]
 pub struct Outbox {
     /// To its own node.

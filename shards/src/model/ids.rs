@@ -85,7 +85,6 @@ impl PartitionId {
         TopicId(self.0 >> PARTITION_BITS)
     }
 
-    /// Its number within the topic.
     #[inline]
     pub fn number(self) -> u16 {
         self.0 as u16 & (MAX_PARTITIONS - 1)

@@ -35,7 +35,6 @@ impl Route {
         BTreeSet::from_iter(self.shards.iter().copied()).into_iter().collect()
     }
 
-    /// The partitions that lie on a shard.
     pub fn numbers_on(&self, shard: ShardId) -> impl Iterator<Item = u16> {
         (0..self.shards.len() as u16).filter(move |number| self.shards[*number as usize] == shard)
     }

@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 use super::followers::Followers;
 use super::node::{ELECTION_TICKS, RaftNode};
 
-/// What a replica does about leadership.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ElectionPolicy {
     /// Campaign when the leader falls silent.

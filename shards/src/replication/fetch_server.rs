@@ -19,7 +19,6 @@ use super::tasks::{Task, Tasks};
 use crate::model::TICK_MS;
 use crate::stored::encode;
 
-/// Says where an answer goes.
 #[derive(Clone, Copy)]
 pub(super) struct FetchId {
     pub peer: u64,

@@ -22,7 +22,6 @@ const QUICK_TIMEOUT_TICKS: u64 = 600 / TICK_MS;
 #[derive(Clone, Default)]
 pub(super) struct Fetcher(Rc<RefCell<OpenFetches>>);
 
-/// What a peer sent back.
 #[derive(Default)]
 pub(super) struct FetchAnswer {
     /// The last of the items asked for that the peer has lost.

@@ -5,7 +5,6 @@ use mortarmq_storage::{Entry, Error, Log, Range, Recovered, Result};
 
 use super::voters::Configuration;
 
-/// The state machine that a Raft group replicates.
 pub trait Machine {
     /// Applies a committed entry. `suspect` says that its batches' checksums have to be verified.
     fn apply(&mut self, entry: &Entry, log: &Log, suspect: bool) -> Result<()>;
@@ -16,7 +15,7 @@ pub trait Machine {
     fn restore(&mut self, state: &[u8]) -> Option<()>;
     /// The Raft configuration from the last applied entry that changed it, if any.
     fn configuration(&self) -> Option<&Configuration>;
-    /// Whether some of these items are still wanted.
+    /// Whether the state still needs some of these items, so that their loss matters.
     fn misses(&self, range: &Range) -> bool;
 }
 

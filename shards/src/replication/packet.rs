@@ -29,7 +29,6 @@ pub struct Packet {
     pub blobs: Vec<Bytes>,
 }
 
-/// A message between two nodes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum PeerMessage {
     /// A Raft message, with the time by the group's clock if it is a heartbeat or a vote. Each
@@ -86,7 +85,6 @@ pub enum CatalogLease {
     Unsure,
 }
 
-/// What a fetch asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Want {
     /// Batches, a blob each: of the snapshot at `offer`, or else of whatever is applied.
@@ -277,7 +275,6 @@ impl Packet {
     }
 }
 
-/// A frame that cannot be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadFrame {
     #[error("a frame is damaged")]

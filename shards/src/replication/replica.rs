@@ -144,7 +144,6 @@ impl Replica {
         self.server.pace.node_is_busy = is_busy;
     }
 
-    /// Changes the budget for applied entries that a follower still needs.
     pub fn set_cache_bytes(&mut self, bytes: usize) {
         self.node.options.cache_bytes = bytes;
     }
@@ -161,7 +160,6 @@ impl Replica {
         self.node.raw.skip_bcast_commit(!announces);
     }
 
-    /// Sets whether this replica seeks, avoids or hands over leadership.
     pub fn set_election_policy(&mut self, policy: ElectionPolicy) {
         if self.election.policy != policy {
             let has_vote = self.recovery.has_vote();
@@ -260,7 +258,6 @@ impl Replica {
         self.checkpoints.stop();
     }
 
-    /// Whether a clean stop is complete.
     pub fn is_stopped(&self) -> bool {
         self.checkpoints.is_stopping() && self.appends.is_empty() && !self.is_checkpointing()
     }

@@ -5,7 +5,6 @@ use std::task::{Context, Poll};
 
 pub(crate) type Task<T> = Pin<Box<dyn Future<Output = T>>>;
 
-/// Several pieces of work with the same kind of result.
 pub(crate) struct Tasks<T>(Vec<Task<T>>);
 
 impl<T> Default for Tasks<T> {

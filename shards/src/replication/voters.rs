@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::{MemberPhase, Members};
 
-/// A Raft group's configuration.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Configuration {
     /// The revision of the member list that it was derived from. A leader that knows only an older

@@ -13,7 +13,6 @@ const SLICE: usize = 2048;
 /// How many of those a cursor counts for if its age has to be read from the disk.
 const AGE_WEIGHT: usize = 32;
 
-/// A view of the parts that have figures.
 pub struct FigureSource<'a> {
     pub shard: ShardId,
     pub state: &'a ShardState,

@@ -30,7 +30,6 @@ impl Filter {
         Self { ages: topic.is_some() || group.is_some(), topic, group }
     }
 
-    /// Whether it leaves nothing out.
     pub fn is_all(&self) -> bool {
         self.topic.is_none() && self.group.is_none()
     }

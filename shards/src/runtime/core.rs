@@ -231,7 +231,6 @@ impl Core {
         !self.shared.controller_is_open() && self.is_clustered()
     }
 
-    /// Milliseconds since the node started.
     pub fn uptime_ms(&self) -> u64 {
         self.shared.started.elapsed().as_millis() as u64
     }

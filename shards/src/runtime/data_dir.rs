@@ -67,7 +67,7 @@ impl DataDir {
         Ok(Rc::new(DirectDisk::new(path)))
     }
 
-    /// Takes a group's directory away in one step, and says whether there was one.
+    /// Renames a group's directory, to delete it later, and says whether there was one.
     pub(super) fn discard(&self, group: GroupName) -> Result<bool, NodeError> {
         let path = self.group(group);
         let aside = self.path.join(format!("{DISCARDED}{:016x}", random()));

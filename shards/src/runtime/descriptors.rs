@@ -23,7 +23,6 @@ pub struct Descriptors {
     pub peers: u64,
 }
 
-/// What each part gets.
 pub struct DescriptorShares {
     /// The lowest limit that such a node can run with.
     needed: u64,

@@ -50,7 +50,6 @@ pub fn check_memlock() -> Result<u64, NodeError> {
     }
 }
 
-/// Checks that this process may use io_uring.
 pub fn check_io_uring() -> Result<(), NodeError> {
     io_uring::IoUring::new(2).map(drop).map_err(|error| {
         NodeError::Host(format!(

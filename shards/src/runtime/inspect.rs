@@ -18,7 +18,6 @@ use crate::replication::{Machine, replay};
 use crate::shard::Shard;
 use crate::stored::superblock::Superblock;
 
-/// What a walk comes across.
 pub enum Inspected<'a> {
     /// A shard's log, with the size of its retained batches.
     Log { bytes: u64 },

@@ -52,7 +52,6 @@ impl NodeSettings {
         self.peering.as_ref().map_or(&[], |peering| &peering.join)
     }
 
-    /// Where it listens for peers.
     pub(super) fn peer_address(&self) -> Option<SocketAddr> {
         self.peering.as_ref()?.listener.local_addr().ok()
     }

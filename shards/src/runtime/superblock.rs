@@ -37,7 +37,6 @@ impl Superblock {
         self.members().is_some_and(|members| members.removed.contains(&node_id))
     }
 
-    /// How many nodes its cluster has.
     pub fn member_count(&self) -> usize {
         self.members().map_or(self.voters.len(), |members| members.nodes.len())
     }

@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 /// With many timers, glommio can fire one early by up to this much.
 const RESOLUTION: Duration = Duration::from_millis(1);
 
-/// The future that [`sleep`] returns.
 pub struct Sleep {
     deadline: Instant,
     waker: Option<Waker>,

@@ -20,7 +20,6 @@ impl Outgoing {
         Self { shard, messages: Vec::new(), catalog_leader: None }
     }
 
-    /// The sender.
     pub fn shard(&self) -> ShardId {
         self.shard
     }

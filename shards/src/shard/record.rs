@@ -44,6 +44,7 @@ pub enum ControlRecord {
     Command(u64, Command),
     /// Ranges of acknowledged messages, each as its first and how many more follow.
     Acked(CursorKey, Vec<(u64, u64)>),
+    /// How often this message has been tried.
     Tried(CursorKey, u64, Tries),
     /// The message's copy is in the dead-letter topic, by a batch of the same entry.
     DeadLettered(CursorKey, u64),
@@ -65,11 +66,7 @@ pub enum ControlRecord {
     /// Entries may have been lost, so the sequences from here on may have been used before.
     NewTimeline(u32),
     /// A dead letter is copied back to `sequence`, by a batch of the same entry, for one group.
-    Redriven {
-        letter: u64,
-        cursor: CursorKey,
-        sequence: u64,
-    },
+    Redriven { letter: u64, cursor: CursorKey, sequence: u64 },
     /// What the shard's clock said on this node.
     Clock(u64, Reading),
     /// Each dedup window of the partition keeps only this many runs in memory.
@@ -128,33 +125,26 @@ pub enum ControlRecord {
 pub enum Command {
     /// Create these of a topic's `total` partitions, and the same of its dead-letter topic if
     /// that is not here yet.
-    CreateTopic {
-        topic: TopicId,
-        numbers: Vec<u16>,
-        total: u16,
-    },
+    CreateTopic { topic: TopicId, numbers: Vec<u16>, total: u16 },
     /// Delete a topic and its dead-letter topic.
     DeleteTopic(TopicId),
     /// Delete a topic, but not its dead-letter topic.
     DeleteSource(TopicId),
     /// Have these of a dead-letter topic's `total` partitions, creating those that are missing.
-    ExtendDlq {
-        topic: TopicId,
-        numbers: Vec<u16>,
-        total: u16,
-    },
-    CreateGroup {
-        topic: TopicId,
-        group: GroupId,
-        name: String,
-        start: Start,
-    },
+    ExtendDlq { topic: TopicId, numbers: Vec<u16>, total: u16 },
+    /// Create a group of a topic, in each of its partitions here.
+    CreateGroup { topic: TopicId, group: GroupId, name: String, start: Start },
+    /// Delete a group, and its ack states.
     DeleteGroup(GroupId),
+    /// Drop all messages of a topic, those that are scheduled too.
     Purge(TopicId),
     /// Drop the messages that wait for their first reader.
     PurgeUnread(TopicId),
+    /// Replace all of a topic's limits.
     ConfigureTopic(TopicId, TopicLimits),
+    /// Replace all of a group's rules.
     ConfigureGroup(GroupId, GroupRules),
+    /// Move a group back or forward.
     Seek(GroupId, Seek),
     /// Give up what the leader knows to be damaged. Its `Abandon` records come first.
     Salvage(TopicId),

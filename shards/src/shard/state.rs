@@ -108,7 +108,6 @@ pub struct ShardState {
 }
 
 impl ShardState {
-    /// The partitions of a topic that lie here.
     pub fn partitions_of(&self, topic: TopicId) -> Vec<PartitionId> {
         let numbers = self.topics.get(&topic).into_iter().flat_map(|known| &known.numbers);
         numbers.map(|number| topic.partition(*number)).collect()

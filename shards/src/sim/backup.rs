@@ -36,7 +36,6 @@ impl Backup {
         Self { before, left: left.collect(), snapshot, batches: Vec::new() }
     }
 
-    /// What to read next.
     pub fn wanted(&mut self) -> Option<(ShardId, Range)> {
         self.left.retain(|(_, range)| range.count() > 0);
         self.left.front().copied()

@@ -107,7 +107,6 @@ impl Node {
         self.disks.entry(group).or_insert_with(|| SimDisk::new(rng.u64(..))).clone()
     }
 
-    /// How many shards its superblock has.
     pub fn shard_count(&self) -> u16 {
         self.identity().shards
     }
@@ -187,7 +186,6 @@ impl Node {
         Some(self.running()?.replicas.get(&id)?.shard()?.parts())
     }
 
-    /// The shards that are running on this node.
     pub fn shards(&self) -> impl Iterator<Item = (ShardId, &Replica, &Shard)> + Clone {
         let ids = self.running().into_iter().flat_map(|running| running.replicas.keys());
         ids.filter_map(|id| self.shard(*id).map(|(replica, shard)| (*id, replica, shard)))

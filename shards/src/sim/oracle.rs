@@ -36,7 +36,7 @@ pub struct Oracle {
     pub is_set_up: bool,
     /// Whether every copy of something may be gone. Messages may then be lost, but nothing else.
     pub is_ruined: bool,
-    /// Whether wall clocks have differed, and all that was left to tell the time by.
+    /// Whether a shard lost its own clock, and had to restart it from wall clocks that differ.
     pub time_is_lost: bool,
     /// The name that each topic was declared with.
     names: BTreeMap<TopicId, String>,
@@ -145,7 +145,6 @@ impl Oracle {
         }
     }
 
-    /// A producer has a receipt.
     pub fn receipt(&mut self, partition: u16, sequence: u64, origin: Origin) {
         self.stored(partition, sequence, origin);
         let told = &mut self.told[usize::from(partition)];

@@ -29,7 +29,6 @@ impl Plans {
         self.0.insert(number, job);
     }
 
-    /// A job's partition and delay.
     pub fn job(&self, number: u64) -> (u16, u64) {
         (self.0[&number].partition, self.0[&number].delay_ms)
     }

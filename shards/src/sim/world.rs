@@ -22,7 +22,6 @@ const IDLE_S: u64 = 10;
 /// What happened in a run, by kind. Equal seeds give equal counts.
 pub type EventCounts = BTreeMap<&'static str, u64>;
 
-/// What a run is doing.
 #[derive(Clone, Copy, Default)]
 pub enum RunPhase {
     /// Faults happen, and clients misbehave.

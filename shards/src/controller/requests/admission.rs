@@ -3,7 +3,6 @@
 use super::plan::{Plan, Then};
 use crate::model::RequestError;
 
-/// What a request needs of the node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need {
     /// The state of the cluster.

@@ -21,7 +21,6 @@ const ROLL_CALL_MS: u64 = 2000;
 /// A request waits no longer than this for a shard to elect a leader.
 const ELECTION_MS: u64 = 3000;
 
-/// How far a request has come.
 #[derive(Debug)]
 pub enum JobStage {
     /// The catalog's entry with this index has to be applied.
@@ -44,7 +43,6 @@ pub enum JobStage {
     Done(AdminAnswer),
 }
 
-/// What a request may use of the controller.
 pub struct RequestContext<'a> {
     /// Whether this node leads the catalog, rather than stands in.
     pub can_commit: bool,

@@ -7,7 +7,6 @@ use crate::partition::deliver::{GroupKind, GroupRules, Start};
 use crate::queues::{MADE_FOR_QUEUE, QueueChange, QueueName, QueueRequest};
 use crate::shard::Command;
 
-/// The edits of one request.
 struct QueueDraft<'a> {
     catalog: &'a Catalog,
     edits: Vec<Edit>,

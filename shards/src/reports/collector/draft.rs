@@ -25,7 +25,6 @@ const SLICE: usize = 8192;
 /// How many of those it costs to look a topic or a group up, and to copy its name.
 const NAME_WEIGHT: usize = 16;
 
-/// What a report may read of the controller.
 pub struct ReportContext<'a> {
     pub catalog: &'a Catalog,
     pub memberships: &'a Memberships,

@@ -29,7 +29,6 @@ pub struct Collector {
     last: BTreeMap<ShardId, Rc<ShardFigures>>,
 }
 
-/// One report on its way.
 struct Collection {
     filter: Filter,
     askers: Vec<ConnectionId>,

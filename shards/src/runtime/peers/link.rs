@@ -27,7 +27,6 @@ const COPY_BYTES: usize = 32 << 10;
 /// How often to say that a long frame is still arriving.
 const PROGRESS: Duration = Duration::from_millis(100);
 
-/// What a link is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum LinkKind {
     Group(GroupName),
@@ -68,7 +67,6 @@ impl Links {
         self.open.borrow().get(&peer).is_some_and(|link| link.send(packet))
     }
 
-    /// Ends the links to some peers.
     pub fn end(&self, is_ended: impl Fn(u64) -> bool) {
         for (_, link) in self.open.borrow().iter().filter(|(peer, _)| is_ended(**peer)) {
             link.ended.push(());

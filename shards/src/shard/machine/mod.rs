@@ -322,7 +322,6 @@ impl Shard {
         self.proposal.compact(step, batches);
     }
 
-    /// Whether there is anything for an entry to hold.
     pub fn has_staged(&self) -> bool {
         !self.proposal.is_empty() || self.dispatcher.has_records()
     }

@@ -47,7 +47,6 @@ enum RunState {
     Stopped,
 }
 
-/// The result of some disk work.
 enum DiskResult {
     Read(Read, Result<Vec<Batch>>),
     Recalled(Recall, Result<()>),
