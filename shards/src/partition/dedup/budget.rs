@@ -24,6 +24,7 @@ enum Warning {
     ForgettingEarly,
 }
 
+#[derive(Default)]
 pub struct WindowKeeper {
     pub budget_bytes: u64,
     /// When it may next give each [`Warning`].
