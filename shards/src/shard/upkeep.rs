@@ -13,7 +13,7 @@ use crate::partition::compact::{Compactor, PassResult};
 use crate::partition::dedup::WindowKeeper;
 use crate::partition::publish::Refinement;
 use crate::partition::retain::{Scrub, ScrubStep, retention};
-use crate::replication::{Background, Replica, Tasks};
+use crate::replication::{Replica, Tasks};
 
 const RETENTION_TICKS: u64 = 1000 / TICK_MS;
 const PRODUCER_TICKS: u64 = 10_000 / TICK_MS;
@@ -31,9 +31,9 @@ enum UpkeepResult {
     Compacted(Result<PassResult>),
 }
 
+#[derive(Default)]
 pub struct Upkeep {
     policy: Policy,
-    background: Background,
     tasks: Tasks<UpkeepResult>,
     ticks: u64,
     expiring: bool,
@@ -50,22 +50,8 @@ pub struct Upkeep {
 }
 
 impl Upkeep {
-    pub fn new(policy: Policy, shards: u16, background: Background) -> Self {
-        Self {
-            policy,
-            background,
-            tasks: Tasks::default(),
-            ticks: 0,
-            expiring: false,
-            refining: false,
-            repacking: false,
-            repack_after_ms: 0,
-            early_trim_tick: None,
-            trimmed_early: BTreeSet::new(),
-            scrub: Scrub::default(),
-            windows: WindowKeeper::new(policy.shard_bytes(shards)),
-            compactor: Compactor::default(),
-        }
+    pub fn new(policy: Policy, shards: u16) -> Self {
+        Self { policy, windows: WindowKeeper::new(policy.shard_bytes(shards)), ..Self::default() }
     }
 
     pub fn set_budget(&mut self, bytes: u64) {
@@ -108,10 +94,10 @@ impl Upkeep {
             {
                 self.expiring = true;
                 let basis = basis(shard);
-                self.start(async move { UpkeepResult::Expiries(basis, expiries.await) });
+                self.start(replica, async move { UpkeepResult::Expiries(basis, expiries.await) });
             }
             if let Some(due) = self.compactor.find_due(shard, &log, &self.policy, now) {
-                self.start(async { UpkeepResult::Compacted(due.await) });
+                self.start(replica, async { UpkeepResult::Compacted(due.await) });
             }
         }
         if is_round
@@ -119,7 +105,7 @@ impl Upkeep {
             && let Some(refinements) = shard.quotas.refinements(&log)
         {
             self.refining = true;
-            self.start(async { UpkeepResult::Refined(refinements.await) });
+            self.start(replica, async { UpkeepResult::Refined(refinements.await) });
         }
         let producer_ticks = PRODUCER_TICKS.min(self.policy.dedup_retention_ms / TICK_MS + 1);
         if serves && self.ticks.is_multiple_of(producer_ticks) {
@@ -146,12 +132,12 @@ impl Upkeep {
         if self.ticks.is_multiple_of(2)
             && let Some(step) = self.scrub.step(&log, now)
         {
-            self.start(async { UpkeepResult::Scrubbed(step.await) });
+            self.start(replica, async { UpkeepResult::Scrubbed(step.await) });
         }
     }
 
-    fn start(&mut self, work: impl Future<Output = UpkeepResult> + 'static) {
-        self.tasks.push(self.background.run(work));
+    fn start(&mut self, replica: &Replica, work: impl Future<Output = UpkeepResult> + 'static) {
+        self.tasks.push(replica.background().run(work));
     }
 
     /// Only the controller knows the topics' names.
@@ -178,7 +164,7 @@ impl Upkeep {
         if !plan.is_empty() {
             self.repacking = true;
             // It needs no pacing: it does one small read or write at a time, at low priority.
-            self.start(async move { UpkeepResult::Repacked(log.repack(plan).await) });
+            self.start(replica, async move { UpkeepResult::Repacked(log.repack(plan).await) });
         }
     }
 
@@ -219,7 +205,7 @@ impl Upkeep {
         else {
             return Ok(false);
         };
-        self.start(async { UpkeepResult::Compacted(work.await) });
+        self.start(replica, async { UpkeepResult::Compacted(work.await) });
         Ok(true)
     }
 }

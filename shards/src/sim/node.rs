@@ -183,7 +183,8 @@ impl Node {
     }
 
     pub fn shard(&self, id: ShardId) -> Option<(&Replica, &Shard)> {
-        Some(self.running()?.replicas.get(&id)?.shard()?.parts())
+        let ReplicatedShard { replica, shard, .. } = self.running()?.replicas.get(&id)?.shard()?;
+        Some((replica, shard))
     }
 
     pub fn shards(&self) -> impl Iterator<Item = (ShardId, &Replica, &Shard)> + Clone {

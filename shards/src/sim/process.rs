@@ -89,7 +89,7 @@ impl Drivers {
         let mut outboxes = Vec::new();
         // Cores do not run in step.
         for (&id, replica) in self.replicas.iter_mut().filter(|_| turn.rng.u8(..8) > 0) {
-            let leader_epoch = |replica: &SimReplica| replica.shard()?.parts().1.serving();
+            let leader_epoch = |replica: &SimReplica| replica.shard()?.shard.serving();
             // What a shard held back while frozen for a backup can date from any time since it
             // froze.
             let is_frozen = replica.shard().is_some_and(|shard| shard.is_frozen());

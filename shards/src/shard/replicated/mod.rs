@@ -55,7 +55,7 @@ enum DiskResult {
 }
 
 pub struct ReplicatedShard {
-    shard: Shard,
+    pub(crate) shard: Shard,
     pub(crate) replica: Replica,
     timekeeper: Timekeeper,
     upkeep: Upkeep,
@@ -93,7 +93,7 @@ impl ReplicatedShard {
             snapshots: PinnedSnapshots::default(),
             shard,
             timekeeper: Timekeeper::default(),
-            upkeep: Upkeep::new(policy, shards, replica.background().clone()),
+            upkeep: Upkeep::new(policy, shards),
             replica,
             core,
             policy,
@@ -106,11 +106,6 @@ impl ReplicatedShard {
             status_reporter: StatusReporter::default(),
             run_state: RunState::Running,
         })
-    }
-
-    #[cfg(feature = "sim")]
-    pub fn parts(&self) -> (&Replica, &Shard) {
-        (&self.replica, &self.shard)
     }
 
     #[cfg(feature = "sim")]
