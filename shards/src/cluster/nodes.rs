@@ -8,7 +8,7 @@ use super::hello::Release;
 use super::members::Members;
 use super::replicas::Replicas;
 use crate::catalog::Catalog;
-use crate::controller::SendQueue;
+use crate::controller::Envelopes;
 use crate::messages::internal::Envelope;
 use crate::replication::NodeProgress;
 
@@ -54,7 +54,7 @@ impl Nodes {
 
     /// Has the catalog's member list written to the superblock. No Raft group acts on a list before
     /// that.
-    pub fn follow(&mut self, catalog: &Catalog, out: &mut SendQueue) {
+    pub fn follow(&mut self, catalog: &Catalog, out: &mut Envelopes) {
         if let Some(members) = catalog.members.as_ref().filter(|list| list.revision > self.asked) {
             self.asked = members.revision;
             out.push(Envelope::Members(members.clone()));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use self::ReplicaLife::{Deleted, Resting, Running, Stopped, Stopping};
 use super::members::Members;
-use crate::controller::SendQueue;
+use crate::controller::Envelopes;
 use crate::messages::internal::{Envelope, LifecycleCommand};
 use crate::messages::{NodeStatus, ShardMessage, ShardStatus};
 use crate::model::{GroupName, ShardId, TICK_MS};
@@ -104,7 +104,7 @@ impl Replicas {
     }
 
     /// Starts, stops and deletes replicas, to match the superblock's member list.
-    pub fn follow(&mut self, members: &Arc<Members>, out: &mut SendQueue) {
+    pub fn follow(&mut self, members: &Arc<Members>, out: &mut Envelopes) {
         if !std::mem::take(&mut self.is_stale) {
             return;
         }
@@ -133,7 +133,7 @@ impl Replicas {
 
     /// Makes this node's logs of the planned shards. The list must be no older than any that the
     /// node has ever acted on, or it could replace a log that has voted.
-    pub fn found(&mut self, members: &Members, out: &mut SendQueue) {
+    pub fn found(&mut self, members: &Members, out: &mut Envelopes) {
         for (shard, voters) in (members.shards..).map(ShardId).zip(&members.planned) {
             if usize::from(shard.0) >= self.all.len()
                 && self.ordered.insert(shard)
@@ -157,13 +157,13 @@ impl Replicas {
     }
 
     /// Tells a replica its node's status, if that has changed.
-    pub fn tell(&mut self, shard: ShardId, node: NodeStatus, out: &mut SendQueue) {
+    pub fn tell(&mut self, shard: ShardId, node: NodeStatus, out: &mut Envelopes) {
         if self.all[usize::from(shard.0)].told.replace(node) != Some(node) {
             out.push(Envelope::Shard(shard, ShardMessage::NodeStatus(node)));
         }
     }
 
-    pub fn stop_all(&mut self, out: &mut SendQueue) {
+    pub fn stop_all(&mut self, out: &mut Envelopes) {
         self.running().for_each(|(shard, _)| out.push(Envelope::Shard(shard, ShardMessage::Stop)));
     }
 

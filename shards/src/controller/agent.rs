@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::send_queue::SendQueue;
+use super::envelopes::Envelopes;
 use crate::catalog::{Catalog, SnapshotFacts};
 use crate::cluster::{
     CatalogStatus, DiskLimits, DiskSpace, HealthMonitor, Heartbeat, Lead, LeaderTable, Map,
@@ -28,7 +28,7 @@ pub struct Agent {
     pub monitor: HealthMonitor,
     pub disk: DiskSpace,
     pub reports: LocalReports,
-    pub out: SendQueue,
+    pub out: Envelopes,
     /// The ticks until the peers get a heartbeat, unless there is news before.
     quiet_ticks: u64,
     /// It is about to stop, so other nodes should lead.
@@ -52,7 +52,7 @@ impl Agent {
             disk: DiskSpace::new(node_id, limits),
             reports: LocalReports::default(),
             nodes: Nodes::new(options, members),
-            out: SendQueue::default(),
+            out: Envelopes::default(),
             quiet_ticks: 0,
             is_leaving: false,
         }

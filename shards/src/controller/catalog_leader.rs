@@ -5,9 +5,9 @@
 //! gets an error from their own RPC client.
 
 use super::agent::Agent;
+use super::envelopes::Envelopes;
 use super::quota_usage::QuotaUsage;
 use super::requests::{AdminRequests, RequestContext, ages};
-use super::send_queue::SendQueue;
 use super::shard_views::ShardViews;
 use crate::backup::{BackupSnapshots, SnapshotContext};
 use crate::catalog::{AdminRequest, Catalog, CatalogLog, Edit, GroupKey, Reconciler};
@@ -38,7 +38,7 @@ pub struct CatalogLeader {
     quotas: QuotaUsage,
     reconciler: Reconciler,
     collector: Collector,
-    out: SendQueue,
+    out: Envelopes,
     ticks: u64,
 }
 
@@ -61,7 +61,7 @@ impl CatalogLeader {
         };
         let first_id = host.log.replica.term() << 32 | within_term;
         let mut shards = ShardViews::new(agent.replicas.shard_count());
-        let (memberships, mut out) = (Memberships::new(first_id), SendQueue::new(epoch, first_id));
+        let (memberships, mut out) = (Memberships::new(first_id), Envelopes::new(epoch, first_id));
         shards.remind(&mut out);
         Self { epoch, policy, memberships, shards, out, ..Self::default() }
     }

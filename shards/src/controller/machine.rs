@@ -10,7 +10,7 @@ use mortarmq_storage::disk::Disk;
 
 use super::agent::Agent;
 use super::catalog_leader::{CatalogLeader, HostNode};
-use super::send_queue::SendQueue;
+use super::envelopes::Envelopes;
 use super::shard_views::ShardViews;
 use crate::catalog::{AdminAnswer, AdminRequest, CatalogLog};
 use crate::cluster::{ClusterView, DiskLimits, Lead, NodeOptions, Outlook, Release, Role};
@@ -45,7 +45,7 @@ pub struct Controller {
     agent: Agent,
     leader: Option<CatalogLeader>,
     policy: Policy,
-    out: SendQueue,
+    out: Envelopes,
     /// The catalog's entry up to which changes have been acted on.
     reviewed: u64,
     now: Now,
@@ -72,7 +72,7 @@ impl Controller {
             agent: Agent::new(node_id, members, shards, limits, node_options),
             leader: None,
             policy,
-            out: SendQueue::default(),
+            out: Envelopes::default(),
             reviewed: 0,
             now: Now::default(),
             steady: Clock::default(),

@@ -13,16 +13,16 @@
 
 mod agent;
 mod catalog_leader;
+mod envelopes;
 #[cfg(test)]
 pub(crate) mod fixtures;
 mod machine;
 mod quota_usage;
 mod requests;
-mod send_queue;
 mod shard_views;
 
 pub use self::agent::Agent;
+pub use self::envelopes::Envelopes;
 pub use self::machine::Controller;
 pub use self::requests::{log_ended_default_limits, log_split_keys};
-pub use self::send_queue::SendQueue;
 pub use self::shard_views::ShardViews;

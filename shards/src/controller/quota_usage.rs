@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::send_queue::SendQueue;
+use super::envelopes::Envelopes;
 use crate::messages::ShardMessage;
 use crate::model::{ShardId, TopicId};
 
@@ -41,7 +41,7 @@ impl QuotaUsage {
     pub fn send_changes<'a>(
         &mut self,
         awaited: impl Fn(TopicId) -> &'a [ShardId],
-        out: &mut SendQueue,
+        out: &mut Envelopes,
     ) {
         let mut by_shard: BTreeMap<ShardId, Vec<_>> = BTreeMap::new();
         for topic in std::mem::take(&mut self.changed) {
@@ -72,7 +72,7 @@ mod tests {
     fn controller(awaited: &[ShardId]) -> impl FnMut(u16, Option<u64>) -> Vec<(u16, u64)> {
         let mut usage = QuotaUsage::default();
         move |shard, bytes| {
-            let mut out = SendQueue::default();
+            let mut out = Envelopes::default();
             usage.on_usage(ShardId(shard), vec![(TopicId(1), bytes)]);
             usage.send_changes(|_| awaited, &mut out);
             let told = out.drain().map(|message| match message {

@@ -1,6 +1,6 @@
 //! What the catalog's leader knows of each shard's leader, and what it has told it.
 
-use super::send_queue::SendQueue;
+use super::envelopes::Envelopes;
 use crate::catalog::{Catalog, Edit};
 use crate::cluster::Lead;
 use crate::groups::Memberships;
@@ -73,7 +73,7 @@ impl ShardViews {
     }
 
     /// Forgets a shard's status, since another replica may lead it now, and asks for a new one.
-    pub fn reroute(&mut self, shard: ShardId, out: &mut SendQueue) {
+    pub fn reroute(&mut self, shard: ShardId, out: &mut Envelopes) {
         if let Some(view) = self.views.get_mut(usize::from(shard.0)) {
             *view = ShardView { applied: view.applied, ..ShardView::default() };
             out.tell_shard(shard, ShardMessage::ResendStatus);
@@ -81,7 +81,7 @@ impl ShardViews {
     }
 
     /// Asks the silent shards for their status again. One may have obeyed another catalog leader.
-    pub fn remind(&mut self, out: &mut SendQueue) {
+    pub fn remind(&mut self, out: &mut Envelopes) {
         for shard in self.ids() {
             if self.fresh_status(shard).is_none() {
                 self.reroute(shard, out);
@@ -120,7 +120,7 @@ impl ShardViews {
     }
 
     /// Sends each shard the commands that it has not applied, once for each of its leader epochs.
-    pub fn send_commands(&mut self, catalog: &Catalog, out: &mut SendQueue) {
+    pub fn send_commands(&mut self, catalog: &Catalog, out: &mut Envelopes) {
         for (&shard, queue) in &catalog.queues {
             let Some(view) = self.views.get_mut(usize::from(shard.0)) else { continue };
             let Some(leader_epoch) = view.status.and_then(|status| status.serving) else {
@@ -138,7 +138,7 @@ impl ShardViews {
     }
 
     /// Tells each shard's new leader, or its stand-in, of every member.
-    pub fn send_members(&mut self, groups: &Memberships, out: &mut SendQueue) {
+    pub fn send_members(&mut self, groups: &Memberships, out: &mut Envelopes) {
         for (shard, view) in (0..).map(ShardId).zip(&mut self.views) {
             let leader_epoch = view.status.and_then(|status| {
                 status.serving.or(status.stands_in.then_some(Lead::STAND_IN_EPOCH))
@@ -182,7 +182,7 @@ mod tests {
         catalog.edit(Edit::Create { route, epoch: 1 });
         catalog.edit(Edit::Command(topic, Command::Purge(topic)));
         let mut sent = |serving, serial| {
-            let mut out = SendQueue::default();
+            let mut out = Envelopes::default();
             views.on_status(SHARD, ShardStatus { serving, serial, ..WELL });
             views.send_commands(&catalog, &mut out);
             let serials = out.drain().flat_map(|envelope| match envelope {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::catalog::{GroupKey, Joined};
-use crate::controller::SendQueue;
+use crate::controller::Envelopes;
 use crate::messages::{Assignment, ShardMessage, Subscriber};
 use crate::model::{ConnectionId, GroupId, MemberId, Principal, RequestError, Route, ShardId};
 use crate::partition::deliver::Window;
@@ -55,7 +55,7 @@ impl Memberships {
         connection: ConnectionId,
         applicant: Applicant,
         correlation_id: u64,
-        out: &mut SendQueue,
+        out: &mut Envelopes,
     ) -> Result<Joined, RequestError> {
         let (group, route) = (applicant.group, applicant.route.clone());
         let membership = self.groups.entry(group).or_insert_with(|| NativeGroup {
@@ -81,7 +81,7 @@ impl Memberships {
         Ok(Joined { member, group, group_wire_id, route, membership_epoch, assignment_epoch })
     }
 
-    pub fn leave(&mut self, member: MemberId, out: &mut SendQueue) {
+    pub fn leave(&mut self, member: MemberId, out: &mut Envelopes) {
         let Some((connection, Applicant { group, .. })) = self.members.remove(&member) else {
             return;
         };
@@ -91,7 +91,7 @@ impl Memberships {
         membership.rebalance(group, member, 0, out);
     }
 
-    pub fn close(&mut self, connection: ConnectionId, out: &mut SendQueue) {
+    pub fn close(&mut self, connection: ConnectionId, out: &mut Envelopes) {
         let all = (connection, MemberId(0))..=(connection, MemberId(u64::MAX));
         while let Some(&(_, member)) = self.by_connection.range(all.clone()).next() {
             self.leave(member, out);
@@ -171,7 +171,7 @@ impl NativeGroup {
         group: GroupId,
         member: MemberId,
         correlation_id: u64,
-        out: &mut SendQueue,
+        out: &mut Envelopes,
     ) {
         let moved = balance(&mut self.owners, &self.subscribers);
         self.epochs.0 = self.epochs.0.wrapping_add(1);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::report::{Filter, Report, ShardReport, TopicReport};
 use crate::catalog::AdminAnswer;
 use crate::cluster::{DiskSpace, Health, Replicas, Role};
-use crate::controller::SendQueue;
+use crate::controller::Envelopes;
 use crate::messages::ShardMessage;
 use crate::messages::internal::Envelope;
 use crate::model::{ConnectionId, ShardId};
@@ -55,7 +55,7 @@ impl LocalReports {
         (filter, heard): (Filter, Option<Arc<Report>>),
         replicas: &Replicas,
         now_ms: u64,
-        out: &mut SendQueue,
+        out: &mut Envelopes,
     ) {
         let correlation_id = out.correlation_id();
         for (shard, _) in replicas.running().filter(|(_, local)| local.fresh().is_some()) {
@@ -75,7 +75,7 @@ impl LocalReports {
         health: Health,
         disk: &DiskSpace,
         now_ms: u64,
-        out: &mut SendQueue,
+        out: &mut Envelopes,
     ) {
         while let Some(first) = self.waiting.first_entry() {
             let correlation_id = *first.key();

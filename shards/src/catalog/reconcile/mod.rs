@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use self::diff::{catalog_edits, shard_commands};
 use super::log::CatalogLog;
-use crate::controller::{SendQueue, ShardViews};
+use crate::controller::{Envelopes, ShardViews};
 use crate::messages::{Inventory, ShardMessage};
 use crate::model::ShardId;
 use crate::replication::SALVAGE_TERMS;
@@ -46,7 +46,7 @@ impl Reconciler {
     }
 
     /// Goes as far as it can. Any new term or leader epoch makes it start again.
-    pub fn advance(&mut self, log: &mut CatalogLog, shards: &ShardViews, out: &mut SendQueue) {
+    pub fn advance(&mut self, log: &mut CatalogLog, shards: &ShardViews, out: &mut Envelopes) {
         let leader_epochs = shards.ids().map(|shard| shards.status(shard)?.serving);
         let epochs = [log.replica.leading()].into_iter().chain(leader_epochs);
         let epochs = epochs.map(Option::unwrap_or_default);
@@ -77,7 +77,7 @@ impl Reconciler {
         &mut self,
         shards: &BTreeMap<ShardId, Inventory>,
         log: &mut CatalogLog,
-        out: &mut SendQueue,
+        out: &mut Envelopes,
     ) -> ReconcileStage {
         let salvages: u64 = shards.values().map(|inventory| inventory.salvages).sum();
         // A cluster that was forced from an empty catalog had no ids to jump from.

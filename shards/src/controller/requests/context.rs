@@ -8,7 +8,7 @@ use super::{ages, queues};
 use crate::catalog::{AdminAnswer, AdminRequest, CatalogLog, Edit, Joined};
 use crate::cluster::{ClusterView, Lead, MemberPhase, Members, Order, Outlook, ScaleChange};
 use crate::controller::agent::Agent;
-use crate::controller::send_queue::SendQueue;
+use crate::controller::envelopes::Envelopes;
 use crate::controller::shard_views::ShardViews;
 use crate::groups::table::GroupTable;
 use crate::groups::{Applicant, Memberships, Owners};
@@ -55,7 +55,7 @@ pub struct RequestContext<'a> {
     pub reconciled: bool,
     pub log: &'a mut CatalogLog,
     pub memberships: &'a mut Memberships,
-    pub out: &'a mut SendQueue,
+    pub out: &'a mut Envelopes,
     pub now_ms: u64,
 }
 

@@ -17,7 +17,7 @@ pub use self::ages::log_ended_default_limits;
 use self::context::JobStage;
 pub use self::context::RequestContext;
 pub use self::keys::log_split_keys;
-use super::send_queue::SendQueue;
+use super::envelopes::Envelopes;
 use crate::catalog::{AdminAnswer, AdminRequest};
 use crate::model::{ConnectionId, RequestError, ShardId};
 use crate::shard::Tally;
@@ -96,7 +96,7 @@ impl AdminRequests {
         }
     }
 
-    pub fn on_probed(&mut self, id: u64, found: Result<(), RequestError>, out: &mut SendQueue) {
+    pub fn on_probed(&mut self, id: u64, found: Result<(), RequestError>, out: &mut Envelopes) {
         let Some(RequestJob { connection, begun_ms, stage }) = self.jobs.remove(&id) else {
             return;
         };

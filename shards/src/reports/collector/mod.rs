@@ -11,7 +11,7 @@ pub use self::draft::ReportContext;
 use self::draft::{ReportDraft, ShardFigures};
 use super::report::Filter;
 use crate::catalog::AdminAnswer;
-use crate::controller::SendQueue;
+use crate::controller::Envelopes;
 use crate::messages::{Figures, Rest, Scope, ShardMessage, TopicFigures};
 use crate::model::{ConnectionId, PartitionId, ShardId, TopicId};
 
@@ -52,7 +52,7 @@ impl Collector {
         correlation_id: u64,
         figures: Figures,
         now_ms: u64,
-        out: &mut SendQueue,
+        out: &mut Envelopes,
     ) {
         let Some(collection) = self.running.get_mut(&correlation_id) else { return };
         let Some((mut topics, _)) = collection.awaited.remove(&shard) else { return };
@@ -74,7 +74,7 @@ impl Collector {
     }
 
     /// Does a slice of work on each report. Says whether there is more to do at once.
-    pub fn advance(&mut self, node: &ReportContext<'_>, out: &mut SendQueue) -> bool {
+    pub fn advance(&mut self, node: &ReportContext<'_>, out: &mut Envelopes) -> bool {
         self.running.retain(|_, collection| !collection.advance(&self.last, node, out));
         let is_free = |filter: &Filter, _: &mut _| {
             self.running.values().all(|running| running.filter != *filter)
@@ -94,7 +94,7 @@ impl Collection {
         filter: Filter,
         askers: Vec<ConnectionId>,
         node: &ReportContext<'_>,
-        out: &mut SendQueue,
+        out: &mut Envelopes,
     ) -> Self {
         let mut scope = Scope { group: filter.group.clone(), ages: filter.ages, ..Scope::ALL };
         match filter.topic.as_deref().map(|name| node.catalog.names.get(name)) {
@@ -121,7 +121,7 @@ impl Collection {
         &mut self,
         last: &BTreeMap<ShardId, Rc<ShardFigures>>,
         node: &ReportContext<'_>,
-        out: &mut SendQueue,
+        out: &mut Envelopes,
     ) -> bool {
         self.awaited.retain(|_, (_, deadline_ms)| *deadline_ms > node.now_ms);
         if !self.awaited.is_empty() {

@@ -7,14 +7,14 @@ use crate::messages::{ReplyTo, ShardMessage, ToConnection};
 use crate::model::{ConnectionId, RequestError, ShardId};
 
 #[derive(Debug, Default)]
-pub struct SendQueue {
+pub struct Envelopes {
     envelopes: Vec<Envelope>,
     last_correlation_id: u64,
     /// That of the catalog's leader, which the shards need to know whom to obey.
     epoch: u64,
 }
 
-impl SendQueue {
+impl Envelopes {
     /// For the catalog's leader. Its ids are above `first_id`, since a shard's answer to one leader
     /// can reach the next.
     pub fn new(epoch: u64, first_id: u64) -> Self {
