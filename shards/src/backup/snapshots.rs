@@ -12,7 +12,7 @@ use bytes::Bytes;
 use super::manifest::{ClusterSnapshot, LogSnapshot};
 use crate::catalog::{AdminAnswer, CatalogLog};
 use crate::cluster::BackupRequest;
-use crate::controller::{SendQueue, ShardViews};
+use crate::controller::{Envelopes, ShardViews};
 use crate::messages::{ShardMessage, SnapshotMessage};
 use crate::model::{ConnectionId, Now, RequestError, ShardId};
 use crate::stored::encode;
@@ -53,7 +53,7 @@ enum SnapshotStage {
 pub struct SnapshotContext<'a> {
     pub log: &'a mut CatalogLog,
     pub shards: &'a ShardViews,
-    pub out: &'a mut SendQueue,
+    pub out: &'a mut Envelopes,
     pub cluster_id: u64,
     /// This node can commit to every log, and they agree.
     pub is_ready: bool,
@@ -147,7 +147,7 @@ impl BackupSnapshots {
         &mut self,
         correlation_id: u64,
         batches: Result<Vec<Bytes>, RequestError>,
-        out: &mut SendQueue,
+        out: &mut Envelopes,
     ) {
         if let Some(asker) = self.reads.remove(&correlation_id) {
             out.answer(asker, batches.map(AdminAnswer::Bytes));
