@@ -460,8 +460,18 @@ impl Catalog {
             }
             Command::SetExclusive(topic, true) => self.exclusive.insert_mut(topic),
             Command::SetExclusive(topic, false) => _ = self.exclusive.remove_mut(&topic),
-            // The rest change nothing that the catalog lists.
-            _ => {}
+            Command::CreateTopic { .. }
+            | Command::ExtendDlq { .. }
+            | Command::DeleteTopic(_)
+            | Command::DeleteSource(_)
+            | Command::Purge(_)
+            | Command::PurgeUnread(_)
+            | Command::PurgeGroup(_)
+            | Command::BuryQueue(_)
+            | Command::ForgetQueueIds(_)
+            | Command::Seek(..)
+            | Command::Salvage(_)
+            | Command::Noop => {}
         }
         for shard in route.distinct_shards() {
             self.enqueue(shard, command.clone());

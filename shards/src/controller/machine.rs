@@ -137,7 +137,10 @@ impl Controller {
                 (asker, Ok(AdminAnswer::Cluster(cluster.status(Outlook::default()))))
             }
             ToController::Ask(asker, _) => (asker, Err(RequestError::MetadataReadOnly)),
-            _ => return,
+            ToController::Resized(..)
+            | ToController::Leave(_)
+            | ToController::Closed(_)
+            | ToController::Disconnected(_) => return,
         };
         self.out.answer(asker, answer);
     }

@@ -174,7 +174,12 @@ impl Coordinator {
             GroupRequest::Sync(_, assignments) => {
                 assignments.iter().map(|(_, assignment)| assignment.len()).sum()
             }
-            _ => 0,
+            GroupRequest::Heartbeat(_)
+            | GroupRequest::Leave(_)
+            | GroupRequest::Commit(..)
+            | GroupRequest::Forget(_)
+            | GroupRequest::Describe(_)
+            | GroupRequest::Summarize(_) => 0,
         }
     }
 

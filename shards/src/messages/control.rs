@@ -67,7 +67,24 @@ impl ShardMessage {
             Self::PinnedSnapshot(_, SnapshotMessage::Read(id, ..)) => {
                 Some(FromShard::Batches(id, Err(RequestError::SnapshotEnded)))
             }
-            _ => None,
+            Self::Client(..)
+            | Self::NodeStatus(_)
+            | Self::UsageElsewhere(_)
+            | Self::Commands(..)
+            | Self::Collect(..)
+            | Self::Inventory(_)
+            | Self::Stop
+            | Self::Members(_)
+            | Self::PinnedSnapshot(
+                _,
+                SnapshotMessage::Freeze | SnapshotMessage::Thaw | SnapshotMessage::Release,
+            )
+            | Self::Describe(_)
+            | Self::FromCatalogLeader(..)
+            | Self::ResendStatus
+            | Self::AllMembers(_)
+            | Self::ForgetGroup(_)
+            | Self::Disconnected(_) => None,
         }
     }
 }

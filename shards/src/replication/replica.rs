@@ -316,8 +316,12 @@ impl Replica {
                 self.fetcher.answered(from, serial, FetchAnswer { lost, blobs })
             }
             PeerMessage::Queued { serial } => self.fetcher.queued(from, serial),
-            // The rest are from another term, or not for a replica.
-            _ => {}
+            PeerMessage::Receiving { .. }
+            | PeerMessage::Heartbeat(..)
+            | PeerMessage::Message
+            | PeerMessage::Following(_)
+            | PeerMessage::Lease { .. }
+            | PeerMessage::Advertised(_) => {}
         }
     }
 

@@ -41,7 +41,16 @@ impl Shard {
                 self.dispatcher.retain_members(&members, &self.state, &mut self.out)
             }
             ShardMessage::Disconnected(disconnect) => self.handle_disconnect(disconnect),
-            other => unreachable!("the driver deals with {other:?}"),
+            ShardMessage::Describe(_)
+            | ShardMessage::FromCatalogLeader(..)
+            | ShardMessage::ResendStatus
+            | ShardMessage::NodeStatus(_)
+            | ShardMessage::UsageElsewhere(_)
+            | ShardMessage::Collect(..)
+            | ShardMessage::Inventory(_)
+            | ShardMessage::Members(_)
+            | ShardMessage::PinnedSnapshot(..)
+            | ShardMessage::Stop => unreachable!("the driver deals with these"),
         }
         self.review();
     }
