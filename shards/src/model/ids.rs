@@ -176,7 +176,7 @@ impl fmt::Display for GroupName {
 pub struct ConnectionId {
     /// The executor that serves it.
     pub core: u16,
-    /// Its number on its node, which no later connection gets.
+    /// Its generation-tagged key in the connection table.
     pub key: usize,
     /// The node that has it, if its requests came through an RPC client, and otherwise 0.
     pub node_id: u64,

@@ -7,14 +7,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use mortarmq_shards::model::ConnectionId;
+use sharded_slab::Slab;
 
 use crate::observe::ConnectionFacts;
 
 type Facts = BTreeMap<usize, Arc<ConnectionFacts>>;
 
 pub struct ConnectionTable {
-    /// No key is used twice, so a late message cannot reach a newer connection.
-    next_key: AtomicUsize,
+    /// A key includes a generation, so a late message cannot reach a connection that reuses its
+    /// slot.
+    keys: Slab<()>,
     limit: usize,
     total: AtomicUsize,
     by_executor: Vec<AtomicUsize>,
@@ -26,13 +28,7 @@ impl ConnectionTable {
     pub fn new(executors: usize, limit: usize) -> Self {
         let by_executor = (0..executors).map(|_| AtomicUsize::new(0)).collect();
         let facts = (0..executors).map(|_| Mutex::default()).collect();
-        Self {
-            next_key: AtomicUsize::new(0),
-            limit,
-            total: AtomicUsize::new(0),
-            by_executor,
-            facts,
-        }
+        Self { keys: Slab::new(), limit, total: AtomicUsize::new(0), by_executor, facts }
     }
 
     /// Registers a connection on an executor, unless the limit is reached.
@@ -40,7 +36,8 @@ impl ConnectionTable {
         let one_more = |total| (total < self.limit).then_some(total + 1);
         self.total.fetch_update(Relaxed, Relaxed, one_more).ok()?;
         self.by_executor[usize::from(core)].fetch_add(1, Relaxed);
-        Some(ConnectionId::new(core, self.next_key.fetch_add(1, Relaxed)))
+        let key = self.keys.insert(()).expect("the slab is larger than max_connections");
+        Some(ConnectionId::new(core, key))
     }
 
     /// Adds an open connection to the listing.
@@ -69,6 +66,8 @@ impl ConnectionTable {
 
     pub fn close(&self, id: ConnectionId) {
         self.facts_of(id.core.into()).remove(&id.key);
+        let was_open = self.keys.remove(id.key);
+        debug_assert!(was_open, "a connection is closed once");
         self.by_executor[usize::from(id.core)].fetch_sub(1, Relaxed);
         self.total.fetch_sub(1, Relaxed);
     }
