@@ -1,10 +1,10 @@
 //! TLS for the client, WebSocket and peer listeners, and for calls to peers.
 
 use std::io;
-use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 
 use futures_lite::future::BoxedLocal;
 use mortarmq_shards::runtime::{BoxedStream, Tls};
+use parking_lot::RwLock;
 
 use super::certificate::{Certificate, server_name};
 
@@ -17,21 +17,17 @@ impl ReplaceableTls {
     }
 
     pub fn replace(&self, certificate: Certificate) {
-        *self.0.write().unwrap_or_else(PoisonError::into_inner) = certificate;
+        *self.0.write() = certificate;
     }
 
     pub fn expires_unix_s(&self) -> i64 {
-        self.current().expires.as_second()
-    }
-
-    fn current(&self) -> RwLockReadGuard<'_, Certificate> {
-        self.0.read().unwrap_or_else(PoisonError::into_inner)
+        self.0.read().expires.as_second()
     }
 }
 
 impl Tls for ReplaceableTls {
     fn connect(&self, address: &str, stream: BoxedStream) -> BoxedLocal<io::Result<BoxedStream>> {
-        let (name, connector) = (server_name(address), self.current().connector.clone());
+        let (name, connector) = (server_name(address), self.0.read().connector.clone());
         Box::pin(async move {
             let name = name.ok_or_else(|| io::Error::other("its address is no valid host name"))?;
             Ok(Box::new(connector.connect(name, stream).await?) as BoxedStream)
@@ -39,7 +35,7 @@ impl Tls for ReplaceableTls {
     }
 
     fn accept(&self, stream: BoxedStream) -> BoxedLocal<io::Result<BoxedStream>> {
-        let accepted = self.current().acceptor.accept(stream);
+        let accepted = self.0.read().acceptor.accept(stream);
         Box::pin(async move { Ok(Box::new(accepted.await?) as BoxedStream) })
     }
 }

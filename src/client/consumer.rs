@@ -10,7 +10,6 @@ use tokio::time::Instant;
 use super::consumer_state::{ConsumerShared, State};
 use super::delivery::Delivery;
 use super::error::Error;
-use super::lock::lock;
 
 /// A member of a group. It is also a `Stream` of deliveries, which ends after an error.
 ///
@@ -58,12 +57,12 @@ impl Consumer {
 
     /// The next message, if one is here already.
     pub fn try_next(&mut self) -> Option<Delivery> {
-        let received = lock(&self.shared.state).buffer.pop_front()?;
+        let received = self.shared.state.lock().buffer.pop_front()?;
         Some(Delivery::new(received, self.shared.clone()))
     }
 
     fn poll_delivery(&mut self, context: &mut Context<'_>) -> Poll<Result<Delivery, Error>> {
-        let mut state = lock(&self.shared.state);
+        let mut state = self.shared.state.lock();
         match (state.buffer.pop_front(), &state.ended) {
             (Some(received), _) => Poll::Ready(Ok(Delivery::new(received, self.shared.clone()))),
             (None, Some(error)) => Poll::Ready(Err(error.clone())),
@@ -76,7 +75,7 @@ impl Consumer {
 
     /// Changes the most unsettled messages that the broker sends ahead, before any later ACK.
     pub fn set_window(&self, window: u16) {
-        lock(&self.shared.state).window = Some(window);
+        self.shared.state.lock().window = Some(window);
         self.shared.wake_receiver.notify_one();
     }
 
@@ -93,14 +92,14 @@ impl Consumer {
     }
 
     fn leave(&self) {
-        lock(&self.shared.state).closing = true;
+        self.shared.state.lock().closing = true;
         self.shared.wake_receiver.notify_one();
     }
 
     async fn wait(&self, is_done: impl Fn(&State) -> bool) -> Result<(), Error> {
         loop {
             let answered = self.shared.answered.notified();
-            if let mut state = lock(&self.shared.state)
+            if let mut state = self.shared.state.lock()
                 && (is_done(&state) || state.ended.is_some())
             {
                 let unsent = state.acks.drain(..).filter(|(.., kind)| kind.needs_confirmation());

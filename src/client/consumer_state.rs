@@ -3,16 +3,15 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
-use std::sync::Mutex;
 use std::task::Waker;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::acks::AckAction;
 use super::error::Error;
-use super::lock::lock;
 use crate::protocol::{DeliveryRef, Msg};
 
 #[derive(Debug, Default)]
@@ -51,7 +50,7 @@ pub(super) struct ConsumerShared {
 
 impl ConsumerShared {
     pub fn queue_ack(&self, received: &Received, kind: AckAction, detail: Option<Box<str>>) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         if let Some(text) = detail {
             state.details.insert(received.reference, text.into());
         }
@@ -63,12 +62,12 @@ impl ConsumerShared {
 
     /// Waits until a broker confirms the subscription after `asked`, and returns when it began.
     pub async fn subscribed_since(&self, asked: Instant) -> Instant {
-        lock(&self.state).probe = true;
+        self.state.lock().probe = true;
         self.wake_receiver.notify_one();
         loop {
             let answered = self.answered.notified();
             if let Some(known) =
-                lock(&self.state).subscribed.as_ref().filter(|known| known.end >= asked)
+                self.state.lock().subscribed.as_ref().filter(|known| known.end >= asked)
             {
                 return known.start;
             }

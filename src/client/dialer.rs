@@ -1,15 +1,15 @@
 //! Finds the node to talk to.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::connection::{BrokerStream, Connection};
 use super::error::Error;
-use super::lock::lock;
 use super::members::KnownMembers;
 use super::options::ClientOptions;
 use super::socket;
@@ -45,7 +45,7 @@ impl Dialer {
 
     /// Those that it was given, and then the other members.
     pub fn servers(&self) -> Vec<String> {
-        let (given, members) = (&self.options.servers, lock(&self.members));
+        let (given, members) = (&self.options.servers, self.members.lock());
         let learnt = members.servers().iter().filter(|server| !given.contains(server));
         given.iter().chain(learnt).cloned().collect()
     }
@@ -102,7 +102,7 @@ impl Dialer {
                 Request::Connect(Connect { version: VERSION, token: &self.options.token, options });
             connection.call(connect, |_| Some(())).await?;
             let answer = connection.admin(LEADER_GET).await?;
-            let mut members = lock(&self.members);
+            let mut members = self.members.lock();
             let is_learnt =
                 members.servers().contains(&address) && !self.options.servers.contains(&address);
             if is_learnt && !members.is_from_member(&answer) {

@@ -10,7 +10,6 @@ mod consumer_state;
 mod delivery;
 mod dialer;
 mod error;
-mod lock;
 mod members;
 mod options;
 mod producer;
@@ -23,8 +22,9 @@ mod tls;
 mod topic;
 mod watchdog;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::time::Instant;
 
@@ -33,7 +33,6 @@ pub use self::consumer::Consumer;
 pub use self::delivery::Delivery;
 use self::dialer::{Dialer, SUSPICION};
 pub use self::error::Error;
-use self::lock::lock;
 pub use self::options::{ClientOptions, ConsumerOptions};
 pub use self::producer::{Message, PendingReceipt, Producer, Receipt};
 use self::retry::Retry;
@@ -47,17 +46,12 @@ use crate::protocol::{
 pub use crate::protocol::{ErrorCode, Headers, HeadersBuf, Start};
 
 /// A handle to a broker or a cluster. Clones share it.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Client({:?})", dialer.options)]
 pub struct Client {
     dialer: Arc<Dialer>,
     /// A connection for the next call, and when it was last used.
     idle: Arc<Mutex<Option<(Connection, Instant)>>>,
-}
-
-impl std::fmt::Debug for Client {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("Client").field(&self.dialer.options).finish()
-    }
 }
 
 impl Client {
@@ -159,7 +153,7 @@ impl Client {
                     };
                     // The next call should look for a node that has a leader.
                     if connection.epoch.is_some() && !outcome.as_ref().is_err_and(ends) {
-                        *lock(&self.idle) = Some((connection, Instant::now()));
+                        *self.idle.lock() = Some((connection, Instant::now()));
                     }
                     return outcome;
                 }
@@ -169,7 +163,7 @@ impl Client {
 
     /// The broker closes a silent connection, so one that has long been idle is not used again.
     async fn connection(&self) -> Result<Connection, Error> {
-        let idle = lock(&self.idle).take();
+        let idle = self.idle.lock().take();
         match idle {
             Some((connection, used)) if used.elapsed() < 2 * SILENCE => Ok(connection),
             _ => self.dialer.dial().await,

@@ -4,14 +4,14 @@ use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::error::Error;
-use super::lock::lock;
 use super::topic::Topic;
 use crate::protocol::{
     ANY_PARTITION, DEDUP_SPAN, ErrorCode, Headers, Publish, PublishOptions, route,
@@ -106,7 +106,7 @@ impl Future for PendingReceipt {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         if self.chunk.results.get().is_none() {
-            let mut wakers = lock(&self.chunk.wakers);
+            let mut wakers = self.chunk.wakers.lock();
             if !wakers.last().is_some_and(|waker| waker.will_wake(context.waker())) {
                 wakers.push(context.waker().clone());
             }
@@ -159,7 +159,7 @@ pub(super) type SendResult = Result<Receipt, Box<Error>>;
 impl ChunkResults {
     pub fn resolve(&self, results: Vec<SendResult>) {
         _ = self.results.set(results);
-        std::mem::take(&mut *lock(&self.wakers)).into_iter().for_each(Waker::wake);
+        std::mem::take(&mut *self.wakers.lock()).into_iter().for_each(Waker::wake);
     }
 }
 
@@ -168,7 +168,7 @@ impl ProducerShared {
     pub fn finish(&self, chunk: &ChunkResults, bytes: usize) {
         let results = chunk.results.get().map_or(&[][..], Vec::as_slice);
         {
-            let mut queue = lock(&self.queue);
+            let mut queue = self.queue.lock();
             queue.finished_seq += results.len() as u64;
             queue.unfinished_bytes -= bytes;
             if let Some(error) = results.iter().find_map(|result| result.as_ref().err()) {
@@ -231,7 +231,7 @@ impl Producer {
             .check_caps()
             .map_err(|message| Error::refused(ErrorCode::MALFORMED_PAYLOAD, message))?;
 
-        let queue = &mut *lock(&self.shared.queue);
+        let queue = &mut *self.shared.queue.lock();
         if queue.ended {
             return Err(Error::runtime_gone());
         } else if queue.last_seq - queue.finished_seq >= DEDUP_SPAN
@@ -268,10 +268,10 @@ impl Producer {
     /// Waits for every message sent so far. It fails if any message has failed since this handle's
     /// last flush, whichever clone sent it.
     pub async fn flush(&self) -> Result<(), Error> {
-        let last_seq = lock(&self.shared.queue).last_seq;
+        let last_seq = self.shared.queue.lock().last_seq;
         loop {
             let finished = self.shared.finished.notified();
-            if let queue = lock(&self.shared.queue)
+            if let queue = self.shared.queue.lock()
                 && queue.finished_seq >= last_seq
             {
                 let told_seq = self.told_seq.swap(queue.finished_seq, Relaxed);
@@ -285,7 +285,7 @@ impl Producer {
 
 impl Clone for Producer {
     fn clone(&self) -> Self {
-        let mut queue = lock(&self.shared.queue);
+        let mut queue = self.shared.queue.lock();
         queue.handles += 1;
         Self { shared: self.shared.clone(), told_seq: queue.finished_seq.into(), ..*self }
     }
@@ -293,7 +293,7 @@ impl Clone for Producer {
 
 impl Drop for Producer {
     fn drop(&mut self) {
-        lock(&self.shared.queue).handles -= 1;
+        self.shared.queue.lock().handles -= 1;
         self.shared.queued.notify_one();
     }
 }

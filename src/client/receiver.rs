@@ -12,7 +12,6 @@ use super::consumer::Consumer;
 use super::consumer_state::{ConsumerShared, Received, State};
 use super::dialer::{Dialer, LEADER_GET, epoch_of};
 use super::error::Error;
-use super::lock::lock;
 use super::options::ConsumerOptions;
 use super::retry::Retry;
 use super::topic::reach;
@@ -113,7 +112,7 @@ impl Receiver {
         let mut retry = Retry::new(self.dialer.options.retry_for);
         loop {
             match self.try_subscribe().await {
-                Err(error) if !lock(&self.shared.state).closing => retry.after(error).await?,
+                Err(error) if !self.shared.state.lock().closing => retry.after(error).await?,
                 outcome => return outcome,
             }
         }
@@ -154,14 +153,14 @@ impl Receiver {
                 break Error::runtime_gone();
             };
             {
-                let mut state = lock(&self.shared.state);
+                let mut state = self.shared.state.lock();
                 state.buffer.clear();
                 state.unconfirmed += session.acks_in_flight;
                 state.busy = false;
             }
             drop(session);
             self.shared.answered.notify_waiters();
-            if !error.is_transient() || lock(&self.shared.state).closing {
+            if !error.is_transient() || self.shared.state.lock().closing {
                 break error;
             }
             match self.subscribe().await {
@@ -169,7 +168,7 @@ impl Receiver {
                 Err(error) => break error,
             }
         };
-        lock(&self.shared.state).ended = Some(ended);
+        self.shared.state.lock().ended = Some(ended);
     }
 
     /// Returns once it has left the group.
@@ -225,7 +224,7 @@ impl Receiver {
         closing: &mut bool,
     ) {
         let leaves = {
-            let mut state = lock(&self.shared.state);
+            let mut state = self.shared.state.lock();
             if !*closing {
                 std::mem::swap(&mut state.acks, acks);
                 session.details = std::mem::take(&mut state.details);
@@ -260,7 +259,7 @@ impl Receiver {
             session.heartbeat(MemberState::Leave, Awaited::Leave);
         }
         if session.acks_in_flight == 0 {
-            lock(&self.shared.state).busy = false;
+            self.shared.state.lock().busy = false;
             self.shared.answered.notify_waiters();
         }
     }
@@ -285,13 +284,13 @@ impl Receiver {
     /// lease.
     fn renew(&self, session: &mut GroupSession) {
         session.renewed = Instant::now();
-        let buffer = &lock(&self.shared.state).buffer;
+        let buffer = &self.shared.state.lock().buffer;
         session.send_acks(buffer.iter().map(|received| (received.reference, AckAction::Progress)));
     }
 
     fn read(&self, session: &mut GroupSession) -> Result<(), Error> {
         let frames = session.connection.frames()?;
-        let mut state = lock(&self.shared.state);
+        let mut state = self.shared.state.lock();
         for response in responses(&frames) {
             match response? {
                 Response::Msg(msg) => {
@@ -343,7 +342,7 @@ impl Receiver {
             (Awaited::Heartbeat(sent), Ok(_)) => state.subscribed = Some(session.since..sent),
             (Awaited::Leader, Ok(reply)) => {
                 let answer = json_of(reply).unwrap_or_default();
-                lock(&self.dialer.members).learn(&answer);
+                self.dialer.members.lock().learn(&answer);
                 session.connection.epoch = epoch_of(&answer);
             }
             (Awaited::Rules, Ok(reply)) => {
@@ -359,7 +358,7 @@ impl Receiver {
 /// However the task ends, this wakes the consumer so that nothing waits for ever.
 impl Drop for Receiver {
     fn drop(&mut self) {
-        let mut state = lock(&self.shared.state);
+        let mut state = self.shared.state.lock();
         state.ended.get_or_insert_with(Error::runtime_gone);
         state.buffer.clear();
         if let Some(waker) = state.waker.take() {

@@ -8,9 +8,10 @@ use crate::auth::Denied;
 /// By default, the bytes of a command's reply.
 pub type Outcome<T = Vec<u8>> = Result<T, Rejected>;
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, derive_more::From)]
 pub enum Rejected {
     /// An error of the kind that a shard or the controller gives.
+    #[from]
     Refused(RequestError),
     /// The request cannot be carried out as it stands. The message says what to do next.
     Invalid { code: ErrorCode, message: String },
@@ -24,12 +25,6 @@ impl Rejected {
     /// A command that is unknown, or has a bad argument.
     pub fn bad_request(message: impl Into<String>) -> Self {
         Self::invalid(ErrorCode::INVALID_REQUEST, message)
-    }
-}
-
-impl From<RequestError> for Rejected {
-    fn from(error: RequestError) -> Self {
-        Self::Refused(error)
     }
 }
 

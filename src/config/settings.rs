@@ -25,22 +25,27 @@ pub enum LogFormat {
 }
 
 /// It has no `Debug`, so that its secret cannot reach a log.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, smart_default::SmartDefault)]
 pub struct Config {
+    #[default(1)]
     pub node_id: u64,
     pub peers: Vec<PeerEntry>,
     pub join: Vec<String>,
     pub peer_secret: Option<String>,
     pub peer_secret_file: Option<PathBuf>,
+    #[default("./data")]
     pub data_dir: PathBuf,
+    #[default(([127, 0, 0, 1], 7188).into())]
     pub listen_client: SocketAddr,
     pub listen_peer: Option<SocketAddr>,
+    #[default(([127, 0, 0, 1], 7190).into())]
     pub listen_admin: SocketAddr,
     pub listen_health: Option<SocketAddr>,
     pub listen_ws: Option<SocketAddr>,
     pub listen_kafka: Option<SocketAddr>,
     pub listen_sqs: Option<SocketAddr>,
     pub advertise_kafka: Option<String>,
+    #[default(true)]
     pub kafka_auto_create: bool,
     pub ws_origins: Vec<String>,
     pub allow_anonymous: bool,
@@ -51,55 +56,23 @@ pub struct Config {
     pub cores: Option<Vec<usize>>,
     pub admin_core: Option<usize>,
     pub shards: Option<u16>,
+    #[default(true)]
     pub spreads_leaders: bool,
+    #[default(64 << 20)]
     pub segment_max_bytes: u64,
     pub policy: Policy,
+    #[default(256)]
     pub credit_initial_count: u16,
+    #[default(5000)]
     pub poll_max_wait_ms: u64,
+    #[default(10_000)]
     pub max_connections: usize,
+    #[default(true)]
     pub metrics_enabled: bool,
+    #[default(LevelFilter::INFO)]
     pub log_level: LevelFilter,
+    #[default(LogFormat::Text)]
     pub log_format: LogFormat,
-}
-
-impl Default for Config {
-    fn default() -> Self {
-        Self {
-            node_id: 1,
-            peers: Vec::new(),
-            join: Vec::new(),
-            peer_secret: None,
-            peer_secret_file: None,
-            data_dir: "./data".into(),
-            listen_client: ([127, 0, 0, 1], 7188).into(),
-            listen_peer: None,
-            listen_admin: ([127, 0, 0, 1], 7190).into(),
-            listen_health: None,
-            listen_ws: None,
-            listen_kafka: None,
-            listen_sqs: None,
-            advertise_kafka: None,
-            kafka_auto_create: true,
-            ws_origins: Vec::new(),
-            allow_anonymous: false,
-            tokens_file: None,
-            tls_cert_file: None,
-            tls_key_file: None,
-            tls_ca_file: None,
-            cores: None,
-            admin_core: None,
-            shards: None,
-            spreads_leaders: true,
-            segment_max_bytes: 64 << 20,
-            policy: Policy::default(),
-            credit_initial_count: 256,
-            poll_max_wait_ms: 5000,
-            max_connections: 10_000,
-            metrics_enabled: true,
-            log_level: LevelFilter::INFO,
-            log_format: LogFormat::Text,
-        }
-    }
 }
 
 impl Config {

@@ -5,7 +5,8 @@ use std::fmt;
 use super::op::Op;
 
 /// The `code` of an ERR. Any number is valid, since a newer broker may know more of them.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Debug)]
+#[debug("{self}")]
 pub struct ErrorCode(pub u16);
 
 macro_rules! codes {
@@ -104,12 +105,6 @@ impl fmt::Display for ErrorCode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:#06X}", self.0)?;
         self.name().map_or(Ok(()), |name| write!(f, " {name}"))
-    }
-}
-
-impl fmt::Debug for ErrorCode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
     }
 }
 

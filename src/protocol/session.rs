@@ -7,11 +7,12 @@ use super::limits::{MAX_LOOKUP_NAME_BYTES, MAX_NAME_BYTES};
 use super::options::{ConnectOptions, DeclareOptions};
 
 /// CONNECT: opens a session.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, derive_more::Debug)]
 pub struct Connect<'a> {
     /// Decoding accepts any; a broker refuses all but [`VERSION`](super::VERSION).
     pub version: u8,
     /// The client's secret, or empty.
+    #[debug(skip)]
     pub token: &'a [u8],
     /// Flags.
     pub options: ConnectOptions,
@@ -34,15 +35,6 @@ impl<'a> Connect<'a> {
 }
 
 // Written out so that a logged request does not give the token away.
-impl std::fmt::Debug for Connect<'_> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Connect")
-            .field("version", &self.version)
-            .field("options", &self.options)
-            .finish_non_exhaustive()
-    }
-}
-
 /// DECLARE: creates, looks up or deletes a topic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Declare<'a> {

@@ -2,11 +2,11 @@
 
 use std::cell::RefCell;
 use std::pin::Pin;
-use std::sync::Mutex;
 
 use futures_lite::FutureExt;
 use mortarmq_shards::sim::workload::{AGED, CAPPED, GROUPS};
 use mortarmq_shards::sim::{EventCounts, History};
+use parking_lot::Mutex;
 
 use super::census::census;
 use super::cluster::{Cluster, poll};
@@ -84,11 +84,11 @@ fn run(seed: u64) -> EventCounts {
 /// Runs seeds on every CPU, and adds up what happened.
 fn run_all(seeds: impl Iterator<Item = u64> + Send) -> EventCounts {
     let (seeds, results) = (Mutex::new(seeds), Mutex::new((EventCounts::new(), Vec::new())));
-    let next = || seeds.lock().unwrap().next();
+    let next = || seeds.lock().next();
     let work = || {
         for seed in std::iter::from_fn(next) {
             let (tally, (total, failed)) =
-                (std::panic::catch_unwind(|| run(seed)), &mut *results.lock().unwrap());
+                (std::panic::catch_unwind(|| run(seed)), &mut *results.lock());
             if tally.is_err() {
                 eprintln!(
                     "seed {seed} failed; replay it with `scripts/simulate.sh {seed} {}`",
@@ -106,7 +106,7 @@ fn run_all(seeds: impl Iterator<Item = u64> + Send) -> EventCounts {
             scope.spawn(work);
         }
     });
-    let (total, failed) = results.into_inner().unwrap();
+    let (total, failed) = results.into_inner();
     println!("{total:#?}");
     assert!(failed.is_empty(), "{} seeds failed: {failed:?}", failed.len());
     total

@@ -5,12 +5,12 @@ use std::collections::VecDeque;
 use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use bytes::Bytes;
 use mortarmq_storage::Range;
 use mortarmq_storage::record::{Batch, batches};
+use parking_lot::Mutex;
 
 use super::contents::{BackupError, Progress, States, Summary};
 use super::folder::{Folder, PartWriter, fault, held, stretch_of};
@@ -45,7 +45,7 @@ pub trait Source: Send {
     fn end(&mut self, snapshot_id: u64);
 }
 
-#[derive(Debug)]
+#[derive(Debug, derive_more::From)]
 pub enum Failed<E> {
     /// The cluster has released the snapshot, so another has to be pinned.
     SnapshotEnded,
@@ -55,13 +55,8 @@ pub enum Failed<E> {
     Unreadable(BackupError),
     /// The request to the cluster failed.
     Source(E),
+    #[from]
     Backup(BackupError),
-}
-
-impl<E> From<BackupError> for Failed<E> {
-    fn from(error: BackupError) -> Self {
-        Self::Backup(error)
-    }
 }
 
 /// Copies from all the `sources` at once. Returns what the backup holds, and how many bytes were
@@ -197,7 +192,7 @@ impl BackupJob<'_> {
         total: u64,
     ) -> (Vec<Part>, Result<(), Failed<S::Error>>) {
         let (mut parts, mut open, mut outcome) = (Vec::new(), None, Ok(()));
-        let next = || shares.lock().unwrap_or_else(PoisonError::into_inner).pop_front();
+        let next = || shares.lock().pop_front();
         while outcome.is_ok()
             && let Some((shard, ranges)) = next()
         {
@@ -214,7 +209,7 @@ impl BackupJob<'_> {
             });
         }
         if outcome.is_err() {
-            shares.lock().unwrap_or_else(PoisonError::into_inner).clear();
+            shares.lock().clear();
         }
         let finished = open.map(PartWriter::finish).transpose().map(|last| parts.extend(last));
         (parts, outcome.and(finished.map_err(Failed::Backup)))

@@ -5,6 +5,8 @@
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
+
 use crate::replication::{CatalogLease, Following};
 
 /// How long a lease lasts at most, and so how long a change waits for a node that has died.
@@ -80,9 +82,7 @@ impl CatalogLeases {
 
     fn majority_followed_ms(&self, voters: &[u64], now_ms: u64) -> Option<u64> {
         let followed = voters.iter().filter_map(|id| self.holders.get(id)?.followed_ms);
-        let mut times: Vec<_> = followed.chain([now_ms]).collect();
-        times.sort_unstable();
-        times.into_iter().nth_back(voters.len().div_ceil(2))
+        followed.chain([now_ms]).sorted().nth_back(voters.len().div_ceil(2))
     }
 
     pub fn has_installed(&self, node_id: u64, index: u64) -> bool {

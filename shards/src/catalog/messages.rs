@@ -177,7 +177,7 @@ impl Definition {
 }
 
 /// A new member.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, Default)]
 pub struct Joined {
     pub member: MemberId,
     pub group: GroupId,

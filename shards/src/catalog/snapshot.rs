@@ -1,7 +1,6 @@
 //! What an executor's sessions read of the catalog.
 
 use std::collections::BTreeMap;
-use std::ops::Deref;
 use std::sync::Arc;
 
 use super::state::Catalog;
@@ -10,8 +9,9 @@ use crate::shard::Command;
 
 /// The catalog as one entry left it, and what its node knows besides. It never changes: the node
 /// hands its executors a new one.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, derive_more::Deref)]
 pub struct CatalogSnapshot {
+    #[deref]
     catalog: Arc<Catalog>,
     /// The dead-letter topic of each pair whose shards may still lack a partition or a group.
     creating: Arc<[TopicId]>,
@@ -60,13 +60,5 @@ impl CatalogSnapshot {
     /// Whether a shard may still call this topic, or one of its groups, unknown.
     pub fn is_being_created(&self, topic: TopicId) -> bool {
         self.creating.contains(&topic.dlq())
-    }
-}
-
-impl Deref for CatalogSnapshot {
-    type Target = Catalog;
-
-    fn deref(&self) -> &Catalog {
-        &self.catalog
     }
 }

@@ -27,7 +27,7 @@ pub type SharedMap<K, V> = RedBlackTreeMapSync<K, V>;
 pub type SharedSet<T> = RedBlackTreeSetSync<T>;
 
 /// A topic or a dead-letter topic.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Default)]
 pub struct Topic {
     pub route: Route,
     /// The catalog's term when it was created.
@@ -82,12 +82,8 @@ impl Topic {
             stands_alone: !route.topic.is_dlq(),
             route,
             created_epoch,
-            limits: TopicLimits::default(),
-            properties: Properties::new(),
-            groups: BTreeMap::new(),
-            group_properties: BTreeMap::new(),
             keys: Keys::unread(),
-            sources: 0,
+            ..Self::default()
         }
     }
 }

@@ -17,9 +17,10 @@ pub struct Identity {
 }
 
 /// How far a node is through bootstrap.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Default)]
 pub enum Phase {
     /// It has recorded nothing.
+    #[default]
     Blank,
     /// It has recorded an identity, but has not voted.
     Proposed(Identity),

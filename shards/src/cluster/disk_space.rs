@@ -16,7 +16,7 @@ const AMPLE_BYTES: i64 = 16 << 30;
 /// The free space counts as this much until a replica has reported it.
 const UNKNOWN_FREE_BYTES: u64 = 1 << 60;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct DiskLimits {
     /// The operator's cap.
     pub max_bytes: Option<u64>,
@@ -56,7 +56,7 @@ impl DiskLimits {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct DiskSpace {
     node_id: u64,
     limits: DiskLimits,

@@ -1,20 +1,39 @@
 //! The node's health tier, which the probe, the gauge, the CLI and the write path all share.
 
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
+use strum::IntoStaticStr;
 
 /// How well writes are protected.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    SmartDefault,
+    IntoStaticStr,
+)]
+#[strum(serialize_all = "snake_case")]
 pub enum Tier {
     /// Every node is in sync.
     Healthy,
     /// A majority is in sync.
     Soft,
     /// Writes are refused.
-    ReadOnly(Reason),
+    #[default]
+    ReadOnly(#[default(Reason::Starting)] Reason),
 }
 
 /// Why writes are refused, from the mildest reason to the gravest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, IntoStaticStr,
+)]
+#[strum(serialize_all = "snake_case")]
 pub enum Reason {
     /// A disk is at its high watermark, with nothing to reclaim.
     StorageFull,
@@ -25,31 +44,15 @@ pub enum Reason {
     Starting,
 }
 
-impl Default for Tier {
-    fn default() -> Self {
-        Health::STARTING.tier
-    }
-}
-
 impl Tier {
     /// Its word in `/healthz` and the log.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Healthy => "healthy",
-            Self::Soft => "soft",
-            Self::ReadOnly(_) => "read_only",
-        }
+        self.into()
     }
 
     /// The word for why it is read-only.
     pub fn reason(self) -> Option<&'static str> {
-        let Self::ReadOnly(reason) = self else { return None };
-        Some(match reason {
-            Reason::StorageFull => "storage_full",
-            Reason::ShardStalled => "shard_stalled",
-            Reason::NoQuorum => "no_quorum",
-            Reason::Starting => "starting",
-        })
+        if let Self::ReadOnly(reason) = self { Some(reason.into()) } else { None }
     }
 
     pub fn takes_writes(self) -> bool {
@@ -66,7 +69,8 @@ impl Tier {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Role {
     /// It leads the catalog. A single node always leads, once it has started.
     Leader,
@@ -79,11 +83,7 @@ pub enum Role {
 impl Role {
     /// Its word in `/healthz` and the log.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Leader => "leader",
-            Self::Follower => "follower",
-            Self::Candidate => "candidate",
-        }
+        self.into()
     }
 }
 

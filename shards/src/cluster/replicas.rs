@@ -12,7 +12,7 @@ use crate::messages::{NodeStatus, ShardMessage, ShardStatus};
 use crate::model::{GroupName, ShardId, TICK_MS};
 use crate::replication::STALLED_MS;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Replicas {
     node_id: u64,
     /// One for each of the cluster's shards.

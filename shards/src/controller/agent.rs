@@ -19,6 +19,7 @@ const HEARTBEAT_TICKS: u64 = 500 / TICK_MS;
 /// A node with less room than this says how much it has at every tick.
 const LITTLE_ROOM_BYTES: i64 = 1 << 30;
 
+#[derive(Default)]
 pub struct Agent {
     pub node_id: u64,
     pub cluster_id: u64,
@@ -45,16 +46,12 @@ impl Agent {
     ) -> Self {
         Self {
             node_id,
-            cluster_id: 0,
             replicas: Replicas::new(node_id, shards.max(members.shards)),
             leader_table: LeaderTable::new(node_id),
             monitor: HealthMonitor::new(node_id),
             disk: DiskSpace::new(node_id, limits),
-            reports: LocalReports::default(),
             nodes: Nodes::new(options, members),
-            out: Envelopes::default(),
-            quiet_ticks: 0,
-            is_leaving: false,
+            ..Self::default()
         }
     }
 

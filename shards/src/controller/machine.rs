@@ -13,13 +13,13 @@ use super::catalog_leader::{CatalogLeader, HostNode};
 use super::envelopes::Envelopes;
 use super::shard_views::ShardViews;
 use crate::catalog::{AdminAnswer, AdminRequest, CatalogLog};
-use crate::cluster::{ClusterView, DiskLimits, Lead, NodeOptions, Outlook, Release, Role};
-use crate::messages::driver::{Driver, Outbox};
+use crate::cluster::{ClusterView, DiskLimits, Lead, NodeOptions, Outlook, Role};
+use crate::messages::driver::{Arrival, Driver, Outbox};
 use crate::messages::internal::Envelope;
 use crate::messages::{ControllerMessage, ShardStatus, ToController};
 use crate::model::clock::Clock;
 use crate::model::{GroupName, Now, Policy, RequestError, TICK_MS};
-use crate::replication::{Packet, PeerMessage, ReplicaOptions};
+use crate::replication::{PeerMessage, ReplicaOptions};
 
 /// How long a stopping node tries to hand its leadership over.
 const HAND_OVER_MS: u64 = 2000;
@@ -258,31 +258,22 @@ impl Driver for Controller {
         }
     }
 
-    fn receive(&mut self, from: u64, packet: Packet, now: Now) {
-        match packet.message {
+    fn arrive(&mut self, peer: u64, arrival: Arrival, now: Now) {
+        match arrival {
             _ if self.life == ControllerLife::Closing => {}
-            PeerMessage::Advertised(address) => {
-                _ = self.agent.nodes.kafka_addresses.insert(from, address)
-            }
-            PeerMessage::Heartbeat(heartbeat, room, progress) => {
-                self.agent.on_heartbeat(from, (heartbeat, room, progress), now.ms())
-            }
-            _ => self.log.receive(from, packet, now),
+            Arrival::Packet(packet) => match packet.message {
+                PeerMessage::Advertised(address) => {
+                    _ = self.agent.nodes.kafka_addresses.insert(peer, address)
+                }
+                PeerMessage::Heartbeat(heartbeat, room, progress) => {
+                    self.agent.on_heartbeat(peer, (heartbeat, room, progress), now.ms())
+                }
+                _ => self.log.receive(peer, packet, now),
+            },
+            Arrival::Part => self.log.replica.receiving(peer, now),
+            Arrival::Lost => self.log.replica.link_lost(peer),
+            Arrival::Linked(release) => self.agent.on_link(peer, release),
         }
-    }
-
-    fn receiving(&mut self, from: u64, now: Now) {
-        if self.life != ControllerLife::Closing {
-            self.log.replica.receiving(from, now);
-        }
-    }
-
-    fn linked(&mut self, peer: u64, release: Option<Release>, _: Now) {
-        self.agent.on_link(peer, release);
-    }
-
-    fn link_lost(&mut self, peer: u64) {
-        self.log.replica.link_lost(peer);
     }
 
     fn poll(&mut self, context: &mut Context<'_>, now: Now, outbox: &mut Outbox) -> Result<()> {

@@ -21,11 +21,14 @@ pub struct Outbox {
     pub packets: Vec<(u64, Packet)>,
 }
 
-/// What comes from a link to a peer. Each is told to the [`Driver`] by a method of its own.
+/// What comes from a link to a peer.
 pub enum Arrival {
     Packet(Packet),
+    /// Part of a long packet has come.
     Part,
+    /// What was sent may be lost.
     Lost,
+    /// There is a new link to a peer that runs this release; or there is none any more.
     Linked(Option<Release>),
 }
 
@@ -35,13 +38,7 @@ pub trait Driver {
     type Message;
 
     fn handle(&mut self, message: Self::Message, now: Now);
-    fn receive(&mut self, from: u64, packet: Packet, now: Now);
-    /// Part of a long packet has come from a peer.
-    fn receiving(&mut self, _from: u64, _now: Now) {}
-    /// What was sent to a peer may be lost.
-    fn link_lost(&mut self, _peer: u64) {}
-    /// There is a new link to a peer that runs this release; or there is none any more.
-    fn linked(&mut self, _peer: u64, _release: Option<Release>, _now: Now) {}
+    fn arrive(&mut self, peer: u64, arrival: Arrival, now: Now);
     /// Does all that can be done without waiting. An error is a failed disk, and ends the node.
     fn poll(&mut self, context: &mut Context<'_>, now: Now, outbox: &mut Outbox) -> Result<()>;
     /// When to poll it again, at the latest.
@@ -49,14 +46,5 @@ pub trait Driver {
     /// Whether it has ended cleanly.
     fn is_stopped(&self) -> bool {
         false
-    }
-
-    fn arrive(&mut self, peer: u64, arrival: Arrival, now: Now) {
-        match arrival {
-            Arrival::Packet(packet) => self.receive(peer, packet, now),
-            Arrival::Part => self.receiving(peer, now),
-            Arrival::Lost => self.link_lost(peer),
-            Arrival::Linked(release) => self.linked(peer, release, now),
-        }
     }
 }

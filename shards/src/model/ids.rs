@@ -1,7 +1,6 @@
 //! The identifiers that the broker assigns, as types that cannot be mixed up.
 
-use std::fmt;
-
+use derive_more::Display;
 use mortarmq_storage::layout;
 use mortarmq_storage::record::StreamId;
 use serde::{Deserialize, Serialize};
@@ -149,9 +148,11 @@ impl StreamKind {
 }
 
 /// A Raft group, which is also the name of its directory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
 pub enum GroupName {
+    #[display("catalog")]
     Catalog,
+    #[display("shard-{:03}", _0.0)]
     Shard(ShardId),
 }
 
@@ -162,17 +163,10 @@ impl GroupName {
     }
 }
 
-impl fmt::Display for GroupName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Catalog => f.write_str("catalog"),
-            Self::Shard(shard) => write!(f, "shard-{:03}", shard.0),
-        }
-    }
-}
-
 /// A client connection, as an address for answers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Default,
+)]
 pub struct ConnectionId {
     /// The executor that serves it.
     pub core: u16,

@@ -9,51 +9,39 @@ pub const MAX_SHARDS: u16 = 256;
 pub(crate) const BACKOFF_MAX_MS: u64 = 30_000;
 
 /// The rules that a leader decides by. Applying an entry never reads them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, smart_default::SmartDefault)]
 pub struct Policy {
     /// How long a settled message stays replayable.
+    #[default(86_400_000)]
     pub retention_ms: u64,
     /// How long a silent producer is remembered.
+    #[default(900_000)]
     pub dedup_retention_ms: u64,
     /// The quota that a new topic gets.
     pub topic_max_bytes: Option<u64>,
     /// A cap on the data directory.
     pub disk_max_bytes: Option<u64>,
     /// The budget for the node's buffers and caches.
+    #[default(512 << 20)]
     pub memory_max_bytes: u64,
     /// The partitions of a topic created with none, if that is set.
     pub partition_default_count: Option<u16>,
     /// How long a delivery may stay unsettled.
+    #[default(30_000)]
     pub delivery_lease_ms: u64,
     /// The attempt whose failure dead-letters a message.
+    #[default(5)]
     pub delivery_max_attempts: u16,
     /// The wait before the first retry.
+    #[default(1000)]
     pub delivery_backoff_ms: u64,
     /// The least time between two small commits of a shard.
     pub commit_interval_ms: u64,
     /// How long a Kafka group outlives its last member and its last commit.
+    #[default(7 * 86_400_000)]
     pub kafka_group_retention_ms: u64,
     /// Whether the time from append to ACK is measured.
     pub e2e_latency_enabled: bool,
-}
-
-impl Default for Policy {
-    fn default() -> Self {
-        Self {
-            retention_ms: 86_400_000,
-            dedup_retention_ms: 900_000,
-            topic_max_bytes: None,
-            disk_max_bytes: None,
-            memory_max_bytes: 512 << 20,
-            partition_default_count: None,
-            delivery_lease_ms: 30_000,
-            delivery_max_attempts: 5,
-            delivery_backoff_ms: 1000,
-            commit_interval_ms: 0,
-            kafka_group_retention_ms: 7 * 86_400_000,
-            e2e_latency_enabled: false,
-        }
-    }
 }
 
 impl Policy {

@@ -9,7 +9,7 @@ use super::error::RequestError;
 use super::ids::{ShardId, TopicId};
 
 /// How to reach a topic's partitions. It holds until the topic is deleted.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Default)]
 pub struct Route {
     pub topic: TopicId,
     /// The id that clients use for it.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
 use mortarmq_storage::layout;
 use mortarmq_storage::record::{Batch, BatchHeader};
 use roaring::RoaringTreemap;
@@ -343,9 +344,7 @@ impl Partition {
     /// withdrawn dead letters.
     pub fn copies(&self, first: u64, last: u64) -> Vec<u64> {
         let all = self.addressed.values();
-        let mut copies: Vec<_> = all.flat_map(|copies| within(copies, first, last)).collect();
-        copies.sort_unstable();
-        copies
+        all.flat_map(|copies| within(copies, first, last)).sorted().collect()
     }
 
     fn forget_addresses(&mut self, through: u64) {

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
+use itertools::Itertools;
 use mortarmq_storage::{Entry, Log};
 
 use super::machine::Machine;
@@ -83,9 +84,8 @@ impl Followers {
     pub fn successors(&self, node: &RaftNode) -> impl Iterator<Item = u64> + use<> {
         let is_ready = |id: &u64| node.is_voter(*id) && self.is_in_sync(*id, node.now);
         let is_active = |id| node.options.members.phase(id) == Some(MemberPhase::Active);
-        let mut ready: Vec<_> = self.all.keys().copied().filter(is_ready).collect();
-        ready.sort_by_key(|id| (is_active(*id), node.matched(*id)));
-        ready.into_iter().rev()
+        let ready = self.all.keys().copied().filter(is_ready);
+        ready.sorted_by_key(|id| (is_active(*id), node.matched(*id))).rev()
     }
 
     /// The last entry that every follower has.

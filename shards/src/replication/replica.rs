@@ -40,7 +40,9 @@ use crate::reports::{Estimator, FollowerReport};
 pub const STALLED_MS: u64 = 2000;
 
 /// One node's replica of a Raft group. Its term, log and so on are read from its [`RaftNode`].
+#[derive(derive_more::Deref)]
 pub struct Replica {
+    #[deref]
     node: RaftNode,
     appends: Appends,
     checkpoints: Checkpoints,
@@ -60,14 +62,6 @@ pub struct Replica {
     pub outbox: Packets,
     /// How long appends take.
     pub sync_latency: Estimator,
-}
-
-impl std::ops::Deref for Replica {
-    type Target = RaftNode;
-
-    fn deref(&self) -> &RaftNode {
-        &self.node
-    }
 }
 
 impl Replica {

@@ -5,13 +5,8 @@ use std::task::{Context, Poll};
 
 pub(crate) type Task<T> = Pin<Box<dyn Future<Output = T>>>;
 
+#[derive(smart_default::SmartDefault)]
 pub(crate) struct Tasks<T>(Vec<Task<T>>);
-
-impl<T> Default for Tasks<T> {
-    fn default() -> Self {
-        Self(Vec::new())
-    }
-}
 
 impl<T> Tasks<T> {
     pub fn push(&mut self, task: impl Future<Output = T> + 'static) {

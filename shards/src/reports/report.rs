@@ -115,7 +115,7 @@ impl TopicReport {
 }
 
 /// Replicated counts of messages. `produced = delivered + dropped + dlq + depth`, always.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, derive_more::AddAssign)]
 pub struct Counters {
     pub produced: u64,
     /// Passed by the floor, and acknowledged.
@@ -141,18 +141,6 @@ layout! {
         bytes: u64,
         non_idempotent: u64,
         misplaced_keys: u64,
-    }
-}
-
-impl std::ops::AddAssign for Counters {
-    fn add_assign(&mut self, other: Self) {
-        self.produced += other.produced;
-        self.delivered += other.delivered;
-        self.dropped += other.dropped;
-        self.dlq += other.dlq;
-        self.bytes += other.bytes;
-        self.non_idempotent += other.non_idempotent;
-        self.misplaced_keys += other.misplaced_keys;
     }
 }
 

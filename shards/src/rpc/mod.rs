@@ -28,13 +28,13 @@ pub use self::rpc_server::RpcServer;
 use self::send_buffer::{SendBuffer, unpack};
 use self::session::{Link, RpcSession};
 use crate::catalog::AdminRequest;
-use crate::cluster::{Map, Release};
-use crate::messages::driver::{Driver, NEVER_MS, Outbox};
+use crate::cluster::Map;
+use crate::messages::driver::{Arrival, Driver, NEVER_MS, Outbox};
 use crate::messages::internal::Envelope;
 use crate::messages::remote::{Reply, RpcClientMessage, RpcRequest};
 use crate::messages::{ControllerMessage, ReplyTo, ToConnection, ToController};
 use crate::model::{ConnectionId, GroupName, Now};
-use crate::replication::{BadFrame, Packet};
+use crate::replication::BadFrame;
 
 /// The key under which the controller's own messages travel. No connection has it.
 const CATALOG_LEADER: usize = usize::MAX - 2;
@@ -200,24 +200,27 @@ impl Driver for RpcClient {
         self.accept(message);
     }
 
-    fn receive(&mut self, peer: u64, packet: Packet, now: Now) {
+    fn arrive(&mut self, peer: u64, arrival: Arrival, now: Now) {
         self.now_ms = now.ms();
-        for (to, reply) in packet.blobs.iter().filter_map(|blob| unpack(blob)) {
-            match reply.unwrap_or(Reply::Unknown) {
-                Reply::Unknown => self.on_unknown(peer, to),
-                reply => self.on_reply(to, reply),
+        match arrival {
+            Arrival::Packet(packet) => {
+                for (to, reply) in packet.blobs.iter().filter_map(|blob| unpack(blob)) {
+                    match reply.unwrap_or(Reply::Unknown) {
+                        Reply::Unknown => self.on_unknown(peer, to),
+                        reply => self.on_reply(to, reply),
+                    }
+                }
             }
+            Arrival::Linked(release) => {
+                self.send_buffer.discard(peer);
+                self.linked.remove(&peer);
+                self.warned_of.remove(&peer);
+                self.reroute();
+                self.linked.extend(release.map(|_| peer));
+                self.reroute();
+            }
+            Arrival::Part | Arrival::Lost => {}
         }
-    }
-
-    fn linked(&mut self, peer: u64, release: Option<Release>, now: Now) {
-        self.now_ms = now.ms();
-        self.send_buffer.discard(peer);
-        self.linked.remove(&peer);
-        self.warned_of.remove(&peer);
-        self.reroute();
-        self.linked.extend(release.map(|_| peer));
-        self.reroute();
     }
 
     fn poll(&mut self, _: &mut Context<'_>, now: Now, outbox: &mut Outbox) -> Result<()> {

@@ -6,13 +6,11 @@ use std::task::Context;
 use mortarmq_storage::Result;
 
 use super::send_buffer::{SendBuffer, unpack};
-use crate::cluster::Release;
-use crate::messages::driver::{Driver, NEVER_MS, Outbox};
+use crate::messages::driver::{Arrival, Driver, NEVER_MS, Outbox};
 use crate::messages::internal::Envelope;
 use crate::messages::remote::{Reply, RpcRequest};
 use crate::messages::{Disconnect, ReplyTo};
 use crate::model::{GroupName, Now};
-use crate::replication::Packet;
 
 pub struct RpcServer {
     /// The number that those executors have on their nodes.
@@ -37,27 +35,33 @@ impl Driver for RpcServer {
         }
     }
 
-    fn receive(&mut self, peer: u64, packet: Packet, _: Now) {
-        let Some(groups) = self.callers.get_mut(&peer) else { return };
-        for (from, request) in packet.blobs.iter().filter_map(|blob| unpack::<RpcRequest>(blob)) {
-            match request {
-                Some(request) => {
-                    groups.insert(request.group());
-                    self.send_buffer.push(Envelope::for_leader(from, request));
+    fn arrive(&mut self, peer: u64, arrival: Arrival, _: Now) {
+        match arrival {
+            Arrival::Packet(packet) => {
+                let Some(groups) = self.callers.get_mut(&peer) else { return };
+                for (from, request) in
+                    packet.blobs.iter().filter_map(|blob| unpack::<RpcRequest>(blob))
+                {
+                    match request {
+                        Some(request) => {
+                            groups.insert(request.group());
+                            self.send_buffer.push(Envelope::for_leader(from, request));
+                        }
+                        None => self.send_buffer.pack(peer, from, &Reply::Unknown),
+                    }
                 }
-                None => self.send_buffer.pack(peer, from, &Reply::Unknown),
             }
+            // A new link ends the one before.
+            Arrival::Linked(release) => {
+                let disconnect = Disconnect { node_id: peer, core: self.core, session: None };
+                for group in self.callers.remove(&peer).unwrap_or_default() {
+                    self.send_buffer.push(Envelope::for_disconnect(group, disconnect));
+                }
+                self.send_buffer.discard(peer);
+                self.callers.extend(release.map(|_| (peer, BTreeSet::new())));
+            }
+            Arrival::Part | Arrival::Lost => {}
         }
-    }
-
-    /// A new link ends the one before.
-    fn linked(&mut self, peer: u64, release: Option<Release>, _: Now) {
-        let disconnect = Disconnect { node_id: peer, core: self.core, session: None };
-        for group in self.callers.remove(&peer).unwrap_or_default() {
-            self.send_buffer.push(Envelope::for_disconnect(group, disconnect));
-        }
-        self.send_buffer.discard(peer);
-        self.callers.extend(release.map(|_| (peer, BTreeSet::new())));
     }
 
     fn poll(&mut self, _: &mut Context<'_>, _: Now, outbox: &mut Outbox) -> Result<()> {

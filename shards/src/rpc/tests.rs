@@ -4,6 +4,7 @@ use mortarmq_storage::record::{Batch, BatchHeader, PayloadWriter, batches};
 
 use super::session::WINDOW_BYTES;
 use super::*;
+use crate::cluster::Release;
 use crate::cluster::{Lead, Tier};
 use crate::content::message::{Content, Position};
 use crate::messages::{Event, ShardAnswer, ShardMessage, ShardRequest, ToShard};
@@ -13,6 +14,7 @@ use crate::partition::fetch::{Fetch, Slice};
 use crate::partition::publish::{Op, Outcome, Publish, Requests};
 use crate::partition::query::{Query, QueryAnswer};
 use crate::queues::{Take, Taken};
+use crate::replication::Packet;
 use crate::replication::PeerMessage;
 use crate::stored::{decode, encode};
 
@@ -40,8 +42,8 @@ fn lead(rpc_client: &mut RpcClient, node_id: Option<u64>, leader_epoch: u64) {
 /// Node 1's RPC client and node 2's RPC server. Node 2 leads the shard.
 fn pair() -> (RpcClient, RpcServer) {
     let (mut rpc_client, mut rpc_server) = (RpcClient::new(1, (0, false), 0), RpcServer::new(2, 0));
-    rpc_client.linked(2, Some(Release::own()), at(0));
-    rpc_server.linked(1, Some(Release::own()), at(0));
+    rpc_client.arrive(2, Arrival::Linked(Some(Release::own())), at(0));
+    rpc_server.arrive(1, Arrival::Linked(Some(Release::own())), at(0));
     lead(&mut rpc_client, Some(2), 1);
     (rpc_client, rpc_server)
 }
@@ -83,7 +85,7 @@ fn publish(rpc_client: &mut RpcClient, seq: u64, bytes: usize) {
 /// What reaches the shard on node 2.
 fn carry(rpc_client: &mut RpcClient, rpc_server: &mut RpcServer) -> Vec<Envelope> {
     for (_, packet) in poll(rpc_client, 0).packets {
-        rpc_server.receive(1, packet, at(0));
+        rpc_server.arrive(1, Arrival::Packet(packet), at(0));
     }
     poll(rpc_server, 0).envelopes
 }
@@ -109,7 +111,7 @@ fn reply(
 ) {
     rpc_server.handle((to, Reply::Client(message)), at(0));
     for (_, packet) in poll(rpc_server, 0).packets {
-        rpc_client.receive(2, packet, at(0));
+        rpc_client.arrive(2, Arrival::Packet(packet), at(0));
     }
 }
 
@@ -128,10 +130,10 @@ fn carry_with_unknown(rpc_client: &mut RpcClient, rpc_server: &mut RpcServer) ->
     let (_, mut packet) = poll(rpc_client, 0).packets.remove(0);
     let (from, _) = unpack::<RpcRequest>(&packet.blobs[1]).unwrap();
     packet.blobs[1] = encode(&(from, 99_u8));
-    rpc_server.receive(1, packet, at(0));
+    rpc_server.arrive(1, Arrival::Packet(packet), at(0));
     let Outbox { envelopes, packets } = poll(rpc_server, 0);
     for (_, packet) in packets {
-        rpc_client.receive(2, packet, at(0));
+        rpc_client.arrive(2, Arrival::Packet(packet), at(0));
     }
     envelopes
 }
@@ -170,7 +172,7 @@ fn a_lost_link_refuses_once_what_it_carried_and_the_next_leader_gets_the_fence()
     let (mut rpc_client, mut rpc_server) = pair();
     publish(&mut rpc_client, 1, 10);
     let from = sender(&carry(&mut rpc_client, &mut rpc_server)[0]);
-    rpc_client.linked(2, None, at(0));
+    rpc_client.arrive(2, Arrival::Linked(None), at(0));
     answer(&mut rpc_client, &mut rpc_server, from);
     assert_eq!(outcomes(poll(&mut rpc_client, 0)), [REFUSED]);
 
@@ -210,7 +212,7 @@ fn an_rpc_server_has_the_leaders_forget_a_node_whose_link_has_ended() {
     let (mut rpc_client, mut rpc_server) = pair();
     publish(&mut rpc_client, 1, 10);
     let from = sender(&carry(&mut rpc_client, &mut rpc_server)[0]);
-    rpc_server.linked(1, None, at(0));
+    rpc_server.arrive(1, Arrival::Linked(None), at(0));
     let envelopes = poll(&mut rpc_server, 0).envelopes;
     assert!(
         matches!(envelopes[0], Envelope::Shard(SHARD, ShardMessage::Disconnected(disconnect)) if disconnect.covers(from.connection))
@@ -309,7 +311,7 @@ fn an_answer_that_the_asker_does_not_know_becomes_an_error() {
     ask(&mut rpc_client, 1);
     let to = sender(&carry(&mut rpc_client, &mut rpc_server)[0]);
     let packet = Packet { message: PeerMessage::Message, blobs: vec![encode(&(to, 99_u8))] };
-    rpc_client.receive(2, packet, at(0));
+    rpc_client.arrive(2, Arrival::Packet(packet), at(0));
     assert_eq!(errors(poll(&mut rpc_client, 0)), [(1, Some(RequestError::UnknownRequest))]);
 }
 
@@ -323,7 +325,7 @@ fn an_unknown_batch_is_not_given_the_outcome_of_another() {
     publish(&mut rpc_client, 1, 10);
     let mut outbox = poll(&mut rpc_client, 0);
     for (_, packet) in outbox.packets.drain(..) {
-        rpc_server.receive(1, packet, at(0));
+        rpc_server.arrive(1, Arrival::Packet(packet), at(0));
     }
     assert_eq!(outcomes(outbox), [REFUSED; 3]);
     let again = sender(poll(&mut rpc_server, 0).envelopes.last().unwrap());

@@ -68,7 +68,8 @@ type RpcServerInputs = DriverInputs<(ReplyTo, Reply)>;
 pub(super) type Channels = Vec<Option<(SharedSender<Vec<Parcel>>, SharedReceiver<Vec<Parcel>>)>>;
 
 /// A handle to the executor that the caller runs on.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Deref)]
+#[deref(forward)]
 pub struct Core(Rc<CoreState>);
 
 pub struct CoreState {
@@ -93,14 +94,6 @@ pub struct CoreState {
     reports: RefCell<BTreeMap<usize, oneshot::Sender<Result<AdminAnswer, RequestError>>>>,
     last_report: Cell<u32>,
     background: TaskQueueHandle,
-}
-
-impl std::ops::Deref for Core {
-    type Target = CoreState;
-
-    fn deref(&self) -> &CoreState {
-        &self.0
-    }
 }
 
 impl Core {

@@ -10,7 +10,7 @@ use super::core::Core;
 use super::error::NodeError;
 use super::inputs::DriverInputs;
 use super::timer::{Sleep, sleep};
-use crate::messages::driver::{Driver, Outbox};
+use crate::messages::driver::{Arrival, Driver, Outbox};
 
 /// Once glommio has made 2^32 timers it can no longer cancel one, so none is set for longer than
 /// this.
@@ -36,7 +36,7 @@ pub(super) async fn drive<D: Driver>(
 
         for (peer, packet) in outbox.packets.drain(..) {
             if !links.send(peer, packet) {
-                driver.link_lost(peer);
+                driver.arrive(peer, Arrival::Lost, now);
             }
         }
         let (is_stopped, due_ms) = (driver.is_stopped(), driver.due_ms());

@@ -3,15 +3,10 @@
 use std::cell::{Cell, RefCell};
 use std::task::{Poll, Waker};
 
+#[derive(smart_default::SmartDefault)]
 pub struct Inbox<T> {
     items: RefCell<Vec<T>>,
     waker: Cell<Option<Waker>>,
-}
-
-impl<T> Default for Inbox<T> {
-    fn default() -> Self {
-        Self { items: RefCell::default(), waker: Cell::new(None) }
-    }
 }
 
 impl<T> Inbox<T> {

@@ -8,15 +8,10 @@ use super::peers::Links;
 use crate::messages::ShardMessage;
 use crate::messages::internal::LifecycleCommand;
 
+#[derive(smart_default::SmartDefault)]
 pub struct DriverInputs<M> {
     pub inbox: Inbox<M>,
     pub links: Rc<Links>,
-}
-
-impl<M> Default for DriverInputs<M> {
-    fn default() -> Self {
-        Self { inbox: Inbox::default(), links: Rc::default() }
-    }
 }
 
 /// The place of one shard's replica. The simulator has these too.

@@ -1,8 +1,10 @@
 //! The members that a running node knows of.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, PoisonError, RwLock};
+
+use parking_lot::RwLock;
 
 use crate::cluster::Members;
 use crate::stored::superblock::Superblock;
@@ -32,7 +34,7 @@ impl MemberList {
 
     /// The members, with any address that `peers` overrides.
     pub fn get(&self) -> Arc<Members> {
-        self.current.read().unwrap_or_else(PoisonError::into_inner).clone()
+        self.current.read().clone()
     }
 
     /// The cluster's id, or 0 until it is formed.
@@ -60,7 +62,7 @@ impl MemberList {
         self.cluster_id
             .store(superblock.phase.identity().map_or(0, |identity| identity.cluster_id), Relaxed);
         let members = Arc::new(self.of(superblock).overridden(&self.configured));
-        *self.current.write().unwrap_or_else(PoisonError::into_inner) = members.clone();
+        *self.current.write() = members.clone();
         members
     }
 }

@@ -24,13 +24,14 @@ mod timer;
 mod watchdog;
 
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use glommio::channels::shared_channel;
 use glommio::{LocalExecutorBuilder, Placement};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
+use parking_lot::Mutex;
 
 pub use self::core::Core;
 pub use self::data_dir::DataDir;

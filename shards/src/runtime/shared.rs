@@ -1,12 +1,13 @@
 //! What the executors share. The message path writes only to its own executor's watchdog.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, mpsc};
 use std::task::Poll;
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use futures_util::task::AtomicWaker;
 use mortarmq_storage::disk::BLOCK_BYTES;
+use parking_lot::Mutex;
 
 use super::data_dir::DataDir;
 use super::error::{NodeError, removed};
@@ -75,13 +76,13 @@ impl NodeShared {
     }
 
     pub fn superblock(&self) -> Superblock {
-        self.superblock.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.superblock.lock().clone()
     }
 
     /// Changes the superblock, on disk first. One of an earlier format changes only in memory,
     /// until it is raised.
     pub fn change_superblock(&self, change: impl FnOnce(&mut Superblock)) -> Result<(), NodeError> {
-        let mut current = self.superblock.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut current = self.superblock.lock();
         let mut changed = current.clone();
         change(&mut changed);
         // With the list in its superblock, a node can do without `peers`.
@@ -132,7 +133,7 @@ impl NodeShared {
     /// superblock.
     pub fn watch_data_dir(&self) -> Result<(), NodeError> {
         self.data_dir.check_in_place()?;
-        let current = self.superblock.lock().unwrap_or_else(PoisonError::into_inner);
+        let current = self.superblock.lock();
         match Superblock::read(&self.data_dir.path) {
             _ if current.is_old() => Ok(()),
             // Descriptors may be short for a moment, and the logs notice a disk that fails.

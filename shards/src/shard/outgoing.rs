@@ -7,7 +7,7 @@ use crate::messages::{
 };
 use crate::model::{ConnectionId, RequestError, ShardId};
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Outgoing {
     shard: ShardId,
     messages: Vec<Envelope>,

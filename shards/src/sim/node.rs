@@ -30,12 +30,15 @@ use crate::stored::superblock::Superblock;
 /// Small enough that a short run rotates, reclaims and repacks, and reads from the disk.
 const SEGMENT_BYTES: u64 = 48 << 10;
 
+#[derive(Default)]
 enum Life {
+    #[default]
     Down,
     Recovering(Task<Result<Controller>>),
     Up(Box<Drivers>),
 }
 
+#[derive(Default)]
 pub struct Node {
     pub id: u64,
     /// One disk for each Raft group of which it has a directory.
@@ -84,22 +87,9 @@ impl Node {
     pub fn blank(superblock: Superblock) -> Self {
         Self {
             id: superblock.node_id,
-            disks: BTreeMap::new(),
-            life: Life::Down,
-            paused_until_ms: 0,
             incarnation: superblock.node_id << 32,
-            health: Health::STARTING,
-            started_ms: 0,
-            now: Now::default(),
-            skew_ms: 0,
             superblock,
-            force: false,
-            salvage: false,
-            links: BTreeMap::new(),
-            events: Vec::new(),
-            noted: Vec::new(),
-            doubtful: Vec::new(),
-            deleted: Vec::new(),
+            ..Self::default()
         }
     }
 

@@ -13,7 +13,7 @@ use crate::cluster::{Identity, Lineage, Members, Phase};
 const MAGIC: &str = "MORTNODE";
 
 /// Identifies the node and the cluster that a data directory belongs to.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Default)]
 pub struct Superblock {
     pub node_id: u64,
     /// The nodes that formed the cluster, or that voted when this node joined.

@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::client::lock::lock;
 use crate::client::producer::{Chunk, ChunkResults, ProducerShared, SendResult};
 use crate::client::{Error, Receipt};
 use crate::protocol::{ANY_PARTITION, Frame, KeyHash, Publish, Published};
@@ -145,7 +144,7 @@ impl OpenChunks {
 /// If the runtime shuts down first, this fails the pending receipts so that nothing waits for ever.
 impl Drop for OpenChunks {
     fn drop(&mut self) {
-        let mut queue = lock(&self.shared.queue);
+        let mut queue = self.shared.queue.lock();
         queue.ended = true;
         self.open.extend(queue.chunks.drain(..).map(OpenChunk::new));
         drop(queue);

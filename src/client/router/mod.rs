@@ -21,7 +21,6 @@ use self::pipeline::Frames;
 use self::routes::{RouterEvent, Routes};
 use super::Error;
 use super::dialer::{Dialer, SUSPICION};
-use super::lock::lock;
 use super::members::REFRESH;
 use super::producer::{Chunk, Producer};
 use super::retry::Retry;
@@ -112,11 +111,11 @@ impl Router {
         let shared = self.chunks.shared.clone();
         loop {
             let (ends, queued) = {
-                let queue = lock(&shared.queue);
+                let queue = shared.queue.lock();
                 (queue.handles == 0, queue.chunks.len())
             };
             for _ in 0..queued {
-                let next = lock(&shared.queue).chunks.pop_front_if(|chunk| self.prepare_for(chunk));
+                let next = shared.queue.lock().chunks.pop_front_if(|chunk| self.prepare_for(chunk));
                 let Some(chunk) = next else { break };
                 self.add(chunk);
             }

@@ -11,7 +11,6 @@ use tokio::time::{sleep, timeout};
 use crate::client::Error;
 use crate::client::connection::Connection;
 use crate::client::dialer::{Dialer, LEADER_GET};
-use crate::client::lock::lock;
 use crate::client::members::REFRESH;
 use crate::protocol::{KeyHash, Published};
 
@@ -59,8 +58,8 @@ pub(super) async fn follow(
     let mut kept = None;
     loop {
         let ask = async {
-            let known = lock(&dialer.members).servers().len();
-            let is_due = lock(&dialer.members).take_turn();
+            let known = dialer.members.lock().servers().len();
+            let is_due = dialer.members.lock().take_turn();
             (known > 1 || is_due).then_some(())?;
             let mut connection = match kept.take() {
                 Some(connection) => connection,
@@ -68,7 +67,7 @@ pub(super) async fn follow(
             };
             if is_due {
                 let answer = timeout(REFRESH, connection.admin(LEADER_GET)).await.ok()?.ok()?;
-                lock(&dialer.members).learn(&answer);
+                dialer.members.lock().learn(&answer);
             }
             if known > 1 {
                 let routes =

@@ -17,7 +17,7 @@ pub fn window(count: u16, bytes: u32, default_count: u16) -> Window {
     Window { count, bytes: if bytes == 0 { u32::from(count) * BYTES_PER_MESSAGE } else { bytes } }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct WindowCredit {
     pub window: Window,
     epoch: u64,
@@ -31,7 +31,7 @@ pub struct WindowCredit {
 
 impl WindowCredit {
     pub fn new(window: Window) -> Self {
-        Self { window, epoch: 0, out: (0, 0), ended: (0, 0), ended_ms: 0 }
+        Self { window, ..Self::default() }
     }
 
     pub fn free(&self) -> (u32, u64) {

@@ -17,7 +17,7 @@ use crate::observe::error_code;
 /// The size of the OK frame for a PUB.
 const PUBLISHED_BYTES: usize = 36;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Replies {
     pub connection: ConnectionId,
     /// Frames that answer no request, such as MSG, are appended here, and so skip the queue.
@@ -52,8 +52,7 @@ struct ShardAnswers {
 
 impl Replies {
     pub fn new(connection: ConnectionId) -> Self {
-        let (output, order, held, shards, refusers) = Default::default();
-        Self { connection, output, order, held, shards, batch_bytes: 0, refusers }
+        Self { connection, ..Self::default() }
     }
 
     /// Answers the latest request with OK.

@@ -34,6 +34,7 @@ const AUTH_FAILED_DELAY_MS: u64 = 101;
 /// A consumer may have many messages to work through before it reaches the last frame.
 const CONSUMER_LINGER: Duration = Duration::from_secs(45);
 
+#[derive(Default)]
 pub struct NativeSession {
     id: ConnectionId,
     address: String,
@@ -77,19 +78,8 @@ struct Closing {
 
 impl Session for NativeSession {
     fn new(id: ConnectionId, address: String, context: &Context) -> Self {
-        Self {
-            id,
-            address,
-            input: ReadBuffer::default(),
-            replies: Replies::new(id),
-            timeouts: Timeouts::new(context.now_ms),
-            account: Account::new(id),
-            login: None,
-            publisher: Publisher::default(),
-            consumer: SessionConsumer::default(),
-            wait: None,
-            closing: None,
-        }
+        let (replies, timeouts) = (Replies::new(id), Timeouts::new(context.now_ms));
+        Self { id, address, replies, timeouts, account: Account::new(id), ..Self::default() }
     }
 
     fn too_many_connections() -> Vec<u8> {

@@ -31,7 +31,7 @@ const SMALL_CREDIT_GRANT_BYTES: u64 = 16 << 10;
 /// messages.
 const CREDIT_GRANT_MIN_COUNT: u32 = 8;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Requested {
     /// The first window. CREDIT can change it.
     pub window: Window,
@@ -41,7 +41,7 @@ pub struct Requested {
     pub extended: bool,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Subscription {
     connection: ConnectionId,
     id: u16,
@@ -107,15 +107,7 @@ impl Subscription {
             joined,
             requested,
             credit: WindowCredit::new(requested.window),
-            ready: VecDeque::new(),
-            calling: Vec::new(),
-            blocked: None,
-            loading: Vec::new(),
-            granted_bytes: None,
-            alone: false,
-            demand: None,
-            out: FnvHashMap::default(),
-            owned: BTreeMap::new(),
+            ..Self::default()
         }
     }
 

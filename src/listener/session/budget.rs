@@ -20,6 +20,7 @@ pub struct Budget {
 }
 
 /// One connection's part of the budget.
+#[derive(Default)]
 pub struct Account {
     connection: ConnectionId,
     bytes: usize,

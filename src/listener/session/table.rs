@@ -2,11 +2,13 @@
 //! them.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use itertools::Itertools;
 use mortarmq_shards::model::ConnectionId;
+use parking_lot::Mutex;
 use sharded_slab::Slab;
 
 use crate::observe::ConnectionFacts;
@@ -42,30 +44,24 @@ impl ConnectionTable {
 
     /// Adds an open connection to the listing.
     pub fn describe(&self, id: ConnectionId, facts: Arc<ConnectionFacts>) {
-        self.facts_of(id.core.into()).insert(id.key, facts);
+        self.facts[usize::from(id.core)].lock().insert(id.key, facts);
     }
 
     /// Records the name of the token that a connection has shown.
     pub fn identify(&self, id: ConnectionId, token: &str) {
-        if let Some(facts) = self.facts_of(id.core.into()).get(&id.key) {
+        if let Some(facts) = self.facts[usize::from(id.core)].lock().get(&id.key) {
             facts.token.get_or_init(|| token.to_owned());
         }
     }
 
     /// The oldest first.
     pub fn list(&self) -> Vec<Arc<ConnectionFacts>> {
-        let mut all = Vec::with_capacity(self.count());
-        (0..self.facts.len()).for_each(|core| all.extend(self.facts_of(core).values().cloned()));
-        all.sort_by_key(|facts| facts.opened);
-        all
-    }
-
-    fn facts_of(&self, core: usize) -> MutexGuard<'_, Facts> {
-        self.facts[core].lock().unwrap_or_else(PoisonError::into_inner)
+        let all = self.facts.iter().flat_map(|facts| facts.lock().values().cloned().collect_vec());
+        all.sorted_by_key(|facts| facts.opened).collect()
     }
 
     pub fn close(&self, id: ConnectionId) {
-        self.facts_of(id.core.into()).remove(&id.key);
+        self.facts[usize::from(id.core)].lock().remove(&id.key);
         let was_open = self.keys.remove(id.key);
         debug_assert!(was_open, "a connection is closed once");
         self.by_executor[usize::from(id.core)].fetch_sub(1, Relaxed);

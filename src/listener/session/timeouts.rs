@@ -14,6 +14,7 @@ pub const IDLE_MS: u64 = 45_000;
 /// A slow reader has until then to reach the error that tells it why it is being closed.
 const ABANDON_MS: u64 = IDLE_MS + 10_000;
 
+#[derive(Default)]
 pub struct Timeouts {
     opened_ms: u64,
     input_ms: u64,

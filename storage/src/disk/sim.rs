@@ -16,9 +16,10 @@ use crate::{Error, Result};
 const SECTOR_BYTES: usize = 512;
 
 /// How a [`SimDisk`] misbehaves.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, smart_default::SmartDefault)]
 pub struct Faults {
     /// Each operation takes up to this many polls.
+    #[default(2)]
     pub max_polls: u32,
     /// No operation finishes.
     pub stalled: bool,
@@ -28,20 +29,8 @@ pub struct Faults {
     /// The next write stores only some of its sectors, and fails.
     pub fail_next_write: bool,
     /// The size of the file system.
+    #[default(1 << 40)]
     pub capacity_bytes: u64,
-}
-
-impl Default for Faults {
-    fn default() -> Self {
-        Self {
-            max_polls: 2,
-            stalled: false,
-            hold_next_read: false,
-            holds_read: false,
-            fail_next_write: false,
-            capacity_bytes: 1 << 40,
-        }
-    }
 }
 
 /// A simulated directory. Clones share it.

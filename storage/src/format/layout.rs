@@ -61,30 +61,14 @@ macro_rules! layout {
 
         impl<'de> serde::Deserialize<'de> for $name {
             fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-                struct Fields;
+                #[derive(serde::Deserialize)]
+                struct Stored { $($field: $crate::layout!(@type $type $(, $form)?)),+ }
 
-                impl<'de> serde::de::Visitor<'de> for Fields {
-                    type Value = $name;
-
-                    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                        f.write_str(stringify!($name))
-                    }
-
-                    fn visit_seq<A>(self, mut input: A) -> Result<$name, A::Error>
-                    where
-                        A: serde::de::SeqAccess<'de>,
-                    {
-                        $(let $field: $crate::layout!(@type $type $(, $form)?) = input
-                            .next_element()?
-                            .ok_or_else(|| serde::de::Error::missing_field(stringify!($field)))?;)+
-                        $(let $field: $type = $crate::layout!(@take $field $(, $form)?);)+
-                        let value = $name { $($field,)+ $($($skipped: Default::default()),+)? };
-                        $(let mut value = value; value.$derive();)?
-                        Ok(value)
-                    }
-                }
-
-                input.deserialize_tuple([$(stringify!($field)),+].len(), Fields)
+                let Stored { $($field),+ } = Stored::deserialize(input)?;
+                $(let $field: $type = $crate::layout!(@take $field $(, $form)?);)+
+                let value = $name { $($field,)+ $($($skipped: Default::default()),+)? };
+                $(let mut value = value; value.$derive();)?
+                Ok(value)
             }
         }
     };

@@ -1,6 +1,7 @@
 //! Decides which files to give up, and which are worth repacking first.
 
 use fnv::FnvHashMap;
+use itertools::Itertools;
 
 use super::OpenLog;
 use super::segment::{ENTRIES, Segment};
@@ -92,9 +93,7 @@ impl Log {
         victims.truncate(enough(victims.iter().map(|(live, _)| *live), segment_bytes / 4));
         let chosen = |id: FileId| victims.iter().any(|(_, victim)| *victim == id);
         let spans = state.streams.spans().filter(|(_, span)| chosen(span.file.id));
-        let mut ranges: Vec<_> = spans.map(|(stream, span)| span.range(stream)).collect();
-        ranges.sort_unstable();
-        ranges
+        spans.map(|(stream, span)| span.range(stream)).sorted().collect()
     }
 
     /// Copies these items into a pack. Items that cannot be read stay where they are, and the
@@ -147,8 +146,7 @@ impl Log {
             let span = span.cut(0, limit(stream))?;
             Some((span.newest_us, stream, span.last, span.bytes))
         });
-        let mut spans: Vec<_> = losable.collect();
-        spans.sort_unstable();
+        let mut spans: Vec<_> = losable.sorted().collect();
         spans.truncate(enough(spans.iter().map(|(.., bytes)| *bytes), bytes));
         spans.into_iter().map(|(_, stream, last, _)| (stream, last)).collect()
     }

@@ -1,5 +1,7 @@
 //! What is left of a log that is damaged after its checkpoint, and how its pieces fit together.
 
+use itertools::Itertools;
+
 use crate::format::commit::{Place, entry_crc, stored_bytes};
 use crate::{Entry, Run};
 
@@ -93,10 +95,7 @@ impl Remains {
             let after = index(at + 1).map(|index| index.saturating_sub(1));
             [index(at), before.map(|index| index + 1), after]
         });
-        let mut indexes: Vec<_> = guesses.flatten().collect();
-        indexes.sort_unstable();
-        indexes.dedup();
-        indexes
+        guesses.flatten().sorted().dedup().collect()
     }
 
     /// Replaces a failed entry with `entry`, if that is its intact copy.

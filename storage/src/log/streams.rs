@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use fnv::FnvHashMap;
+use itertools::Itertools;
 
 use super::segment::{ENTRIES, Segment};
 use crate::Range;
@@ -132,9 +133,7 @@ impl StreamTable {
     pub fn ranges(&self) -> Vec<Range> {
         let range =
             |stream, held: &Stream| Range { stream, first: held.trimmed + 1, last: held.last };
-        let mut ranges: Vec<_> = self.0.iter().map(|(id, held)| range(*id, held)).collect();
-        ranges.sort_unstable();
-        ranges
+        self.0.iter().map(|(id, held)| range(*id, held)).sorted().collect()
     }
 
     /// The same, without the stream of entries.

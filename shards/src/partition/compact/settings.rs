@@ -6,7 +6,8 @@ use mortarmq_storage::layout;
 const GRACE_MS: u64 = 5000;
 
 /// How a topic gets rid of messages.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Cleanup {
     /// By their age or the topic's size, or once they are settled.
     #[default]
@@ -14,6 +15,7 @@ pub enum Cleanup {
     /// Only once a later message has the same key.
     Compact,
     /// Also by their age or the topic's size.
+    #[strum(serialize = "compact,delete")]
     Both,
 }
 
@@ -54,11 +56,7 @@ impl Cleanup {
 
     /// Its name in commands and reports.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Delete => "delete",
-            Self::Compact => "compact",
-            Self::Both => "compact,delete",
-        }
+        self.into()
     }
 }
 

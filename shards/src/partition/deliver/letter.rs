@@ -27,7 +27,7 @@ pub(crate) fn letter(
         group.to_owned(),
         message.sequence.to_string(),
         tries.attempts.to_string(),
-        tries.dead_letter.map_or("", |failure| failure.name()).to_owned(),
+        tries.dead_letter.map_or("", <&str>::from).to_owned(),
         tries.at_ms.saturating_add_signed(-ahead_us / 1000).to_string(),
     ];
     let mut headers = message.content.headers.to_vec();

@@ -143,7 +143,9 @@ pub struct Window {
     pub bytes: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Its name is the value of a dead letter's `mq-reason` header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum FailReason {
     /// The consumer asked for a retry.
     Nack,
@@ -158,19 +160,6 @@ pub enum FailReason {
 }
 
 layout! { enum FailReason { 0 => Nack, 1 => Terminal, 2 => Poison, 3 => Lease, 4 => Disconnect } }
-
-impl FailReason {
-    /// The value of a dead letter's `mq-reason` header.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Nack => "nack",
-            Self::Terminal => "terminal",
-            Self::Poison => "poison",
-            Self::Lease => "lease",
-            Self::Disconnect => "disconnect",
-        }
-    }
-}
 
 /// The history of an unsettled message.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use glommio::net::TcpStream;
+use parking_lot::Mutex;
 
 use crate::cluster::Members;
 
@@ -25,28 +26,24 @@ type Resolved = Result<Vec<SocketAddr>, String>;
 pub struct Contacts(Mutex<BTreeMap<u64, Arc<Contact>>>);
 
 impl Contacts {
-    fn lock(&self) -> MutexGuard<'_, BTreeMap<u64, Arc<Contact>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn get(&self, node_id: u64) -> Option<Arc<Contact>> {
-        self.lock().get(&node_id).cloned()
+        self.0.lock().get(&node_id).cloned()
     }
 
     /// In the order of their ids.
     pub fn all(&self) -> Vec<Arc<Contact>> {
-        self.lock().values().cloned().collect()
+        self.0.lock().values().cloned().collect()
     }
 
     /// A link outlives a change of its peer's address, and ends with the first frame after its
     /// removal.
     pub fn follow(&self, members: &Members, own_id: u64) {
-        let mut all = self.lock();
+        let mut all = self.0.lock();
         all.extract_if(.., |id, _| !members.nodes.contains_key(id))
             .for_each(|(_, gone)| gone.set_process(Contact::NOBODY));
         for (&id, member) in members.nodes.iter().filter(|(id, _)| **id != own_id) {
             let contact = all.entry(id).or_insert_with(|| Contact::new(id, String::new()).into());
-            contact.reach().address = member.peer.clone().unwrap_or_default();
+            contact.reach.lock().address = member.peer.clone().unwrap_or_default();
         }
     }
 }
@@ -82,7 +79,7 @@ impl Contact {
     }
 
     pub fn address(&self) -> String {
-        self.reach().address.clone()
+        self.reach.lock().address.clone()
     }
 
     pub fn process(&self) -> u64 {
@@ -101,18 +98,18 @@ impl Contact {
     /// Tries each of the peer's addresses in turn.
     pub async fn connect(&self) -> io::Result<TcpStream> {
         let mut addresses = self.resolve().await.map_err(io::Error::other)?;
-        let failed = self.reach().failed.clone();
+        let failed = self.reach.lock().failed.clone();
         addresses.sort_by_key(|address| failed.iter().position(|other| other == address));
-        self.reach().failed.retain(|address| addresses.contains(address));
+        self.reach.lock().failed.retain(|address| addresses.contains(address));
         let mut causes = Vec::new();
         for address in addresses {
             let connected = TcpStream::connect_timeout(address, CONNECT).await;
-            self.reach().failed.retain(|other| *other != address);
+            self.reach.lock().failed.retain(|other| *other != address);
             match connected {
                 Ok(socket) => return Ok(socket),
                 Err(error) => causes.push(format!("{address}: {}", io::Error::from(error).kind())),
             }
-            self.reach().failed.push(address);
+            self.reach.lock().failed.push(address);
         }
         Err(io::Error::other(causes.join(", ")))
     }
@@ -120,7 +117,7 @@ impl Contact {
     /// A call has failed. Warns once in each outage.
     pub fn unreachable(&self, cause: &io::Error) {
         let (node_id, address) = (self.node_id, self.address());
-        let mut reach = self.reach();
+        let mut reach = self.reach.lock();
         let lasts = reach.down_since.get_or_insert_with(Instant::now).elapsed() >= OUTAGE;
         if lasts && node_id != 0 && !std::mem::replace(&mut reach.warned, true) {
             tracing::warn!(
@@ -133,15 +130,11 @@ impl Contact {
     /// A call has been answered, by this process.
     pub fn reached(&self, process: u64) {
         self.set_process(process);
-        let mut reach = self.reach();
+        let mut reach = self.reach.lock();
         reach.down_since = None;
         if std::mem::take(&mut reach.warned) {
             tracing::info!("node {} answers again", self.node_id);
         }
-    }
-
-    fn reach(&self) -> MutexGuard<'_, Reach> {
-        self.reach.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     async fn resolve(&self) -> Resolved {

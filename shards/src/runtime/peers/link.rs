@@ -2,9 +2,9 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::io;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
-use std::{fmt, io};
 
 use futures_lite::io::{BufReader, split};
 use futures_lite::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, FutureExt};
@@ -27,25 +27,17 @@ const COPY_BYTES: usize = 32 << 10;
 /// How often to say that a long frame is still arriving.
 const PROGRESS: Duration = Duration::from_millis(100);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
 pub enum LinkKind {
     Group(GroupName),
     /// The RPC messages of the caller's executor with this number.
+    #[display("rpc-{_0}")]
     Rpc(u16),
 }
 
 impl LinkKind {
     pub fn shard(id: ShardId) -> Self {
         Self::Group(GroupName::Shard(id))
-    }
-}
-
-impl fmt::Display for LinkKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Group(group) => group.fmt(f),
-            Self::Rpc(core) => write!(f, "rpc-{core}"),
-        }
     }
 }
 

@@ -1,7 +1,9 @@
 //! The secrets by which nodes know each other. They can be replaced while the node runs.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, PoisonError, RwLock};
+
+use parking_lot::RwLock;
 
 pub type Secret = Arc<[u8]>;
 
@@ -19,12 +21,12 @@ impl Secrets {
 
     /// Links that were made with a secret that is left out end, and are made again.
     pub fn replace(&self, accepted: Vec<Secret>) {
-        *self.accepted.write().unwrap_or_else(PoisonError::into_inner) = accepted;
+        *self.accepted.write() = accepted;
         self.changes.fetch_add(1, Ordering::Release);
     }
 
     pub(super) fn accepted(&self) -> Vec<Secret> {
-        self.accepted.read().unwrap_or_else(PoisonError::into_inner).clone()
+        self.accepted.read().clone()
     }
 
     /// Rises with each replacement. Reading it takes no lock.

@@ -33,6 +33,7 @@ const RESUMED_BYTES: usize = 1 << 20;
 /// Scheduled messages move on while the next entry is smaller than this.
 const SCHEDULED_BYTES: usize = 1 << 20;
 
+#[derive(Default)]
 pub struct Shard {
     state: ShardState,
     pub(super) leadership: Leadership,
@@ -63,24 +64,12 @@ impl Shard {
     /// `budget_bytes` is for each of the tail cache, read-ahead, the dedup windows and groups.
     pub fn new(id: ShardId, policy: Policy, budget_bytes: u64, seed: u64) -> Self {
         Self {
-            state: ShardState::default(),
-            leadership: Leadership::default(),
-            waitlist: Waitlist::default(),
             intake: Intake::new(budget_bytes),
-            proposal: Proposal::default(),
-            quotas: Quotas::default(),
             dispatcher: Dispatcher::new(policy, budget_bytes, seed),
             scheduler: Scheduler::new(budget_bytes, seed),
-            queries: Queries::default(),
-            fetches: Fetches::default(),
-            exclusive: Exclusive::default(),
             coordinator: Coordinator::new(id, &policy, budget_bytes),
-            commit_fences: CommitFences::default(),
-            fetches_first: false,
             out: Outgoing::new(id),
-            now: Now::default(),
-            ahead_us: 0,
-            beyond_repair: Vec::new(),
+            ..Self::default()
         }
     }
 

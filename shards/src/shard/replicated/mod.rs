@@ -23,7 +23,7 @@ use self::timekeeper::{Timekeeper, to_wall_time};
 use super::machine::Shard;
 use super::upkeep::Upkeep;
 use crate::cluster::Lead;
-use crate::messages::driver::{Driver, Outbox};
+use crate::messages::driver::{Arrival, Driver, Outbox};
 use crate::messages::{
     Figures, FromReplica, FromShard, NodeStatus, ReplyTo, ShardMessage, ShardRequest, ToShard,
 };
@@ -31,7 +31,7 @@ use crate::model::{ConnectionId, GroupName, Now, Policy, ShardId};
 use crate::partition::Read;
 use crate::partition::publish::Recall;
 use crate::partition::query::Query;
-use crate::replication::{ElectionPolicy, Packet, Replica, ReplicaOptions, Tasks};
+use crate::replication::{ElectionPolicy, Replica, ReplicaOptions, Tasks};
 
 /// An entry this large is proposed without waiting for the write before it.
 const ENTRY_BYTES: usize = 512 << 10;
@@ -255,20 +255,14 @@ impl Driver for ReplicatedShard {
         }
     }
 
-    fn receive(&mut self, from: u64, packet: Packet, now: Now) {
-        if self.run_state == RunState::Running {
-            self.replica.receive(from, packet, now);
+    fn arrive(&mut self, peer: u64, arrival: Arrival, now: Now) {
+        match arrival {
+            _ if self.run_state != RunState::Running => {}
+            Arrival::Packet(packet) => self.replica.receive(peer, packet, now),
+            Arrival::Part => self.replica.receiving(peer, now),
+            Arrival::Lost => self.replica.link_lost(peer),
+            Arrival::Linked(_) => {}
         }
-    }
-
-    fn receiving(&mut self, from: u64, now: Now) {
-        if self.run_state == RunState::Running {
-            self.replica.receiving(from, now);
-        }
-    }
-
-    fn link_lost(&mut self, peer: u64) {
-        self.replica.link_lost(peer);
     }
 
     fn poll(&mut self, task: &mut Context<'_>, node_now: Now, outbox: &mut Outbox) -> Result<()> {

@@ -63,7 +63,7 @@ impl Cluster {
                 self.shards[from as usize - 1].poll(&mut context(), now, &mut outbox).unwrap();
                 for (to, packet) in outbox.packets.drain(..) {
                     if ![Some(from), Some(to)].contains(&self.cut_off) {
-                        self.shards[to as usize - 1].receive(from, packet, now);
+                        self.shards[to as usize - 1].arrive(from, Arrival::Packet(packet), now);
                     }
                 }
             }

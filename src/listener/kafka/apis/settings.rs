@@ -1,5 +1,6 @@
 //! Kafka's topic settings: which ones act, which are only stored, and which are refused.
 
+use itertools::Itertools;
 use mortarmq_shards::catalog::settings::{Setting, TopicLimits, Unit, WhenFull};
 use mortarmq_shards::catalog::{Definition, Topic, settings as native};
 use mortarmq_shards::content::kafka::BATCH_MAX_BYTES;
@@ -167,10 +168,8 @@ pub fn show(Topic { route, limits, properties, .. }: &Topic, shared: &Shared) ->
         };
         Shown { name, value, is_default: number == setting.default, takes }
     };
-    let mut all: Vec<_> =
-        SETTINGS.iter().map(show).chain(native_settings().map(show_native)).collect();
-    all.sort_unstable_by_key(|shown| shown.name);
-    all
+    let all = SETTINGS.iter().map(show).chain(native_settings().map(show_native));
+    all.sorted_by_key(|shown| shown.name).collect()
 }
 
 /// Changes the definition of a topic, given what it has so far.

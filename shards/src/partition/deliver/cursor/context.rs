@@ -4,6 +4,7 @@ use crate::model::Now;
 use crate::reports::Estimator;
 use crate::shard::ControlRecord;
 
+#[derive(Default)]
 pub struct CursorContext {
     /// By the shard's own clock.
     pub now: Now,
@@ -23,13 +24,9 @@ pub struct CursorContext {
 impl CursorContext {
     pub fn new(seed: u64, measures_e2e: bool) -> Self {
         Self {
-            now: Now::default(),
-            ahead_us: 0,
-            durable: false,
-            records: Vec::new(),
-            last_id: 0,
             rng: fastrand::Rng::with_seed(seed),
             e2e: measures_e2e.then(Default::default),
+            ..Self::default()
         }
     }
 

@@ -7,6 +7,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use fnv::FnvHashMap;
+use itertools::Itertools;
 
 use crate::partition::deliver::cursor::Cursor;
 use crate::shard::CursorKey;
@@ -93,10 +94,11 @@ impl HeldBudget {
             return Vec::new();
         }
         let claims = self.claims.iter().map(|(key, claim)| (Reverse(claim.bytes), *key));
-        let mut large: Vec<_> =
-            claims.filter(|(bytes, _)| bytes.0 > self.assured_bytes()).collect();
-        large.sort_unstable();
-        large.into_iter().map(|(_, key)| key).collect()
+        claims
+            .filter(|(bytes, _)| bytes.0 > self.assured_bytes())
+            .sorted()
+            .map(|(_, key)| key)
+            .collect()
     }
 
     /// Makes such a cursor release its excess. Returns whether there was any.

@@ -34,6 +34,7 @@ use crate::partition::cache::{BatchCache, Read, Tail};
 use crate::partition::publish::Proposal;
 use crate::shard::{CursorKey, Leadership, Outgoing, ShardState};
 
+#[derive(Default)]
 pub struct Dispatcher {
     policy: Policy,
     cursors: Cursors,
@@ -53,14 +54,10 @@ impl Dispatcher {
     pub fn new(policy: Policy, budget_bytes: u64, seed: u64) -> Self {
         Self {
             policy,
-            cursors: Cursors::default(),
-            roster: Roster::default(),
-            members: Assignees::default(),
-            pools: FnvHashMap::default(),
-            waiting: BTreeSet::new(),
             cache: BatchCache::new(budget_bytes),
             held: HeldBudget::new(budget_bytes),
             context: CursorContext::new(seed, policy.e2e_latency_enabled),
+            ..Self::default()
         }
     }
 

@@ -22,7 +22,9 @@ impl Dispatcher {
                 cursor.ownership.target = Target { subscriber, epochs };
             }
         }
-        left.into_iter().for_each(|member| self.dismiss(member));
+        if let Some(member) = left {
+            self.dismiss(member);
+        }
         self.call(group, state, out);
     }
 
