@@ -95,12 +95,12 @@ pub fn topic_totals(topic: &TopicReport) -> Value {
 }
 
 pub fn limits(limits: &TopicLimits) -> Value {
-    let limits = limits.acting();
+    let limits = limits.effective();
     let mut shown = json!({
         "max_age_is_default": limits.has_default_limit(),
         "cleanup": limits.cleanup.name(),
     });
-    let (retention_ms, max_age_ms) = (limits.firm_retention_ms(), limits.age_limit_ms());
+    let (retention_ms, max_age_ms) = (limits.guaranteed_retention_ms(), limits.age_limit_ms());
     let in_effect = TopicLimits { retention_ms, max_age_ms, ..limits };
     for setting in settings::ALL {
         shown[setting.name] = match ((setting.get)(&in_effect).or(setting.default), setting.unit) {

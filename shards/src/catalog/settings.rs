@@ -1,6 +1,8 @@
 //! A topic's settings. Each has a field in [`TopicLimits`] and a row in [`ALL`]. Its stored bytes,
 //! its JSON, its flag in the CLI and its name in Kafka's protocol all follow from that row.
 
+use std::collections::BTreeMap;
+
 use mortarmq_storage::layout;
 use serde::{Deserialize, Serialize};
 
@@ -19,9 +21,9 @@ pub struct TopicLimits {
     pub max_bytes: Option<u64>,
     pub when_full: WhenFull,
     pub dedup_window_ms: Option<u64>,
-    /// What holds where no age is set.
+    /// Whether Kafka's default of seven days applies while no age is set, and to which messages.
     pub default_age: DefaultAge,
-    /// A full topic that drops keeps at least `max_bytes`, and not at most that.
+    /// When a full topic drops messages, `max_bytes` is a floor on what it keeps, not a cap.
     pub keeps_max_bytes: bool,
     pub cleanup: Cleanup,
     /// When compaction may act.
@@ -35,7 +37,7 @@ impl TopicLimits {
     }
 
     /// The limits in effect. A topic that only compacts ignores those that would delete messages.
-    pub fn acting(self) -> Self {
+    pub fn effective(self) -> Self {
         match self.cleanup.deletes() {
             true => self,
             false => Self { max_age_ms: None, max_bytes: self.quota_bytes(), ..self }
@@ -66,19 +68,19 @@ impl TopicLimits {
 
     /// The age at which a message is deleted, settled or not.
     pub fn age_limit_ms(&self) -> Option<u64> {
-        self.acting().max_age_ms.or(self.has_default_limit().then_some(DEFAULT_AGE_MS))
+        self.effective().max_age_ms.or(self.has_default_limit().then_some(DEFAULT_AGE_MS))
     }
 
     /// How long a settled message stays even when disk space is low, unless the node's default
     /// holds.
-    pub fn firm_retention_ms(&self) -> Option<u64> {
+    pub fn guaranteed_retention_ms(&self) -> Option<u64> {
         let default_ms = (self.default_age != DefaultAge::None).then_some(DEFAULT_AGE_MS);
         Some(self.retention_ms.or(default_ms)?.min(self.age_limit_ms().unwrap_or(u64::MAX)))
     }
 
     /// The age at which a group loses a message, given its own maximum.
     pub fn group_age_ms(&self, max_age_ms: Option<u64>) -> Option<u64> {
-        max_age_ms.into_iter().chain(self.acting().max_age_ms).min()
+        max_age_ms.into_iter().chain(self.effective().max_age_ms).min()
     }
 }
 
@@ -111,7 +113,7 @@ pub struct Setting {
     /// Its name among Kafka's topic settings, if one of those means just the same.
     pub kafka_name: Option<&'static str>,
     pub unit: Unit,
-    pub least: u64,
+    pub minimum: u64,
     /// What is shown while it is not set.
     pub default: Option<u64>,
     pub get: fn(&TopicLimits) -> Option<u64>,
@@ -134,7 +136,7 @@ pub const RETENTION: Setting = Setting {
     help: "How long a settled message stays replayable",
     kafka_name: None,
     unit: Unit::Milliseconds,
-    least: 0,
+    minimum: 0,
     default: None,
     get: |limits| limits.retention_ms,
     set: |limits, ms| limits.retention_ms = ms,
@@ -147,7 +149,7 @@ pub const MAX_AGE: Setting = Setting {
     help: "Drop older messages, settled or not",
     kafka_name: None,
     unit: Unit::Milliseconds,
-    least: 1,
+    minimum: 1,
     default: None,
     get: |limits| limits.max_age_ms,
     set: |limits, ms| limits.max_age_ms = ms,
@@ -160,7 +162,7 @@ pub const MAX_BYTES: Setting = Setting {
     help: "The size at which the topic is full",
     kafka_name: None,
     unit: Unit::Bytes,
-    least: 1,
+    minimum: 1,
     default: None,
     get: |limits| limits.max_bytes,
     set: |limits, bytes| limits.max_bytes = bytes,
@@ -173,7 +175,7 @@ pub const WHEN_FULL: Setting = Setting {
     help: "Whether a full topic drops its oldest messages, settled or not, or refuses publishes",
     kafka_name: None,
     unit: Unit::Words(&["drop", "refuse"]),
-    least: 0,
+    minimum: 0,
     default: Some(0),
     get: |limits| (limits.when_full == WhenFull::Refuse).then_some(1),
     set: |limits, word| {
@@ -188,7 +190,7 @@ const DEDUP_WINDOW: Setting = Setting {
     help: "How long a dedup id is remembered",
     kafka_name: None,
     unit: Unit::Milliseconds,
-    least: 1,
+    minimum: 1,
     default: Some(DEDUP_WINDOW_MS),
     get: |limits| limits.dedup_window_ms,
     set: |limits, ms| limits.dedup_window_ms = ms,
@@ -201,7 +203,7 @@ pub const MIN_LAG: Setting = Setting {
     help: "Compaction removes no younger message",
     kafka_name: Some("min.compaction.lag.ms"),
     unit: Unit::Milliseconds,
-    least: 0,
+    minimum: 0,
     default: Some(0),
     get: |limits| Some(limits.lags.min_ms).filter(|ms| *ms > 0),
     set: |limits, ms| limits.lags.min_ms = ms.unwrap_or(0),
@@ -214,7 +216,7 @@ pub const MAX_LAG: Setting = Setting {
     help: "Compact a message this old, however little that gains",
     kafka_name: Some("max.compaction.lag.ms"),
     unit: Unit::Milliseconds,
-    least: 0,
+    minimum: 0,
     default: None,
     get: |limits| limits.lags.max_ms,
     set: |limits, ms| limits.lags.max_ms = ms,
@@ -227,16 +229,16 @@ const TOMBSTONE: Setting = Setting {
     help: "How long a compacted topic keeps the empty value that deletes a key",
     kafka_name: Some("delete.retention.ms"),
     unit: Unit::Milliseconds,
-    least: 0,
+    minimum: 0,
     default: Some(Lags::TOMBSTONE_MS),
     get: |limits| limits.lags.tombstone_ms,
     set: |limits, ms| limits.lags.tombstone_ms = ms,
 };
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct LimitsChange {
-    /// By the settings' numbers. The inner `None` goes back to the default.
-    pub values: [Option<Option<u64>>; ALL.len()],
+    /// By the settings' numbers. `None` goes back to the default.
+    pub values: BTreeMap<u8, Option<u64>>,
     pub default_age: Option<DefaultAge>,
     /// Applies only if `max_bytes` changes too.
     pub keeps_max_bytes: bool,
@@ -248,11 +250,11 @@ pub struct LimitsChange {
 impl LimitsChange {
     /// What it makes of a setting, if it changes that.
     pub fn get(&self, setting: Setting) -> Option<Option<u64>> {
-        self.values[usize::from(setting.number)]
+        self.values.get(&setting.number).copied()
     }
 
     pub fn set(&mut self, setting: Setting, value: Option<u64>) {
-        self.values[usize::from(setting.number)] = Some(value);
+        self.values.insert(setting.number, value);
     }
 
     /// Whether it sets a minimum lag above the maximum lag.
@@ -261,7 +263,7 @@ impl LimitsChange {
         min.zip(max).is_some_and(|(min, max)| min > max)
     }
 
-    pub(crate) fn applied_to(self, old: TopicLimits) -> TopicLimits {
+    pub(crate) fn applied_to(&self, old: TopicLimits) -> TopicLimits {
         let compacts = self.compacts.unwrap_or(old.cleanup.compacts());
         if let Some(deletes) = self.deletes {
             return self.written_over(old, Cleanup::new(compacts, deletes));
@@ -269,15 +271,15 @@ impl LimitsChange {
         // Turning compaction on clears the limits that delete. A limit that has been inactive must
         // never start deleting unless the change asks for it.
         let is_new = compacts && !old.cleanup.compacts();
-        let acting =
+        let effective =
             TopicLimits { cleanup: if is_new { Cleanup::Compact } else { old.cleanup }, ..old }
-                .acting();
+                .effective();
         let outlasts_default = self.get(RETENTION).flatten().is_some_and(|ms| ms > DEFAULT_AGE_MS);
-        let acting = match self.get(MAX_AGE).is_some() || outlasts_default {
-            true => acting.without_default_limit(),
-            false => acting,
+        let effective = match self.get(MAX_AGE).is_some() || outlasts_default {
+            true => effective.without_default_limit(),
+            false => effective,
         };
-        let new = self.written_over(acting, Cleanup::new(compacts, true));
+        let new = self.written_over(effective, Cleanup::new(compacts, true));
         let drops = new.age_limit_ms().is_some() || new.max_bytes != new.quota_bytes();
         let is_given =
             [MAX_AGE, MAX_BYTES, WHEN_FULL].iter().any(|limit| self.get(*limit).is_some());
@@ -285,13 +287,13 @@ impl LimitsChange {
         TopicLimits { cleanup: Cleanup::new(compacts, drops || stays), ..new }
     }
 
-    fn written_over(self, old: TopicLimits, cleanup: Cleanup) -> TopicLimits {
+    fn written_over(&self, old: TopicLimits, cleanup: Cleanup) -> TopicLimits {
         let default_age = self.default_age.unwrap_or(old.default_age);
         let keeps_max_bytes =
             self.get(MAX_BYTES).map_or(old.keeps_max_bytes, |_| self.keeps_max_bytes);
         let mut new = TopicLimits { cleanup, default_age, keeps_max_bytes, ..old };
-        for (setting, value) in ALL.iter().zip(self.values) {
-            if let Some(value) = value {
+        for setting in ALL {
+            if let Some(value) = self.get(*setting) {
                 (setting.set)(&mut new, value);
             }
         }

@@ -35,7 +35,7 @@ impl ShardTopic {
     /// The size beyond which a partition drops its oldest messages.
     pub fn share_bytes(&self) -> Option<u64> {
         let max_bytes =
-            self.limits.acting().max_bytes.filter(|_| self.limits.when_full == WhenFull::Drop);
+            self.limits.effective().max_bytes.filter(|_| self.limits.when_full == WhenFull::Drop);
         max_bytes.map(|bytes| bytes / u64::from(self.total))
     }
 }

@@ -80,7 +80,7 @@ impl Waitlist {
             ShardMessage::Disconnected(_) => return Some(message),
             _ => None,
         };
-        let elsewhere = match request {
+        let ordered = match request {
             Some(ToShard::Requests(Requests { connection, ops, .. })) => {
                 Some((*connection, ops.iter().all(|op| is_settled(op.partition().topic()))))
             }
@@ -96,8 +96,8 @@ impl Waitlist {
             }
             _ => None,
         };
-        if let Some((connection, is_elsewhere)) = elsewhere {
-            if is_elsewhere && !self.queued.contains(&connection) {
+        if let Some((connection, is_unaffected)) = ordered {
+            if is_unaffected && !self.queued.contains(&connection) {
                 return Some(message);
             }
             self.queued.insert(connection);

@@ -247,6 +247,7 @@ impl Port {
         until(move || slot.take())
     }
 
+    /// Asks the catalog's leader.
     pub async fn ask(&self, request: AdminRequest) -> Result<AdminAnswer, RequestError> {
         let ask = ToController::Ask(self.id, request.by(&self.token().principal));
         self.outgoing.borrow_mut().push(Outbound::Controller(ask));

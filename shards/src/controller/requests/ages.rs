@@ -79,9 +79,9 @@ fn new_limits<'a>(catalog: &'a Catalog, edits: &[Edit]) -> Vec<(&'a Topic, Topic
 
 /// Refuses new limits under which a time that was asked for would not hold.
 fn check_limits(catalog: &Catalog, topic: &Topic, new: &TopicLimits) -> Result<(), RequestError> {
-    let Some(limit_ms) = new.acting().max_age_ms else { return Ok(()) };
+    let Some(limit_ms) = new.effective().max_age_ms else { return Ok(()) };
     // A conflict that is there already must not stand in the way of other changes.
-    let is_new_limit = topic.limits.acting().max_age_ms != Some(limit_ms);
+    let is_new_limit = topic.limits.effective().max_age_ms != Some(limit_ms);
     if let Some(retention_ms) = new.retention_ms.filter(|retention_ms| *retention_ms > limit_ms)
         && (is_new_limit || new.retention_ms != topic.limits.retention_ms)
     {
@@ -115,7 +115,7 @@ fn check_queue(
 }
 
 fn check_age(asked_ms: Option<u64>, limits: &TopicLimits) -> Result<(), RequestError> {
-    match asked_ms.zip(limits.acting().max_age_ms) {
+    match asked_ms.zip(limits.effective().max_age_ms) {
         Some((asked_ms, limit_ms)) if asked_ms > limit_ms => {
             Err(RequestError::QueueOverLimit(asked_ms, limit_ms))
         }

@@ -107,7 +107,7 @@ impl Pass {
             range: Range { stream, first, last },
             copies: partition.copies(first, last),
             ack_floor: partition.ack_floor,
-            limits: state.topics[&id.topic()].limits.acting(),
+            limits: state.topics[&id.topic()].limits.effective(),
             share_bytes: state.topics[&id.topic()].share_bytes(),
             now_ms: now.unix_ms(),
         };

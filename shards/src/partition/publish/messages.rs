@@ -20,7 +20,7 @@ pub enum Op {
     Publish(Publish),
     /// Acknowledge, fail, release or renew a delivery.
     Disposition(Disposition),
-    /// Append a message later, or unless its id is known, or for a queue.
+    /// A publish with extras: a delay, a dedup id, or the queue that it is sent to.
     Job(Publish, Extras),
     /// Append a batch of Kafka's. Its origin only serves to fence its retries.
     Records(Publish, Misplaced),

@@ -13,8 +13,10 @@ pub fn trims(state: &ShardState, log: &Log, policy: &Policy, now: Now) -> Vec<Co
     for (&id, partition) in &state.partitions {
         let limit = partition.trim_limit();
         if limit > partition.trimmed && !state.is_compacted(id.topic()) {
-            let firm_ms =
-                state.topics.get(&id.topic()).and_then(|topic| topic.limits.firm_retention_ms());
+            let firm_ms = state
+                .topics
+                .get(&id.topic())
+                .and_then(|topic| topic.limits.guaranteed_retention_ms());
             // A shortened window needs the messages for as long as a retry may come.
             let for_retries =
                 partition.producers.is_shortened().then_some(policy.dedup_retention_ms);
@@ -35,7 +37,7 @@ pub fn early_trims(state: &ShardState, log: &Log, bytes: u64) -> Vec<ControlReco
     let limit = |stream| {
         let Some(id) = state.partition_of(stream) else { return 0 };
         let is_firm = state.topics.get(&id.topic()).is_some_and(|topic| {
-            topic.limits.firm_retention_ms().is_some() || topic.limits.cleanup.compacts()
+            topic.limits.guaranteed_retention_ms().is_some() || topic.limits.cleanup.compacts()
         });
         state.partitions.get(&id).filter(|_| !is_firm).map_or(0, |partition| partition.trim_limit())
     };

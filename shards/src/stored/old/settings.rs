@@ -140,7 +140,7 @@ mod tests {
             let tail = LimitsTail { firm_retention: is_kafkas, ..LimitsTail::default() };
             let read = limits(Limits { retention_ms, max_age_ms, max_bytes: None }, tail);
             assert_eq!(
-                (read.firm_retention_ms(), read.age_limit_ms(), read.has_default_limit()),
+                (read.guaranteed_retention_ms(), read.age_limit_ms(), read.has_default_limit()),
                 expected
             );
         }

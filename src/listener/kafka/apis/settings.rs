@@ -114,7 +114,7 @@ pub fn message_max_bytes(topic: &Topic) -> usize {
 /// retention, or else its limit.
 fn topic_age_ms(limits: &TopicLimits) -> Option<u64> {
     let deleting = TopicLimits { cleanup: Cleanup::Both, ..*limits };
-    deleting.firm_retention_ms().or(deleting.age_limit_ms())
+    deleting.guaranteed_retention_ms().or(deleting.age_limit_ms())
 }
 
 fn shown_age(limits: &TopicLimits, policy: &Policy) -> String {
@@ -273,7 +273,7 @@ fn parse_native(setting: Setting, text: &str) -> Result<Option<u64>, String> {
     }
     match text.parse::<i64>() {
         Ok(i64::MAX) if setting.default.is_none() => Ok(None),
-        Ok(number @ 0..) if number as u64 >= setting.least => Ok(Some(number as u64)),
-        _ => Err(format!("expected a whole number, of at least {}", setting.least)),
+        Ok(number @ 0..) if number as u64 >= setting.minimum => Ok(Some(number as u64)),
+        _ => Err(format!("expected a whole number, of at least {}", setting.minimum)),
     }
 }
