@@ -89,7 +89,7 @@ pub async fn purge(port: &Port, topic: String, unread: bool) -> Outcome {
 
 pub async fn configure(port: &Port, command: ConfigureTopic) -> Outcome {
     let (change, hash) = (limits_change(&command)?, command.key_hash);
-    let request = AdminRequest::ConfigureTopic(command.topic.clone(), change);
+    let request = AdminRequest::ConfigureTopic(command.topic.clone(), change.clone());
     if hash.is_none() && change.compacts != Some(true) {
         return ask!(port, request, AdminAnswer::Limits(limits) => replies::reply(&stats::limits(&limits)));
     }
@@ -146,6 +146,6 @@ fn setting(row: &settings::Setting, given: &Value) -> Outcome<Option<Override>> 
         }
         // A setting that takes words cannot be unset, so `null` leaves it as it is.
         (None, Unit::Words(_)) => Ok(None),
-        _ => bounded(row.name, Some(number), row.least, most),
+        _ => bounded(row.name, Some(number), row.minimum, most),
     }
 }
