@@ -22,6 +22,11 @@ pub(super) struct Connection {
     pub address: String,
     /// The leader's epoch, as the node last gave it; `None` if it knew of no leader.
     pub epoch: Option<u64>,
+    /// The node's id, if it is in a cluster.
+    pub node_id: Option<u64>,
+    /// The members that it last said it does not hear.
+    pub unheard: Vec<u64>,
+    pub is_stopping: bool,
     stream: Box<dyn BrokerStream>,
     input: BytesMut,
     pub output: Vec<u8>,
@@ -32,8 +37,27 @@ pub(super) struct Connection {
 
 impl Connection {
     pub fn new(address: String, stream: Box<dyn BrokerStream>) -> Self {
-        let (input, output, bulk) = Default::default();
-        Self { address, epoch: None, stream, input, output, written: 0, bulk }
+        let (epoch, node_id, unheard, is_stopping, input, output, bulk) = Default::default();
+        Self {
+            address,
+            epoch,
+            node_id,
+            unheard,
+            is_stopping,
+            stream,
+            input,
+            output,
+            written: 0,
+            bulk,
+        }
+    }
+
+    /// Takes the node's answer to `leader get`.
+    pub fn learn(&mut self, answer: &serde_json::Value) {
+        let unheard = answer["unheard"].as_array().into_iter().flatten();
+        self.unheard = unheard.filter_map(serde_json::Value::as_u64).collect();
+        self.epoch = answer["leader_id"].as_u64().and(answer["leader_epoch"].as_u64());
+        (self.node_id, self.is_stopping) = (answer["node_id"].as_u64(), answer["stopping"] == true);
     }
 
     fn broken(&self, error: io::Error) -> Error {

@@ -50,7 +50,8 @@ impl Dialer {
         given.iter().chain(learnt).cloned().collect()
     }
 
-    /// Connects to the first node that knows of a leader, or else to any that answers.
+    /// Connects to the first node that knows of a leader and is not stopping, or else to any that
+    /// answers.
     pub async fn dial(self: &Arc<Self>) -> Result<Connection, Error> {
         let (mut untried, mut tries) = (self.servers().into_iter(), JoinSet::new());
         let mut best = Err(Error::Unreachable("no server is given".to_owned()));
@@ -70,7 +71,9 @@ impl Dialer {
                 Ok(None) | Err(_) if has_tried_all => return best,
                 _ => continue,
             };
-            if outcome.as_ref().is_ok_and(|connection| connection.epoch.is_some()) {
+            let is_fit =
+                |connection: &Connection| connection.epoch.is_some() && !connection.is_stopping;
+            if outcome.as_ref().is_ok_and(is_fit) {
                 return outcome;
             } else if best.as_ref().is_err_and(|error| outcome.is_ok() || error.is_transient()) {
                 best = outcome;
@@ -109,7 +112,7 @@ impl Dialer {
                 return Err(unreachable(&"it is no longer a member"));
             }
             members.learn(&answer);
-            connection.epoch = epoch_of(&answer);
+            connection.learn(&answer);
             Ok(connection)
         });
         opened.await.unwrap_or_else(|_| Err(unreachable(&"it does not answer")))
@@ -127,9 +130,4 @@ impl Dialer {
         }
         Ok(Box::new(socket))
     }
-}
-
-/// The epoch in an answer to `leader get`, if it names a leader.
-pub(super) fn epoch_of(answer: &serde_json::Value) -> Option<u64> {
-    answer["leader_id"].as_u64().and(answer["leader_epoch"].as_u64())
 }

@@ -74,7 +74,7 @@ impl Error {
         match (self.code(), epoch) {
             (Some(ErrorCode::UNKNOWN_TOPIC | ErrorCode::UNKNOWN_GROUP), None) => Self::refused(
                 ErrorCode::METADATA_READ_ONLY,
-                "this node knows no such topic or group, but has no majority and may be behind; \
+                "this node knows no such topic or group, but knows no leader and may be behind; \
                  start the other nodes",
             ),
             _ => self,

@@ -10,7 +10,7 @@ use super::acks::{AckAction, fold};
 use super::connection::{Connection, json_of, responses};
 use super::consumer::Consumer;
 use super::consumer_state::{ConsumerShared, Received, State};
-use super::dialer::{Dialer, LEADER_GET, epoch_of};
+use super::dialer::{Dialer, LEADER_GET};
 use super::error::Error;
 use super::options::ConsumerOptions;
 use super::retry::Retry;
@@ -173,7 +173,8 @@ impl Receiver {
 
     /// Returns once it has left the group.
     async fn run_connection(&mut self, session: &mut GroupSession) -> Result<(), Error> {
-        let (mut watchdog, shared) = (Watchdog::new(self.dialer.clone()), self.shared.clone());
+        let (mut watchdog, shared) =
+            (Watchdog::new(self.dialer.clone(), &session.connection), self.shared.clone());
         let mut check = tokio::time::interval(CHECK);
         check.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let (mut closing, mut acks) = (false, Vec::new());
@@ -273,9 +274,7 @@ impl Receiver {
             });
             session.send(Request::Admin(rules.to_string().as_bytes()), Awaited::Rules);
         }
-        if session.connection.epoch.is_none() || session.checks.is_multiple_of(2) {
-            session.send(Request::Admin(LEADER_GET), Awaited::Leader);
-        }
+        session.send(Request::Admin(LEADER_GET), Awaited::Leader);
         session.heartbeat(MemberState::Active, Awaited::Heartbeat(Instant::now()));
         session.checks += 1;
     }
@@ -343,7 +342,13 @@ impl Receiver {
             (Awaited::Leader, Ok(reply)) => {
                 let answer = json_of(reply).unwrap_or_default();
                 self.dialer.members.lock().learn(&answer);
-                session.connection.epoch = epoch_of(&answer);
+                session.connection.learn(&answer);
+                // The node closes the connection once the application has settled what it holds.
+                if session.connection.is_stopping {
+                    let unseen = state.buffer.drain(..);
+                    session
+                        .send_acks(unseen.map(|received| (received.reference, AckAction::Release)));
+                }
             }
             (Awaited::Rules, Ok(reply)) => {
                 let lease_ms = json_of(reply).and_then(|rules| rules["lease_ms"].as_u64());

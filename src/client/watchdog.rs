@@ -7,7 +7,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use super::connection::Connection;
-use super::dialer::{Dialer, LEADER_GET, SUSPICION, epoch_of};
+use super::dialer::{Dialer, LEADER_GET, SUSPICION};
 use super::error::Error;
 use crate::protocol::{Reply, Request};
 
@@ -16,16 +16,20 @@ pub(super) const SILENCE: Duration = Duration::from_secs(15);
 
 pub(super) struct Watchdog {
     dialer: Arc<Dialer>,
+    /// The node that it watches.
+    node_id: Option<u64>,
     heard: Instant,
     /// When the node last answered while it knew of a leader.
     trusted: Instant,
-    /// One task for each server, which ends when that server knows of a later leader.
+    /// One task for each server, which ends when that server knows of a later leader, or has
+    /// given the node up.
     probes: Option<JoinSet<()>>,
 }
 
 impl Watchdog {
-    pub fn new(dialer: Arc<Dialer>) -> Self {
-        Self { dialer, heard: Instant::now(), trusted: Instant::now(), probes: None }
+    pub fn new(dialer: Arc<Dialer>, connection: &Connection) -> Self {
+        let node_id = connection.node_id;
+        Self { dialer, node_id, heard: Instant::now(), trusted: Instant::now(), probes: None }
     }
 
     /// Call it when the node has answered, or no answer is awaited. If the node knows of no leader,
@@ -42,7 +46,7 @@ impl Watchdog {
         if self.probes.is_none() {
             sleep_until(self.trusted + SUSPICION).await;
         }
-        let probe = |address| await_leader(self.dialer.clone(), address, epoch);
+        let probe = |address| await_leader(self.dialer.clone(), address, epoch, self.node_id);
         let probes = self
             .probes
             .get_or_insert_with(|| self.dialer.servers().into_iter().map(probe).collect());
@@ -53,20 +57,34 @@ impl Watchdog {
     }
 }
 
-/// Returns once the node at `address` follows a later leader than `epoch`.
-async fn await_leader(dialer: Arc<Dialer>, address: String, epoch: Option<u64>) {
-    while poll_for_leader(&dialer, &address, epoch).await.is_none() {
+/// Returns once the node at `address` follows a later leader than `epoch`, or has a leader and no
+/// longer hears the `watched` node.
+async fn await_leader(
+    dialer: Arc<Dialer>,
+    address: String,
+    epoch: Option<u64>,
+    watched: Option<u64>,
+) {
+    let is_replaced = |other: &Connection| {
+        other.epoch > epoch
+            || (other.epoch.is_some() && watched.is_some_and(|id| other.unheard.contains(&id)))
+    };
+    while poll_for_leader(&dialer, &address, is_replaced).await.is_none() {
         sleep(SUSPICION / 4).await;
     }
 }
 
 /// As [`await_leader`], over one connection. Returns `None` if that fails first.
-async fn poll_for_leader(dialer: &Dialer, address: &str, epoch: Option<u64>) -> Option<()> {
+async fn poll_for_leader(
+    dialer: &Dialer,
+    address: &str,
+    is_replaced: impl Fn(&Connection) -> bool,
+) -> Option<()> {
     let mut connection = timeout(SUSPICION, dialer.open(address.to_owned())).await.ok()?.ok()?;
-    while connection.epoch <= epoch {
+    while !is_replaced(&connection) {
         sleep(SUSPICION / 8).await;
         let answer = timeout(SUSPICION, connection.admin(LEADER_GET)).await.ok()?.ok()?;
-        connection.epoch = epoch_of(&answer);
+        connection.learn(&answer);
     }
     Some(())
 }
@@ -80,7 +98,7 @@ pub(super) async fn watched_call<T>(
     repeatable: bool,
     take: fn(Reply<'_>) -> Option<T>,
 ) -> Result<T, Error> {
-    let (mut watchdog, epoch) = (Watchdog::new(dialer.clone()), connection.epoch);
+    let (mut watchdog, epoch) = (Watchdog::new(dialer.clone(), connection), connection.epoch);
     if !repeatable {
         watchdog.trusted += SILENCE / 3;
     }

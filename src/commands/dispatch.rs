@@ -30,7 +30,7 @@ async fn dispatch(port: &Port, command: Command) -> Outcome {
     let pause = |paused| RulesChange { paused, ..RulesChange::default() };
     let deleted = || reply(&json!({ "result": "deleted" }));
     match command {
-        Command::LeaderGet {} => replies::leader(&node.health, &port.shared.addresses),
+        Command::LeaderGet {} => replies::leader(&node, &port.shared.addresses, &port.map.borrow()),
         Command::BrokerStatus {} => replies::status(&node),
         Command::ConnectionsList {} => replies::connections(&port.shared.connections.list()),
         Command::LeaderTransfer { node_id } => {

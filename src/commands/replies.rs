@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use mortarmq::protocol::{ErrorCode, MAX_FRAME_BYTES};
-use mortarmq_shards::cluster::Health;
+use mortarmq_shards::cluster::Map;
 use mortarmq_shards::model::RequestError;
 use serde_json::{Value, json};
 
@@ -31,7 +31,8 @@ pub fn connections(all: &[Arc<ConnectionFacts>]) -> Outcome {
 }
 
 /// A node that takes peers also says where clients reach each member, so that they can outlive it.
-pub fn leader(health: &Health, addresses: &Addresses) -> Outcome {
+pub fn leader(node: &NodeFacts, addresses: &Addresses, map: &Map) -> Outcome {
+    let health = node.health;
     let mut answer = json!({
         "leader_id": health.leader_id,
         "leader_epoch": health.leader_epoch,
@@ -40,11 +41,17 @@ pub fn leader(health: &Health, addresses: &Addresses) -> Outcome {
     if health.spreads_leaders {
         answer["spread"] = json!(true);
     }
+    if health.is_stopping {
+        answer["stopping"] = json!(true);
+    }
     let (members, cluster_id) = (addresses.get(), addresses.cluster_id());
     if cluster_id != 0 && members.nodes.values().any(|member| member.peer.is_some()) {
         let servers = members.nodes.values().map(|member| &*member.client);
         answer["servers"] = servers.filter(|server| !is_unspecified(server)).collect();
         answer["cluster_id"] = json!(format!("{cluster_id:016x}"));
+        answer["node_id"] = json!(node.node_id);
+        answer["unheard"] =
+            members.nodes.keys().copied().filter(|id| !map.heard.contains(id)).collect();
     }
     reply(&answer)
 }

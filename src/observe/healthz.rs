@@ -20,12 +20,18 @@ struct HealthBody {
 
 pub fn page(health: Health, query: &[(String, String)]) -> HttpPage {
     let purpose = query.iter().find(|(name, _)| name == "for");
-    let passes = match purpose.map(|(_, purpose)| purpose.as_str()) {
-        None => health.tier.takes_writes(),
-        Some("writes") => health.wants_producers(),
-        Some("reads") => health.serves_reads,
-        Some("live") => true,
-        Some(_) => return error(StatusCode::BAD_REQUEST, "`for` must be writes, reads or live"),
+    let status = |passes| if passes { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+    let status = match purpose.map(|(_, purpose)| purpose.as_str()) {
+        None => status(health.tier.takes_writes()),
+        Some("writes") => status(health.wants_producers()),
+        Some("reads") => status(health.serves_reads && !health.is_stopping),
+        // HAProxy's way to say: send no new clients, but leave those that are there.
+        Some("clients") if health.serves() && !health.wants_clients() => StatusCode::NOT_FOUND,
+        Some("clients") => status(health.wants_clients()),
+        Some("live") => StatusCode::OK,
+        Some(_) => {
+            return error(StatusCode::BAD_REQUEST, "`for` must be clients, writes, reads or live");
+        }
     };
     let body = HealthBody {
         state: health.tier.name(),
@@ -36,5 +42,5 @@ pub fn page(health: Health, query: &[(String, String)]) -> HttpPage {
         reason: health.tier.reason(),
         serving: health.wants_clients(),
     };
-    json(if passes { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, &body)
+    json(status, &body)
 }

@@ -50,16 +50,18 @@ pub struct Cluster {
     world: RefCell<World>,
     /// By the incarnation of their node, so that a crash ends its sessions.
     hosts: RefCell<BTreeMap<u64, Host>>,
+    /// Whether clients reach only the nodes that pass a load balancer's probe.
+    pub has_balancer: bool,
 }
 
 impl Cluster {
     pub fn new(world: World) -> Self {
-        Self { world: world.into(), hosts: RefCell::default() }
+        Self { world: world.into(), hosts: RefCell::default(), has_balancer: false }
     }
 
     /// A cluster that has no faults, once it is healthy.
     pub fn calm(nodes: usize) -> Self {
-        let cluster = Self::new(World::calm(nodes));
+        let cluster = Self::new(World::calm(nodes, 0));
         cluster.run(cluster.until(World::is_healthy));
         cluster
     }
@@ -90,14 +92,16 @@ impl Cluster {
         hosts.retain(|incarnation, _| nodes.iter().any(|node| node.incarnation == *incarnation));
         for node in nodes.iter_mut().filter(|node| node.is_awake(*ms)) {
             let host = hosts.entry(node.incarnation).or_insert_with(|| Host::new(node, tokens()));
-            host.serve(node, resets, rng);
+            host.serve(node, node.is_draining(*ms), resets, rng);
         }
     }
 
     /// Connects to a node at random. One that is frozen accepts, but does not answer.
     pub fn dial<S: Session>(&self) -> Option<Rc<RefCell<Wire>>> {
-        let World { nodes, rng, .. } = &mut *self.world();
-        let node: &Node = rng.choice(nodes.iter())?;
+        let World { nodes, rng, ms, .. } = &mut *self.world();
+        let passes = |node: &&Node| node.health.is_writable && !node.health.is_stopping;
+        let node = (rng.choice(nodes.iter()))
+            .filter(|node| !node.is_draining(*ms) && (!self.has_balancer || passes(node)))?;
         Some(self.hosts.borrow_mut().get_mut(&node.incarnation)?.accept::<S>())
     }
 

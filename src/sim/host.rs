@@ -76,7 +76,7 @@ impl Host {
     }
 
     /// Runs each session that has something to do. If `resets`, some connections break.
-    pub fn serve(&mut self, node: &mut Node, resets: bool, rng: &mut fastrand::Rng) {
+    pub fn serve(&mut self, node: &mut Node, drains: bool, resets: bool, rng: &mut fastrand::Rng) {
         let Self { context, connections, .. } = self;
         (context.now_ms, context.unix_ns) = (node.now.ms(), node.now.unix_us * 1000);
         let mut wakes_all = false;
@@ -90,11 +90,14 @@ impl Host {
         }
         let ended = connections.extract_if(.., |_, connection| {
             let is_reset = resets && rng.u32(..400) == 0;
-            is_reset || !connection.poll(wakes_all, context, node, rng)
+            is_reset || !connection.poll(wakes_all || drains, drains, context, node, rng)
         });
         for (_, Accepted { mut session, id, .. }) in ended.collect::<Vec<_>>() {
             session.end(context);
             send(id, context, node);
+        }
+        if drains && connections.is_empty() {
+            node.drained();
         }
     }
 }
@@ -115,6 +118,7 @@ impl Accepted {
     fn poll(
         &mut self,
         is_woken: bool,
+        mut drains: bool,
         context: &mut Context,
         node: &mut Node,
         rng: &mut fastrand::Rng,
@@ -139,6 +143,8 @@ impl Accepted {
                         .copy_from_slice(wire.to_node.drain(..read).as_slice());
                     session.handle_bytes(&scratch[..kept + read], kept, context);
                 });
+            } else if std::mem::take(&mut drains) {
+                session.handle_stop(context);
             } else if session.unsent().is_empty() {
                 break;
             } else {

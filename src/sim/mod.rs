@@ -18,6 +18,7 @@ mod producer;
 mod streamer;
 
 mod census;
+mod restarts;
 mod seeds;
 
 pub use self::socket::Lost;

@@ -29,10 +29,12 @@ type QueuedId = (u64, PartitionId, u64);
 #[derive(Default)]
 pub struct Leases {
     is_set_up: bool,
-    /// The deliveries that nobody has settled yet, each with its queue and its receipt handle.
-    open: Vec<(&'static str, Value, QueuedId)>,
+    /// The deliveries that nobody has settled yet, each with its queue, receipt handle and id.
+    open: Vec<(&'static str, Value, QueuedId, u64)>,
     /// The id of each message's last delivery, and a time before which that lease cannot end.
     leased: BTreeMap<QueuedId, (u64, u64)>,
+    /// For each lease that was extended with success: the ids that it rules out, and until when.
+    extended: BTreeMap<QueuedId, (u64, u64)>,
     /// The leader epoch in which each deletion was confirmed, and when.
     deleted: BTreeMap<QueuedId, (u64, u64)>,
     /// The position of each message's dead letter.
@@ -58,7 +60,7 @@ impl Leases {
             ((group, PartitionId(partition), sequence), message["Body"].as_str().unwrap());
         let (is_letter, epoch) = (position.1.topic().is_dlq(), delivery_id >> LEADER_EPOCH_SHIFT);
         cluster.count(if is_letter { "taken dead letter" } else { "taken" });
-        self.open.push((queue, message["ReceiptHandle"].clone(), position));
+        self.open.push((queue, message["ReceiptHandle"].clone(), position, delivery_id));
         if cluster.is_ruined() {
             return;
         }
@@ -73,6 +75,11 @@ impl Leases {
                 && cluster.ms() < until_ms
         });
         assert!(!is_leased, "{position:?} was taken during its lease");
+        let is_extended = self.extended.get(&position).is_some_and(|&(first_id, until_ms)| {
+            delivery_id >= first_id && cluster.ms() < until_ms
+        });
+        let is_timed = !cluster.world().oracle.time_is_lost;
+        assert!(!(is_extended && is_timed), "{position:?} was taken during its extended lease");
         // A leader that is cut off may repeat what it does not know to be deleted.
         let is_deleted = (self.deleted.get(&position))
             .is_some_and(|&(deleted_epoch, at_ms)| epoch >= deleted_epoch && asked_ms > at_ms);
@@ -131,7 +138,7 @@ pub async fn send_and_settle(cluster: &Cluster, leases: &RefCell<Leases>) -> Res
                 leases.borrow_mut().undelivered.insert(body);
             }
         } else if open > 0 {
-            let (queue, handle, position) =
+            let (queue, handle, position, id) =
                 leases.borrow_mut().open.swap_remove(cluster.draw(..open) as usize);
             let hidden_s = match cluster.draw(..8) {
                 draw if !is_stormy || draw > 5 => None,
@@ -144,10 +151,23 @@ pub async fn send_and_settle(cluster: &Cluster, leases: &RefCell<Leases>) -> Res
             }
             let action = hidden_s.map_or("DeleteMessage", |_| "ChangeMessageVisibility");
             let request = json!({ "ReceiptHandle": handle, "VisibilityTimeout": hidden_s });
-            if client.call(action, queue, request).await?.is_ok() && hidden_s.is_none() {
-                let epoch = cluster.world().leader_epoch(position.1);
-                leases.borrow_mut().deleted.entry(position).or_insert((epoch, cluster.ms()));
-                cluster.count("deleted by its handle");
+            let asked_ms = cluster.ms();
+            if client.call(action, queue, request).await?.is_err() {
+                continue;
+            }
+            let (epoch, mut leases) =
+                (cluster.world().leader_epoch(position.1), leases.borrow_mut());
+            match hidden_s {
+                None => {
+                    leases.deleted.entry(position).or_insert((epoch, cluster.ms()));
+                    cluster.count("deleted by its handle");
+                }
+                Some(0) => {}
+                Some(hidden_s) => {
+                    let first_id = epoch.saturating_mul(1 << LEADER_EPOCH_SHIFT).max(id + 1);
+                    leases.extended.insert(position, (first_id, asked_ms + 1000 * hidden_s));
+                    cluster.count("extended");
+                }
             }
         }
     }

@@ -12,11 +12,11 @@ use super::census::census;
 use super::cluster::{Cluster, poll};
 use super::poller::{self, SOURCE, TARGET};
 use super::socket::reconnecting;
-use super::{consumer, operator, producer, streamer};
+use super::{consumer, operator, producer, restarts, streamer};
 
 /// What the first seeds must reach between them.
 const REACHED: &str = "\
-    power cut, wiped, bit flipped, file lost, damaged on several nodes, salvaged, \
+    power cut, stopped as planned, extended, wiped, bit flipped, file lost, damaged on several nodes, salvaged, \
     messages given up, clock stepped, topic deleted, refused at its quota, cumulative ACK, \
     slow links, went on without a minority, stopped by its disk, deduplicated, redriven, \
     figures added up, ordered delivery, called in a shared group, scheduled, scheduled again, \
@@ -28,7 +28,7 @@ const REACHED: &str = "\
 /// In these, a salvage loses a topic's name, and the topic comes back under a made-up one.
 const RENAMING_SEEDS: [u64; 2] = [1204, 2290];
 
-type ClientFuture<'a> = Pin<Box<dyn Future<Output = ()> + 'a>>;
+pub type ClientFuture<'a> = Pin<Box<dyn Future<Output = ()> + 'a>>;
 
 fn run(seed: u64) -> EventCounts {
     let (mut history, world) = History::new(seed);
@@ -82,7 +82,10 @@ fn run(seed: u64) -> EventCounts {
 }
 
 /// Runs seeds on every CPU, and adds up what happened.
-fn run_all(seeds: impl Iterator<Item = u64> + Send) -> EventCounts {
+pub fn run_all(
+    seeds: impl Iterator<Item = u64> + Send,
+    run: fn(u64) -> EventCounts,
+) -> EventCounts {
     let (seeds, results) = (Mutex::new(seeds), Mutex::new((EventCounts::new(), Vec::new())));
     let next = || seeds.lock().next();
     let work = || {
@@ -114,7 +117,7 @@ fn run_all(seeds: impl Iterator<Item = u64> + Send) -> EventCounts {
 
 #[test]
 fn no_fault_breaks_a_promise() {
-    let total = run_all((0..500).chain(RENAMING_SEEDS));
+    let total = run_all((0..500).chain(RENAMING_SEEDS), run);
     for what in REACHED.split(", ") {
         assert!(total.contains_key(what), "no run had {what}");
     }
@@ -142,5 +145,6 @@ fn simulate() {
     } else if end == first + 1 {
         tracing_subscriber::fmt().without_time().with_target(false).init();
     }
-    run_all(first..end);
+    run_all(first..end, run);
+    run_all(first..first + (end - first).div_ceil(10), restarts::run);
 }

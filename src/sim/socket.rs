@@ -43,6 +43,10 @@ impl<'a> ClientEnd<'a> {
         Ok(Self { cluster, wire, length_of, active_ms: cluster.ms() })
     }
 
+    pub fn is_open(&self) -> bool {
+        Rc::strong_count(&self.wire) > 1
+    }
+
     /// Sends a request, which the broker may hold for `wait_ms`.
     pub fn write(&mut self, bytes: &[u8], wait_ms: u64) {
         self.wire.borrow_mut().to_node.extend(bytes);
@@ -57,8 +61,8 @@ impl<'a> ClientEnd<'a> {
             return Ok(Some(input.drain(..length).collect()));
         }
         let patience_ms = PATIENCE_MS * if world.has_slow_links() { 10 } else { 1 };
-        let is_open = Rc::strong_count(&self.wire) > 1;
-        if is_open && world.ms <= self.active_ms + patience_ms { Ok(None) } else { Err(Lost) }
+        let waits = self.is_open() && world.ms <= self.active_ms + patience_ms;
+        if waits { Ok(None) } else { Err(Lost) }
     }
 
     pub async fn read(&mut self) -> Result<Vec<u8>, Lost> {

@@ -17,7 +17,7 @@ fn response_bytes(bytes: &[u8]) -> Option<usize> {
 }
 
 pub struct SqsClient<'a> {
-    socket: ClientEnd<'a>,
+    pub socket: ClientEnd<'a>,
     token: &'a str,
 }
 

@@ -4,8 +4,11 @@
 //! what it has applied, and tells its clients nothing more until all have. So whatever a client did
 //! because of an answer is in the snapshot only if that answer is. Last, each log commits an entry,
 //! which shows that no other node led it meanwhile.
+//!
+//! A shard keeps its clients waiting only briefly. If another is too slow for that, the try fails,
+//! and the next one freezes the slow shards first.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use bytes::Bytes;
 
@@ -23,6 +26,14 @@ const UNUSED_MS: u64 = 20_000;
 /// A snapshot that is unused for this long is released if a new one needs its slot.
 const YIELDING_MS: u64 = 2000;
 const CHOOSING_MS: u64 = 5000;
+/// A shard is slow if it takes longer than this to freeze.
+const PROMPT_MS: u64 = 20;
+/// How long a shard holds its answers back at most: a prompt one, and a slow one. Both are less than
+/// a failover takes.
+const PROMPT_HOLD_MS: u64 = 35;
+const SLOW_HOLD_MS: u64 = 500;
+/// The pause between two tries.
+const RETRY_MS: u64 = 50;
 const PAGE_BYTES: usize = 4 << 20;
 
 #[derive(Default)]
@@ -30,6 +41,9 @@ pub struct BackupSnapshots {
     /// Each with its deadline. The first is being served, if any is.
     waiting: VecDeque<(ConnectionId, u64)>,
     choosing: Option<Choosing>,
+    /// The shards that were too slow in an earlier try for this backup.
+    slow: BTreeSet<ShardId>,
+    retry_ms: u64,
     /// By id: each encoded snapshot, and when it was last used.
     open: BTreeMap<u64, (Bytes, u64)>,
     reads: BTreeMap<u64, ConnectionId>,
@@ -44,7 +58,12 @@ struct Choosing {
 
 enum SnapshotStage {
     Settling,
-    Freezing(BTreeMap<ShardId, LogSnapshot>),
+    /// It has waited since this time for the slow shards, or else for the others.
+    Freezing {
+        frozen: BTreeMap<ShardId, LogSnapshot>,
+        awaits_slow: bool,
+        since_ms: u64,
+    },
     /// With the number of shards that have yet to confirm.
     Confirming(ClusterSnapshot, usize),
 }
@@ -105,6 +124,11 @@ impl BackupSnapshots {
         on.out.answer(asker, answer);
     }
 
+    /// Whether nobody waits for an answer.
+    pub fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.reads.is_empty()
+    }
+
     fn is_full(&self) -> bool {
         self.open.len() + self.waiting.len() >= SNAPSHOTS_MAX
     }
@@ -126,12 +150,20 @@ impl BackupSnapshots {
         Ok(snapshot)
     }
 
-    pub fn on_frozen(&mut self, shard: ShardId, id: u64, snapshot: Option<LogSnapshot>) {
-        if let Some(Choosing { stage: SnapshotStage::Freezing(all), has_failed, .. }) =
+    pub fn on_frozen(
+        &mut self,
+        shard: ShardId,
+        id: u64,
+        snapshot: Option<LogSnapshot>,
+        now_ms: u64,
+    ) {
+        if let Some(Choosing { stage, has_failed, .. }) =
             self.choosing.as_mut().filter(|choosing| choosing.id == id)
+            && let SnapshotStage::Freezing { frozen, awaits_slow, since_ms } = stage
+            && (*awaits_slow || now_ms <= *since_ms + PROMPT_MS)
         {
             *has_failed |= snapshot.is_none();
-            all.extend(snapshot.map(|snapshot| (shard, snapshot)));
+            frozen.extend(snapshot.map(|snapshot| (shard, snapshot)));
         }
     }
 
@@ -157,18 +189,24 @@ impl BackupSnapshots {
     pub fn advance(&mut self, on: &mut SnapshotContext<'_>) {
         let now_ms = on.now.ms();
         self.end_unused(UNUSED_MS, on);
-        while let Some(&(asker, deadline_ms)) = self.waiting.front() {
+        while now_ms >= self.retry_ms
+            && let Some(&(asker, deadline_ms)) = self.waiting.front()
+        {
             let term = on.log.replica.leading().filter(|_| on.is_ready && now_ms < deadline_ms);
             let mut choosing = self.choosing.take().unwrap_or_else(|| {
                 let term = term.unwrap_or(0);
                 let id = term << 32 | u64::from(on.out.correlation_id() as u32);
                 Choosing { id, term, stage: SnapshotStage::Settling, has_failed: false }
             });
+            choosing.check_time(&mut self.slow, on);
             let answer = if choosing.has_failed || term != Some(choosing.term) {
                 on.log.hold(false);
                 on.tell_shards(choosing.id, || SnapshotMessage::Release);
+                if term.is_some() {
+                    return self.retry_ms = now_ms + RETRY_MS;
+                }
                 Err(if on.is_ready { RequestError::Busy } else { RequestError::MetadataReadOnly })
-            } else if let Some(snapshot) = choosing.advance(on) {
+            } else if let Some(snapshot) = choosing.advance(&self.slow, on) {
                 let length = snapshot.len();
                 self.open.insert(choosing.id, (snapshot, now_ms));
                 Ok(AdminAnswer::PinnedSnapshot(choosing.id, length))
@@ -176,24 +214,48 @@ impl BackupSnapshots {
                 return self.choosing = Some(choosing);
             };
             self.waiting.pop_front();
+            self.slow.clear();
             on.out.answer(asker, answer);
         }
     }
 }
 
 impl Choosing {
+    /// Fails the try if some shards have not frozen in time, and counts those as `slow`.
+    fn check_time(&mut self, slow: &mut BTreeSet<ShardId>, on: &SnapshotContext<'_>) {
+        let SnapshotStage::Freezing { frozen, awaits_slow, since_ms } = &self.stage else { return };
+        let patience_ms = if *awaits_slow { SLOW_HOLD_MS } else { PROMPT_MS };
+        if on.now.ms() > since_ms + patience_ms && frozen.len() < usize::from(on.shards.count()) {
+            self.has_failed = true;
+            slow.extend(on.shards.ids().filter(|id| !awaits_slow && !frozen.contains_key(id)));
+        }
+    }
+
     /// Returns the encoded snapshot once every log has confirmed it.
-    fn advance(&mut self, on: &mut SnapshotContext<'_>) -> Option<Bytes> {
-        match &mut self.stage {
-            SnapshotStage::Settling => {
-                on.log.hold(true);
-                let outstanding = on.log.catalog().outstanding(on.shards.ids());
-                if on.log.is_idle() && on.shards.have_applied(&outstanding) {
-                    on.tell_shards(self.id, || SnapshotMessage::Freeze);
-                    self.stage = SnapshotStage::Freezing(BTreeMap::new());
-                }
+    fn advance(&mut self, slow: &BTreeSet<ShardId>, on: &mut SnapshotContext<'_>) -> Option<Bytes> {
+        let (id, now_ms) = (self.id, on.now.ms());
+        let freeze = |hold_ms| ShardMessage::PinnedSnapshot(id, SnapshotMessage::Freeze(hold_ms));
+        if let SnapshotStage::Settling = self.stage {
+            on.log.hold(true);
+            let outstanding = on.log.catalog().outstanding(on.shards.ids());
+            if on.log.is_idle() && on.shards.have_applied(&outstanding) {
+                slow.iter().for_each(|shard| on.out.tell_shard(*shard, freeze(SLOW_HOLD_MS)));
+                let frozen = BTreeMap::new();
+                self.stage =
+                    SnapshotStage::Freezing { frozen, awaits_slow: true, since_ms: now_ms };
             }
-            SnapshotStage::Freezing(all)
+        }
+        if let SnapshotStage::Freezing { frozen, awaits_slow: awaits_slow @ true, since_ms } =
+            &mut self.stage
+            && frozen.len() == slow.len()
+        {
+            for shard in on.shards.ids().filter(|shard| !slow.contains(shard)) {
+                on.out.tell_shard(shard, freeze(PROMPT_HOLD_MS));
+            }
+            (*awaits_slow, *since_ms) = (false, now_ms);
+        }
+        match &mut self.stage {
+            SnapshotStage::Freezing { frozen: all, .. }
                 if all.len() == usize::from(on.shards.count()) && on.log.is_idle() =>
             {
                 on.tell_shards(self.id, || SnapshotMessage::Thaw);
@@ -210,7 +272,9 @@ impl Choosing {
             SnapshotStage::Confirming(snapshot, 0) if on.log.is_confirmed() => {
                 return Some(encode(snapshot));
             }
-            SnapshotStage::Freezing(_) | SnapshotStage::Confirming(..) => {}
+            SnapshotStage::Settling
+            | SnapshotStage::Freezing { .. }
+            | SnapshotStage::Confirming(..) => {}
         }
         None
     }

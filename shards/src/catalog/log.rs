@@ -69,6 +69,7 @@ impl CatalogLog {
             term: replica.term(),
             leader_id: replica.leader(),
             leading: replica.leading().is_some(),
+            took_over: replica.took_over(),
             current: replica.is_current(),
             rejoining: replica.is_rejoining(),
             lagging: replica.has_laggard(),

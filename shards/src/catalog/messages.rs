@@ -1,5 +1,6 @@
 //! The requests that the controller answers. Names in them are already validated.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -188,6 +189,19 @@ pub struct Joined {
     pub membership_epoch: u32,
     /// Rises with each change that moves a partition.
     pub assignment_epoch: u32,
+}
+
+/// A member, as its node reports it to a new leader of the catalog.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Registration {
+    /// With the latest epochs that the member has been told.
+    pub joined: Joined,
+    pub group_name: String,
+    pub address: String,
+    pub window: Window,
+    pub principal: Option<Arc<Principal>>,
+    /// The numbers of its partitions, each with its ownership epoch.
+    pub owned: BTreeMap<u16, u64>,
 }
 
 impl AdminRequest {

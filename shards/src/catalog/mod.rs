@@ -23,7 +23,9 @@ mod stored;
 
 pub(crate) use self::feed::SnapshotFacts;
 pub(crate) use self::log::CatalogLog;
-pub use self::messages::{AdminAnswer, AdminRequest, Definition, Joined, OwnerRequest};
+pub use self::messages::{
+    AdminAnswer, AdminRequest, Definition, Joined, OwnerRequest, Registration,
+};
 pub(crate) use self::reconcile::Reconciler;
 pub use self::snapshot::CatalogSnapshot;
 pub use self::state::{Catalog, Group, GroupKey, Topic};

@@ -103,6 +103,8 @@ pub struct Health {
     pub serves_reads: bool,
     /// Whether leaders are spread over the nodes. If not, clients do best to go to the leader.
     pub spreads_leaders: bool,
+    /// Whether it has been told to stop. It serves for a moment more, while its clients move.
+    pub is_stopping: bool,
 }
 
 impl Default for Health {
@@ -121,19 +123,25 @@ impl Health {
         is_writable: false,
         serves_reads: false,
         spreads_leaders: false,
+        is_stopping: false,
     };
 
     /// Whether a load balancer should send producers here.
     pub fn wants_producers(&self) -> bool {
         match self.spreads_leaders {
+            _ if self.is_stopping => false,
             true => self.is_writable,
             false => self.role == Role::Leader && self.tier.takes_writes(),
         }
     }
 
-    /// Whether it should send any clients here. Consumers must reach a full disk to drain it.
+    /// Whether it can serve the clients that it has. Consumers must reach a full disk to drain it.
+    pub fn serves(&self) -> bool {
+        self.is_writable || self.serves_reads
+    }
+
+    /// Whether a load balancer should send any new clients here.
     pub fn wants_clients(&self) -> bool {
-        (self.is_writable || self.serves_reads)
-            && (self.spreads_leaders || self.role != Role::Follower)
+        self.serves() && !self.is_stopping && (self.spreads_leaders || self.role != Role::Follower)
     }
 }

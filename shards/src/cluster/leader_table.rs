@@ -152,6 +152,11 @@ impl LeaderTable {
         silent
     }
 
+    /// Whether a node's last heartbeat is not overdue.
+    pub fn is_up(&self, node_id: u64) -> bool {
+        self.heartbeats.get(&node_id).is_some_and(|(_, ticks)| *ticks <= HEARD_TICKS)
+    }
+
     pub fn is_ready(&self, node_id: u64, group: GroupName) -> bool {
         self.heartbeat(node_id).is_some_and(|heartbeat| heartbeat.ready.contains(&group))
     }
@@ -177,7 +182,8 @@ impl LeaderTable {
             now_ms < handover.until_ms && self.hears_majority(members, *group, handover.from)
         });
         self.handovers = handovers;
-        let mut map = Map { shards: vec![None; count], ..Map::default() };
+        let heard = self.heartbeats.keys().copied().collect();
+        let mut map = Map { shards: vec![None; count], heard, ..Map::default() };
         for &(group, lead) in self.heartbeats.values().flat_map(|(heartbeat, _)| &heartbeat.leads) {
             let known = match group {
                 GroupName::Catalog => Some(&mut map.catalog),
@@ -190,6 +196,12 @@ impl LeaderTable {
             }
         }
         for group in map.groups() {
+            let leaders = map.get(group).and_then(|lead| self.heartbeat(lead.node_id));
+            if self.is_handing_over(group)
+                || leaders.is_some_and(|heartbeat| heartbeat.took_over.contains(&group))
+            {
+                map.handed_over.insert(group);
+            }
             if let Some(lead) = map.get(group) {
                 self.leaderless.remove(&group);
                 let preferred = members.assignments.get(group).and_then(|assigned| assigned.leader);
@@ -216,10 +228,7 @@ impl LeaderTable {
     fn hears_majority(&self, members: &Members, group: GroupName, last_leader: u64) -> bool {
         let Some(assignment) = members.assignments.get(group) else { return false };
         let voters = assignment.phases.iter().filter(|(_, phase)| **phase != MemberPhase::Joining);
-        let is_up = |id: u64| {
-            self.heartbeats.get(&id).is_some_and(|(_, ticks)| *ticks <= HEARD_TICKS)
-                && (id == last_leader || self.is_ready(id, group))
-        };
+        let is_up = |id: u64| self.is_up(id) && (id == last_leader || self.is_ready(id, group));
         2 * voters.clone().filter(|(id, _)| is_up(**id)).count() > voters.count()
     }
 

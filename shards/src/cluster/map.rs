@@ -16,6 +16,10 @@ pub struct Map {
     pub shards: Vec<Option<Lead>>,
     /// For a group that has lost its majority, the node whose replica serves reads meanwhile.
     pub stand_ins: BTreeMap<GroupName, u64>,
+    /// The groups whose last leader gave them up, and did not just vanish.
+    pub handed_over: BTreeSet<GroupName>,
+    /// The nodes that it hears, itself included.
+    pub heard: BTreeSet<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,6 +35,8 @@ pub struct Lead {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Heartbeat {
     pub leads: Vec<(GroupName, Lead)>,
+    /// Those of its groups that the last leader handed over to it.
+    pub took_over: BTreeSet<GroupName>,
     /// The groups that it could lead, and vote in after a restart.
     pub ready: BTreeSet<GroupName>,
     /// The groups in which it cannot read some messages.
@@ -50,6 +56,11 @@ impl Map {
     #[inline]
     pub fn lead(&self, shard: ShardId) -> Option<Lead> {
         *self.shards.get(usize::from(shard.0))?
+    }
+
+    /// Whether a shard has no leader, and has not been without one for long.
+    pub fn is_electing(&self, shard: ShardId) -> bool {
+        self.server(GroupName::Shard(shard)).is_none()
     }
 
     pub(crate) fn get(&self, group: GroupName) -> Option<Lead> {

@@ -15,6 +15,8 @@ pub struct CatalogStatus {
     pub leader_id: Option<u64>,
     /// Whether it leads, and has applied all that earlier leaders wrote.
     pub leading: bool,
+    /// Whether the last leader handed over to it.
+    pub took_over: bool,
     pub current: bool,
     pub rejoining: bool,
     pub lagging: bool,
@@ -49,6 +51,7 @@ pub struct Observation<'a> {
     pub stalled: &'a [GroupName],
     pub leader_table: &'a LeaderTable,
     pub spreads_leaders: bool,
+    pub is_stopping: bool,
     pub now_ms: u64,
 }
 
@@ -112,7 +115,10 @@ impl HealthMonitor {
 
         let tier = self.tier(seen);
         let leader_id = catalog.leader_id.filter(|_| role != Role::Candidate);
-        let leader_epoch = catalog.term;
+        // A replica that is still being filled has not heard the term, but its node has.
+        let heard =
+            leader_table.map().catalog.map_or(self.health.leader_epoch, |lead| lead.leader_epoch);
+        let leader_epoch = catalog.term.max(if catalog.rejoining { heard } else { 0 });
         if (tier, leader_id) != (self.health.tier, self.health.leader_id) {
             let (state, reason, role) = (tier.name(), tier.reason(), role.name());
             tracing::info!(%state, reason, %role, leader_id, leader_epoch, "health changed");
@@ -131,6 +137,7 @@ impl HealthMonitor {
             is_writable,
             serves_reads,
             spreads_leaders,
+            is_stopping: seen.is_stopping,
         };
     }
 
@@ -204,6 +211,7 @@ mod tests {
             stalled,
             leader_table,
             spreads_leaders,
+            is_stopping: false,
             now_ms,
         };
         monitor.update(&seen);

@@ -155,6 +155,7 @@ impl Agent {
         if catalog.leading {
             let lead = Lead { node_id, leader_epoch: catalog.term, tier: catalog.tier() };
             heartbeat.leads.push((GroupName::Catalog, lead));
+            heartbeat.took_over.extend(catalog.took_over.then_some(GroupName::Catalog));
         }
         if !self.is_leaving && !catalog.rejoining && !catalog.stalled {
             is_ready(GroupName::Catalog, catalog.applied);
@@ -164,6 +165,7 @@ impl Agent {
             if let Some(leader_epoch) = status.serving {
                 let tier = self.tier_of(shard, status);
                 heartbeat.leads.push((group, Lead { node_id, leader_epoch, tier }));
+                heartbeat.took_over.extend(status.took_over.then_some(group));
             }
             if !self.is_leaving && !status.rejoining && !status.stalled {
                 is_ready(group, status.applied);
@@ -224,6 +226,7 @@ impl Agent {
             stalled: &stalled.map(|(shard, _)| GroupName::Shard(shard)).collect::<Vec<_>>(),
             leader_table: &self.leader_table,
             spreads_leaders: self.nodes.known().spreads_leaders(),
+            is_stopping: self.is_leaving,
             now_ms,
         };
         self.monitor.update(&seen);

@@ -14,7 +14,7 @@ use crate::catalog::{AdminRequest, Catalog, CatalogLog, Edit, GroupKey, Reconcil
 use crate::cluster::{Balancer, ClusterView, Lead};
 use crate::groups::idle::CatalogTime;
 use crate::groups::table::GroupTable;
-use crate::groups::{Memberships, Owners};
+use crate::groups::{Memberships, Owners, RollCall};
 use crate::messages::internal::Envelope;
 use crate::messages::{FromShard, ShardMessage, ToConnection, ToController};
 use crate::model::{Now, Policy, RequestError, ShardId, TICK_MS};
@@ -31,6 +31,8 @@ pub struct CatalogLeader {
     policy: Policy,
     requests: AdminRequests,
     memberships: Memberships,
+    /// Until it knows the members that the last leader had.
+    roll_call: Option<RollCall>,
     groups: GroupTable,
     snapshots: BackupSnapshots,
     shards: ShardViews,
@@ -63,7 +65,8 @@ impl CatalogLeader {
         let mut shards = ShardViews::new(agent.replicas.shard_count());
         let (memberships, mut out) = (Memberships::new(first_id), Envelopes::new(epoch, first_id));
         shards.remind(&mut out);
-        Self { epoch, policy, memberships, shards, out, ..Self::default() }
+        let roll_call = Some(RollCall::new(now.ms()));
+        Self { epoch, policy, memberships, roll_call, shards, out, ..Self::default() }
     }
 
     /// Whether the catalog and the shards are known to agree.
@@ -77,8 +80,26 @@ impl CatalogLeader {
         self.requests.successor().or_else(heir)
     }
 
+    /// Whether nobody waits for an answer, other than to a transfer.
+    pub fn is_idle(&self) -> bool {
+        self.roll_call.as_ref().is_none_or(|roll_call| roll_call.deferred.is_empty())
+            && self.requests.is_idle()
+            && self.collector.is_idle()
+            && self.snapshots.is_idle()
+    }
+
     pub fn on_client(&mut self, message: ToController, host: &mut HostNode<'_>) {
+        let admitted = match &mut self.roll_call {
+            Some(roll_call) => roll_call.admit(message),
+            None => Some(message),
+        };
+        let Some(message) = admitted else { return };
         match message {
+            // It is too late: the shards have been told that these members are gone.
+            ToController::Rejoin(connection, _) => {
+                self.out.send(connection, ToConnection::Forgotten(None))
+            }
+            ToController::Rejoined(..) => {}
             ToController::Ask(asker, AdminRequest::Report(filter)) => {
                 self.collector.request(asker, filter)
             }
@@ -127,7 +148,9 @@ impl CatalogLeader {
                 self.collector.on_figures(shard, id, *figures, host.now.ms(), out)
             }
             FromShard::Inventory(id, held) => self.reconciler.on_inventory(shard, id, *held),
-            FromShard::Frozen(id, snapshot) => self.snapshots.on_frozen(shard, id, snapshot),
+            FromShard::Frozen(id, snapshot) => {
+                self.snapshots.on_frozen(shard, id, snapshot, host.now.ms())
+            }
             FromShard::Confirmed(id, holds) => self.snapshots.on_confirmed(id, holds),
             FromShard::Batches(id, batches) => self.snapshots.on_batches(id, batches, out),
         }
@@ -192,6 +215,7 @@ impl CatalogLeader {
     /// Goes on with whatever can. Says whether there is more to do at once.
     pub fn advance(&mut self, host: &mut HostNode<'_>) -> bool {
         self.shards.grow(host.agent.replicas.shard_count());
+        self.end_roll_call(host);
         let catalog = host.log.catalog();
         let shards_of = |id| catalog.topics.get(&id).map_or(&[][..], |topic| &topic.route.shards);
         self.quotas.send_changes(shards_of, &mut self.out);
@@ -199,7 +223,9 @@ impl CatalogLeader {
         if self.epoch != Lead::STAND_IN_EPOCH {
             self.shards.send_commands(catalog, &mut self.out);
         }
-        self.shards.send_members(&self.memberships, &mut self.out);
+        if self.roll_call.is_none() {
+            self.shards.send_members(&self.memberships, &mut self.out);
+        }
         self.reconciler.advance(host.log, &self.shards, &mut self.out);
         self.with_snapshots(host, BackupSnapshots::advance);
         self.with_requests(host, AdminRequests::advance);
@@ -217,6 +243,17 @@ impl CatalogLeader {
             now_ms: host.now.ms(),
         };
         self.collector.advance(&context, &mut self.out)
+    }
+
+    fn end_roll_call(&mut self, host: &mut HostNode<'_>) {
+        let agent = host.agent;
+        let is_up = |id: &u64| *id == agent.node_id || agent.leader_table.is_up(*id);
+        let up = agent.members().nodes.keys().copied().filter(is_up);
+        let over = self.roll_call.take_if(|roll_call| roll_call.is_over(up, host.now.ms()));
+        let Some(RollCall { members, deferred, .. }) = over else { return };
+        self.memberships.restore(members.into_values());
+        self.on_catalog_changed(host.log.catalog());
+        deferred.into_iter().for_each(|message| self.on_client(message, host));
     }
 
     pub fn drain(&mut self) -> impl Iterator<Item = Envelope> {
@@ -338,6 +375,12 @@ mod tests {
             Self { log, agent, leader, answers: Vec::new() }
         }
 
+        /// Ends the roll call, as the node's only router does.
+        fn report_members(&mut self) -> Vec<ShardMessage> {
+            let router = ConnectionId { node_id: self.agent.node_id, ..ASKER };
+            self.step(|leader, host| leader.on_client(ToController::Rejoined(router, 1), host))
+        }
+
         /// Takes a step, lets the catalog commit, and returns what the shard has been sent.
         fn step(
             &mut self,
@@ -376,6 +419,7 @@ mod tests {
     fn a_new_leader_changes_nothing_until_it_has_compared_the_catalog_with_every_shard() {
         let mut rig = Rig::new(false);
         assert!(matches!(rig.declare()[..], [ShardMessage::ResendStatus]));
+        rig.report_members();
         let sent = rig.hear(FromShard::ShardStatus(WELL));
         let [ShardMessage::AllMembers(_), ShardMessage::Inventory(id)] = sent[..] else {
             panic!("{sent:?}")
@@ -387,12 +431,13 @@ mod tests {
     }
 
     #[test]
-    fn a_stand_in_tells_a_shard_its_members_and_refuses_changes() {
+    fn a_stand_in_refuses_changes_and_tells_a_shard_its_members_after_the_roll_call() {
         let mut rig = Rig::new(true);
         rig.declare();
         assert!(matches!(rig.answers[..], [Err(RequestError::MetadataReadOnly)]));
         let standing_in = ShardStatus { serving: None, stands_in: true, ..WELL };
-        let sent = rig.hear(FromShard::ShardStatus(standing_in));
+        assert!(rig.hear(FromShard::ShardStatus(standing_in)).is_empty());
+        let sent = rig.report_members();
         assert!(matches!(sent[..], [ShardMessage::AllMembers(_)]), "{sent:?}");
     }
 }

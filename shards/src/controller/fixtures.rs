@@ -18,6 +18,7 @@ use crate::replication::{Background, ReplicaOptions, create_log};
 pub const WELL: ShardStatus = ShardStatus {
     role: Role::Leader,
     serving: Some(1),
+    took_over: false,
     stands_in: false,
     applied: 0,
     serial: 0,
@@ -39,6 +40,7 @@ pub const LEADING: CatalogStatus = CatalogStatus {
     term: 1,
     leader_id: Some(1),
     leading: true,
+    took_over: false,
     current: true,
     rejoining: false,
     lagging: false,

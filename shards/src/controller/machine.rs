@@ -18,8 +18,9 @@ use crate::messages::driver::{Arrival, Driver, Outbox};
 use crate::messages::internal::Envelope;
 use crate::messages::{ControllerMessage, ShardStatus, ToController};
 use crate::model::clock::Clock;
-use crate::model::{GroupName, Now, Policy, RequestError, TICK_MS};
+use crate::model::{GroupName, Now, Policy, RequestError, ShardId, TICK_MS};
 use crate::replication::{PeerMessage, ReplicaOptions};
+use crate::rpc::Handover;
 
 /// How long a stopping node tries to hand its leadership over.
 const HAND_OVER_MS: u64 = 2000;
@@ -44,6 +45,7 @@ pub struct Controller {
     log: CatalogLog,
     agent: Agent,
     leader: Option<CatalogLeader>,
+    handover: Handover<ControllerMessage>,
     policy: Policy,
     out: Envelopes,
     /// The catalog's entry up to which changes have been acted on.
@@ -57,6 +59,10 @@ pub struct Controller {
 }
 
 impl Controller {
+    /// How long a cluster's node goes on serving once it has been told to stop. Meanwhile it hands
+    /// over what it leads, and its load balancer sees its probe fail.
+    pub const NOTICE_MS: u64 = 750;
+
     /// Recovers the catalog.
     pub async fn open(
         disk: Rc<dyn Disk>,
@@ -71,6 +77,7 @@ impl Controller {
             log: CatalogLog::open(disk, options.of_group(GroupName::Catalog)).await?,
             agent: Agent::new(node_id, members, shards, limits, node_options),
             leader: None,
+            handover: Handover::new(ShardId::default()),
             policy,
             out: Envelopes::default(),
             reviewed: 0,
@@ -140,7 +147,9 @@ impl Controller {
             ToController::Resized(..)
             | ToController::Leave(_)
             | ToController::Closed(_)
-            | ToController::Disconnected(_) => return,
+            | ToController::Disconnected(_)
+            | ToController::Rejoin(..)
+            | ToController::Rejoined(..) => return,
         };
         self.out.answer(asker, answer);
     }
@@ -197,6 +206,19 @@ impl Controller {
         }
     }
 
+    /// Says whether it has taken a step.
+    fn advance_handover(&mut self) -> bool {
+        if self.handover.is_draining() && self.leader.as_ref().is_none_or(CatalogLeader::is_idle) {
+            self.handover.drained(&self.log.replica);
+        }
+        let has_moved = self.handover.advance(&mut self.log.replica, self.now.ms());
+        self.handover
+            .take_released()
+            .into_iter()
+            .for_each(|message| self.handle(message, self.now));
+        has_moved
+    }
+
     fn begin_stop(&mut self, is_drained: bool) {
         if self.life == ControllerLife::Running {
             self.life = ControllerLife::HandingOver { since_ms: self.now.ms(), drained: false };
@@ -230,12 +252,16 @@ impl Driver for Controller {
 
     fn handle(&mut self, message: ControllerMessage, now: Now) {
         self.now = now;
+        let Some(message) = self.handover.admit(message) else { return };
         match message {
             ControllerMessage::Shard(shard, message) => {
                 self.agent.on_replica(shard, message, self.log.catalog())
             }
             _ if self.life == ControllerLife::Closing => {}
-            ControllerMessage::Client(message) => self.on_client(message),
+            ControllerMessage::Client(message) | ControllerMessage::Routed(_, message) => {
+                self.on_client(message)
+            }
+            ControllerMessage::Flush(_) => unreachable!("the handover answers this"),
             ControllerMessage::FromCatalogLeader(shard, message) => {
                 self.as_leader(|leader, host| leader.on_shard(shard, message, host));
             }
@@ -272,7 +298,12 @@ impl Driver for Controller {
             },
             Arrival::Part => self.log.replica.receiving(peer, now),
             Arrival::Lost => self.log.replica.link_lost(peer),
-            Arrival::Linked(release) => self.agent.on_link(peer, release),
+            Arrival::Linked(release) => {
+                if release.is_none() {
+                    self.log.replica.link_closed(peer);
+                }
+                self.agent.on_link(peer, release)
+            }
         }
     }
 
@@ -287,6 +318,7 @@ impl Driver for Controller {
             self.update_agent();
             self.publish_changes();
             has_more = self.as_leader(CatalogLeader::advance) == Some(true);
+            has_more |= self.advance_handover();
             self.close_when_handed_over();
         }
         // This starts the writes for what was just proposed.
@@ -298,6 +330,7 @@ impl Driver for Controller {
         // The leaders and the catalog go first, so that no answer overtakes what it rests on.
         let answers = self.leader.iter_mut().flat_map(CatalogLeader::drain);
         outbox.envelopes.extend(self.agent.out.drain().chain(self.out.drain()).chain(answers));
+        outbox.envelopes.extend(self.handover.drain_replies());
         outbox.packets.append(&mut self.log.replica.outbox);
         Ok(())
     }

@@ -1,9 +1,9 @@
-//! The members of each group, and which partitions they own. None of it outlives a leader.
+//! The members of each group, and which partitions they own.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::catalog::{GroupKey, Joined};
+use crate::catalog::{GroupKey, Joined, Registration};
 use crate::controller::Envelopes;
 use crate::messages::{Assignment, ShardMessage, Subscriber};
 use crate::model::{ConnectionId, GroupId, MemberId, Principal, RequestError, Route, ShardId};
@@ -58,27 +58,57 @@ impl Memberships {
         out: &mut Envelopes,
     ) -> Result<Joined, RequestError> {
         let (group, route) = (applicant.group, applicant.route.clone());
-        let membership = self.groups.entry(group).or_insert_with(|| NativeGroup {
-            route: route.clone(),
-            subscribers: Vec::new(),
-            owners: vec![None; route.shards.len()],
-            epochs: (0, 0),
-        });
+        let membership = self.groups.entry(group).or_insert_with(|| NativeGroup::new(&route));
         if membership.subscribers.len() >= MEMBERS_MAX {
             return Err(RequestError::GroupFull);
         }
-        self.last_member += 1;
-        let member = MemberId(self.last_member);
+        // A salvage can take the term back, and with it the ids.
+        let mut ids = (self.last_member + 1..).map(MemberId);
+        let member = ids.find(|id| !self.members.contains_key(id)).expect("most ids are free");
+        self.last_member = member.0;
         membership.subscribers.push(Subscriber { member, connection });
-        assert!(
-            self.members.insert(member, (connection, applicant)).is_none(),
-            "ids are not reused"
-        );
+        self.members.insert(member, (connection, applicant));
         self.by_connection.insert((connection, member));
         membership.rebalance(group, member, correlation_id, out);
         let (membership_epoch, assignment_epoch) = membership.epochs;
         let group_wire_id = ((group.0 - 1) % u64::from(u16::MAX)) as u16 + 1;
         Ok(Joined { member, group, group_wire_id, route, membership_epoch, assignment_epoch })
+    }
+
+    /// Takes over the members of the last leader, oldest first. Each keeps its partitions, as far as
+    /// that is even. The shards hear of them from [`Memberships::assignments`].
+    pub fn restore(&mut self, all: impl IntoIterator<Item = (ConnectionId, Registration)>) {
+        let mut claims = Vec::new();
+        for (connection, known) in all {
+            let Registration { joined, group_name, address, window, principal, owned } = known;
+            let Joined { member, group, route, membership_epoch, assignment_epoch, .. } = joined;
+            let subscriber = Subscriber { member, connection };
+            let NativeGroup { subscribers, epochs, .. } =
+                self.groups.entry(group).or_insert_with(|| NativeGroup::new(&route));
+            subscribers.push(subscriber);
+            *epochs = (epochs.0.max(membership_epoch), epochs.1.max(assignment_epoch));
+            claims.extend(
+                owned.into_iter().map(|(number, epoch)| (epoch, group, number, subscriber)),
+            );
+            let principal = principal.map(|who| (who, GroupKey::native(route.topic, &group_name)));
+            let applicant = Applicant { route, group, address, window, principal };
+            self.members.insert(member, (connection, applicant));
+            self.by_connection.insert((connection, member));
+        }
+        // Of two that claim a partition, the later has it.
+        claims.sort_by_key(|(epoch, ..)| *epoch);
+        for (_, group, number, subscriber) in claims {
+            let owners = self.groups.get_mut(&group).map(|known| &mut known.owners);
+            if let Some(owner) = owners.and_then(|owners| owners.get_mut(usize::from(number))) {
+                *owner = Some(subscriber);
+            }
+        }
+        for NativeGroup { subscribers, owners, epochs, .. } in self.groups.values_mut() {
+            // A shared group's members are told of no partition.
+            let is_claimed = owners.iter().any(Option::is_some);
+            let has_moved = !balance(owners, subscribers).is_empty();
+            epochs.1 = epochs.1.wrapping_add((is_claimed && has_moved).into());
+        }
     }
 
     pub fn leave(&mut self, member: MemberId, out: &mut Envelopes) {
@@ -165,6 +195,11 @@ impl Memberships {
 }
 
 impl NativeGroup {
+    fn new(route: &Route) -> Self {
+        let owners = vec![None; route.shards.len()];
+        Self { route: route.clone(), subscribers: Vec::new(), owners, epochs: (0, 0) }
+    }
+
     /// Divides the partitions afresh after `member` has joined or left.
     fn rebalance(
         &mut self,

@@ -1,8 +1,8 @@
 //! Who is in each group, and who owns it.
 //!
-//! The catalog's leader keeps the `membership` of native groups, and checks groups' `owners`. A Kafka
-//! group has its coordinator in a shard, whose log holds all that the members were told, so a new
-//! leader goes on in the same generation.
+//! The catalog's leader keeps the `membership` of native groups, which a new one learns by a
+//! `roll_call`, and checks groups' `owners`. A Kafka group has its coordinator in a shard, whose log
+//! holds all that the members were told, so a new leader goes on in the same generation.
 //!
 //! | File | Job |
 //! |---|---|
@@ -24,6 +24,7 @@ pub(crate) mod idle;
 mod membership;
 pub mod messages;
 mod owners;
+mod roll_call;
 pub mod slots;
 pub(crate) mod state;
 mod stored;
@@ -33,3 +34,4 @@ mod tests;
 
 pub(crate) use self::membership::{Applicant, Memberships};
 pub(crate) use self::owners::Owners;
+pub(crate) use self::roll_call::RollCall;

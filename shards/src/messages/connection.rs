@@ -5,10 +5,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::ask::{ReplyTo, ShardAnswer, ShardRequest};
-use crate::catalog::{AdminAnswer, AdminRequest, CatalogSnapshot};
+use crate::catalog::{AdminAnswer, AdminRequest, CatalogSnapshot, Registration};
 use crate::cluster::{Health, Map};
 use crate::model::{ConnectionId, GroupId, MemberId, Origin, PartitionId, RequestError, ShardId};
-use crate::partition::deliver::{CreditGrant, Next, Notice, Run, Window};
+use crate::partition::deliver::{CreditGrant, Next, Notice, Resume, Run, Window};
 use crate::partition::fetch::{Fetch, Slices};
 use crate::partition::publish::{Outcome, Requests};
 use crate::queues::{Take, Taken};
@@ -51,6 +51,8 @@ pub enum ToShard {
     Fenced(ConnectionId, Option<Vec<(PartitionId, Origin)>>),
     /// Any other request. Each gets one [`ToConnection::ShardAnswer`], in any order.
     Ask(ReplyTo, ShardRequest),
+    /// Gets one [`ToConnection::Resumed`], unless the shard has another leader by then.
+    Resume(Box<Resume>),
 }
 
 impl ToShard {
@@ -65,6 +67,7 @@ impl ToShard {
             | Self::StopWaiting(connection)
             | Self::Closed(connection)
             | Self::Fenced(connection, _) => Some(connection),
+            Self::Resume(resume) => Some(&mut resume.connection),
             Self::Pass(_) | Self::Yield { .. } | Self::Unread { .. } | Self::Detach { .. } => None,
         }
     }
@@ -83,6 +86,22 @@ pub enum ToController {
     Closed(ConnectionId),
     /// The same for all that came over a session.
     Disconnected(Disconnect),
+    /// From an RPC client, as it opens a session: a connection's members under the last leader.
+    Rejoin(ConnectionId, Vec<Registration>),
+    /// That RPC client has no more of those. Its node has this many RPC clients.
+    Rejoined(ConnectionId, u16),
+}
+
+impl ToController {
+    pub(crate) fn connection_mut(&mut self) -> Option<&mut ConnectionId> {
+        match self {
+            Self::Ask(connection, _)
+            | Self::Closed(connection)
+            | Self::Rejoin(connection, _)
+            | Self::Rejoined(connection, _) => Some(connection),
+            Self::Resized(..) | Self::Leave(_) | Self::Disconnected(_) => None,
+        }
+    }
 }
 
 /// From a shard or the controller to a connection.
@@ -126,12 +145,14 @@ pub enum ToConnection {
     /// From an RPC client, to one that has asked to join: what this shard gave out up to this
     /// leader epoch is void.
     Lost(ShardId, u64),
-    /// Likewise: this shard is within reach now, and may have messages.
-    Reached(ShardId),
+    /// Likewise: this shard is within reach now, under this leader epoch, and may have messages.
+    Reached(ShardId, u64),
     /// Likewise: this shard, or else the controller, has forgotten the connection's members.
     Forgotten(Option<ShardId>),
     /// The answer to the [`ToShard::Ask`] with this correlation id.
     ShardAnswer(u64, Result<ShardAnswer, RequestError>),
+    /// What the member has in flight from this shard, in all, and the assignments that it has lost.
+    Resumed { member: MemberId, shard: ShardId, count: u32, value_bytes: u64, void: Vec<Notice> },
 }
 
 /// What an executor's connections are told.

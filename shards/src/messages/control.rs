@@ -20,8 +20,8 @@ use crate::shard::{Command, ShardGroup, ShardTopic, Tally};
 /// Anything that a shard gets, but for the packets of its Raft group.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ShardMessage {
-    /// From a connection, with the correlation id that its answer is to have.
-    Client(u64, ToShard),
+    /// From a connection, with where its answer is to go.
+    Client(ReplyTo, ToShard),
     /// The node's state, whenever it changes.
     NodeStatus(NodeStatus),
     /// The unsettled bytes that the other shards hold, of topics that have a quota.
@@ -53,6 +53,8 @@ pub enum ShardMessage {
     AllMembers(BTreeSet<MemberId>),
     /// Nothing more comes over a session.
     Disconnected(Disconnect),
+    /// See [`super::remote::RpcRequest::Flush`].
+    Flush(ReplyTo),
 }
 
 impl ShardMessage {
@@ -77,14 +79,15 @@ impl ShardMessage {
             | Self::Members(_)
             | Self::PinnedSnapshot(
                 _,
-                SnapshotMessage::Freeze | SnapshotMessage::Thaw | SnapshotMessage::Release,
+                SnapshotMessage::Freeze(_) | SnapshotMessage::Thaw | SnapshotMessage::Release,
             )
             | Self::Describe(_)
             | Self::FromCatalogLeader(..)
             | Self::ResendStatus
             | Self::AllMembers(_)
             | Self::ForgetGroup(_)
-            | Self::Disconnected(_) => None,
+            | Self::Disconnected(_)
+            | Self::Flush(_) => None,
         }
     }
 }
@@ -92,9 +95,9 @@ impl ShardMessage {
 /// What a shard is to do for a backup.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum SnapshotMessage {
-    /// Keep what is applied now, and tell no client anything more. Answered with
-    /// [`FromShard::Frozen`].
-    Freeze,
+    /// Keep what is applied now, and tell no client anything more, for this long at most. Answered
+    /// with [`FromShard::Frozen`].
+    Freeze(u64),
     /// Go on, and commit an entry. Answered with [`FromShard::Confirmed`].
     Thaw,
     /// With its correlation id and size. Answered with [`FromShard::Batches`].
@@ -106,7 +109,12 @@ pub enum SnapshotMessage {
 /// Anything that the controller gets from its own node.
 #[derive(Debug)]
 pub enum ControllerMessage {
+    /// From a connection or a link of its own.
     Client(ToController),
+    /// From any node's router, for the catalog's leader.
+    Routed(ReplyTo, ToController),
+    /// See [`super::remote::RpcRequest::Flush`].
+    Flush(ReplyTo),
     /// From one of its replicas.
     Shard(ShardId, FromReplica),
     /// From a shard's leader, to the controller that leads the catalog.
@@ -240,6 +248,8 @@ pub struct ShardStatus {
     pub role: Role,
     /// Its leader epoch, while it takes writes.
     pub serving: Option<u64>,
+    /// Whether the last leader handed over to it.
+    pub took_over: bool,
     /// Whether it serves reads in place of a leader.
     pub stands_in: bool,
     /// The index of the last entry that it applied, up to a few ticks ago.

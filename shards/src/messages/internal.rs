@@ -51,21 +51,25 @@ impl Envelope {
                 if let Some(connection) = message.connection_mut() {
                     *connection = from.connection;
                 }
-                Self::Shard(shard, ShardMessage::Client(from.correlation_id, message))
+                Self::Shard(shard, ShardMessage::Client(from, message))
             }
             RpcRequest::Controller(mut message) => {
-                if let ToController::Ask(connection, _) | ToController::Closed(connection) =
-                    &mut message
-                {
+                if let Some(connection) = message.connection_mut() {
                     *connection = from.connection;
                 }
-                Self::Controller(ControllerMessage::Client(message))
+                Self::Controller(ControllerMessage::Routed(from, message))
             }
             RpcRequest::Order(shard, term, message) => {
                 let order = ShardMessage::FromCatalogLeader(from.connection, term, message.into());
                 Self::Shard(shard, order)
             }
             RpcRequest::Disconnected(group, disconnect) => Self::for_disconnect(group, disconnect),
+            RpcRequest::Flush(GroupName::Shard(shard)) => {
+                Self::Shard(shard, ShardMessage::Flush(from))
+            }
+            RpcRequest::Flush(GroupName::Catalog) => {
+                Self::Controller(ControllerMessage::Flush(from))
+            }
         }
     }
 

@@ -31,6 +31,8 @@ pub enum RpcRequest {
     /// From the controller, which leads the catalog in this term.
     Order(ShardId, u64, ShardMessage),
     Disconnected(GroupName, Disconnect),
+    /// The last request of a session whose leader has handed over. Answered with [`Reply::Flushed`].
+    Flush(GroupName),
 }
 
 impl RpcRequest {
@@ -39,7 +41,7 @@ impl RpcRequest {
         match *self {
             Self::Shard(shard, _) | Self::Order(shard, ..) => GroupName::Shard(shard),
             Self::Controller(_) => GroupName::Catalog,
-            Self::Disconnected(group, _) => group,
+            Self::Disconnected(group, _) | Self::Flush(group) => group,
         }
     }
 }
@@ -51,4 +53,9 @@ pub enum Reply {
     CatalogLeader(FromShard),
     /// One end runs a release that does not know the other's message.
     Unknown,
+    /// The leader has handed over. It has done nothing about this request, and will bounce every
+    /// later one of the session.
+    Bounced(Box<RpcRequest>),
+    /// Each earlier request of the session has been carried out or bounced.
+    Flushed,
 }

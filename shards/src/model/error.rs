@@ -78,7 +78,7 @@ pub enum RequestError {
     )]
     ReadOnly,
     #[error(
-        "this node has no majority, which topics, groups and members need; retry, or try another node"
+        "this node cannot reach a leader for topics, groups and members; retry, or try another node"
     )]
     MetadataReadOnly,
     #[error("the topic has no such partition; `topics list` shows how many it has")]

@@ -61,6 +61,10 @@ impl Timelines {
         let mut ends = BTreeMap::new();
         for (id, partition) in partitions {
             ends.extend((partition.last > 0).then_some((*id, partition.last)));
+            // Their holders are another cluster's, or their messages may be gone.
+            for ack_state in partition.groups.values_mut() {
+                (ack_state.leases, ack_state.owner) = Default::default();
+            }
             // A salvage can keep a commit, and lose the messages that it counts.
             let ack_states = partition.groups.values_mut();
             for committed_offset in ack_states.flat_map(|known| &mut known.committed_offset) {

@@ -87,6 +87,11 @@ impl Exclusive {
         waits
     }
 
+    /// Whether it holds no read back.
+    pub fn is_empty(&self) -> bool {
+        self.held.is_empty()
+    }
+
     pub fn hold(&mut self, message: ShardMessage) {
         self.held.push(message);
     }
@@ -142,7 +147,9 @@ mod tests {
     use super::*;
     use crate::messages::ReplyTo;
     use crate::shard::Command;
-    use crate::shard::fixtures::{CONNECTION, CURSOR, PARTITION, TOPIC, commit, publishes, state};
+    use crate::shard::fixtures::{
+        CONNECTION, CURSOR, FROM, PARTITION, TOPIC, commit, publishes, state,
+    };
 
     /// A topic whose queue has been deleted.
     fn abandoned() -> ShardState {
@@ -160,7 +167,7 @@ mod tests {
             ReplyTo::new(CONNECTION, 1),
             ShardRequest::Query(PARTITION, Query::Read(0)),
         );
-        let (mut state, peek) = (abandoned(), ShardMessage::Client(1, peek));
+        let (mut state, peek) = (abandoned(), ShardMessage::Client(FROM, peek));
         assert!(exclusive.is_abandoned(TOPIC, &state));
         assert!(exclusive.delays_read(&peek, &state, &mut proposal, 0));
         exclusive.hold(peek);

@@ -64,7 +64,7 @@ pub struct Take {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Taken {
     pub runs: Vec<Run>,
-    /// For each of their messages, the Unix time at which this leader first handed it out.
+    /// For each of their messages, the Unix time at which it was first handed out.
     pub firsts_ms: Vec<u64>,
     /// What else the shard has. After [`Next::Loading`], it says when to come again.
     pub next: Next,

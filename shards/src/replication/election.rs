@@ -21,15 +21,33 @@ pub enum ElectionPolicy {
 
 /// Its methods are told whether the replica `has_vote`. It has none while it rejoins or repairs its
 /// log.
+#[derive(Default)]
 pub(super) struct Election {
     pub policy: ElectionPolicy,
     /// The followers that it has asked to take over.
     tried_successors: Vec<u64>,
+    /// The last term in which a leader asked it to take over.
+    pub asked_in: Option<u64>,
+    unlinked: Option<UnlinkedLeader>,
+}
+
+/// A leader whose link was closed. It has probably died, so nobody waits for a whole timeout.
+#[derive(Clone, Copy)]
+struct UnlinkedLeader {
+    node_id: u64,
+    term: u64,
+    until_tick: u64,
 }
 
 impl Election {
-    pub fn new(policy: ElectionPolicy) -> Self {
-        Self { policy, tried_successors: Vec::new() }
+    /// The link to a peer is closed. If that leads, this node is free to vote for another, and soon
+    /// asks for votes. That deposes nobody, unless a majority has lost the leader too.
+    pub fn link_closed(&mut self, peer: u64, node: &mut RaftNode) {
+        if node.leader() == Some(peer) {
+            let (term, until_tick) = (node.term(), node.ticks + ELECTION_TICKS as u64);
+            self.unlinked = Some(UnlinkedLeader { node_id: peer, term, until_tick });
+            (node.raw.raft.leader_id, node.raw.raft.election_elapsed) = (raft::INVALID_ID, 0);
+        }
     }
 
     pub fn may_stand(&self, node: &RaftNode, has_vote: bool) -> bool {
@@ -48,12 +66,16 @@ impl Election {
         }
     }
 
-    pub fn tick(&mut self, node: &mut RaftNode, followers: &Followers, has_vote: bool) {
+    pub fn tick(&mut self, node: &mut RaftNode, has_vote: bool) {
         // Fixed timeouts, distinct by each voter's position, avoid split votes and let a simulator
         // seed replay exactly.
-        let voters = &node.configuration.voters;
-        let rank = voters.range(..node.options.node_id).count();
-        let timeout = if voters.len() == 1 { 0 } else { ELECTION_TICKS + 1 + 2 * rank };
+        self.unlinked.take_if(|old| {
+            node.leader().is_some() || node.term() != old.term || node.ticks > old.until_tick
+        });
+        let (voters, dead) = (&node.configuration.voters, self.unlinked.map(|old| old.node_id));
+        let rank = voters.range(..node.options.node_id).filter(|id| Some(**id) != dead).count();
+        let patience = if dead.is_some() { 0 } else { ELECTION_TICKS };
+        let timeout = if voters.len() == 1 { 0 } else { patience + 1 + 2 * rank };
         let (may_stand, raft) = (self.may_stand(node, has_vote), &mut node.raw.raft);
         if raft.state == StateRole::Leader {
             raft.tick();
@@ -68,39 +90,44 @@ impl Election {
             }
         }
         if node.ticks.is_multiple_of(2) {
-            self.pursue_policy(node, followers, has_vote);
+            self.seek_lead(node, has_vote);
         }
     }
 
-    pub fn pursue_policy(&mut self, node: &mut RaftNode, followers: &Followers, has_vote: bool) {
-        let successor = match (self.policy, node.raw.raft.state) {
-            (ElectionPolicy::Favour(successor), StateRole::Leader) => Some(successor),
-            (ElectionPolicy::Abstain, StateRole::Leader) => self.next_successor(node, followers),
-            (ElectionPolicy::Lead, StateRole::Follower | StateRole::PreCandidate) => {
-                // A pre-vote deposes nobody, so it is safe to ask again and again.
-                if node.leader().is_none() || node.raw.raft.election_elapsed >= ELECTION_TICKS / 2 {
-                    self.campaign(node, has_vote);
-                }
-                None
+    /// Campaigns if it is meant to lead, and nobody else seems to.
+    pub fn seek_lead(&self, node: &mut RaftNode, has_vote: bool) {
+        let raft = &node.raw.raft;
+        // A pre-vote deposes nobody, so it is safe to ask again and again.
+        if self.policy == ElectionPolicy::Lead
+            && matches!(raft.state, StateRole::Follower | StateRole::PreCandidate)
+            && (node.leader().is_none() || raft.election_elapsed >= ELECTION_TICKS / 2)
+        {
+            self.campaign(node, has_vote);
+        }
+    }
+
+    /// Whom it should hand over to now, if it leads.
+    pub fn successor(&self, node: &RaftNode, followers: &Followers) -> Option<u64> {
+        match self.policy {
+            ElectionPolicy::Any | ElectionPolicy::Lead => None,
+            ElectionPolicy::Favour(favourite) => {
+                followers.successors(node).find(|id| *id == favourite)
             }
-            _ => None,
-        };
-        let is_ready = |id: &u64| node.is_voter(*id) && followers.is_in_sync(*id, node.now);
-        if let Some(successor) = successor.filter(is_ready) {
-            node.raw.transfer_leader(successor);
+            // A follower can be in sync and yet unwilling, so they take turns.
+            ElectionPolicy::Abstain => followers
+                .successors(node)
+                .min_by_key(|id| self.tried_successors.iter().position(|tried| tried == id)),
         }
     }
 
-    /// Whom to hand over to next. A follower can be in sync and yet unwilling, so they take turns.
-    fn next_successor(&mut self, node: &RaftNode, followers: &Followers) -> Option<u64> {
-        if node.raw.raft.lead_transferee.is_some() {
-            return None;
-        }
-        let next = followers.successors(node).find(|id| !self.tried_successors.contains(id));
-        match next {
-            Some(next) => self.tried_successors.push(next),
-            None => self.tried_successors.clear(),
-        }
-        next
+    pub fn hand_over(&mut self, successor: u64, node: &mut RaftNode) {
+        self.tried_successors.retain(|tried| *tried != successor);
+        self.tried_successors.push(successor);
+        node.raw.transfer_leader(successor);
+    }
+
+    pub fn set_policy(&mut self, policy: ElectionPolicy) {
+        self.policy = policy;
+        self.tried_successors.clear();
     }
 }

@@ -17,6 +17,8 @@ use crate::reports::FollowerReport;
 
 /// A follower is in sync if it has all that the leader had this long ago.
 const LAG_MAX_MS: u64 = 1000;
+/// The same, for one that is close behind.
+const CLOSE_MS: u64 = 30;
 /// Entries are kept on disk for a follower that has been away no longer than this.
 const AWAY_MAX_MS: u64 = 60_000;
 const SNAPSHOT_MIN_BYTES: u64 = 32 << 20;
@@ -58,6 +60,12 @@ impl Followers {
     pub fn is_in_sync(&self, id: u64, now: Now) -> bool {
         let synced_ms = self.all.get(&id).and_then(|follower| follower.synced_ms);
         synced_ms.is_some_and(|synced_ms| now.ms() - synced_ms <= LAG_MAX_MS)
+    }
+
+    pub fn is_close_behind(&self, id: u64, node: &RaftNode) -> bool {
+        let synced_ms = self.all.get(&id).and_then(|follower| follower.synced_ms);
+        node.matched(id) >= node.last_index()
+            || synced_ms.is_some_and(|synced_ms| node.now.ms() - synced_ms <= CLOSE_MS)
     }
 
     pub fn has_laggard(&self, node: &RaftNode) -> bool {

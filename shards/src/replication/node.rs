@@ -136,7 +136,7 @@ impl RaftNode {
         self.log.disk().path("")
     }
 
-    pub(super) fn is_leader(&self) -> bool {
+    pub fn is_leader(&self) -> bool {
         self.raw.raft.state == StateRole::Leader
     }
 
@@ -145,7 +145,7 @@ impl RaftNode {
             || (self.leader().is_some() && self.raw.raft.election_elapsed < ELECTION_TICKS)
     }
 
-    pub(super) fn last_index(&self) -> u64 {
+    pub fn last_index(&self) -> u64 {
         self.raw.raft.raft_log.last_index()
     }
 

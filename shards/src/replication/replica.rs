@@ -83,7 +83,7 @@ impl Replica {
         let mut replica = Self {
             appends: Appends::new(hard_state),
             checkpoints: Checkpoints::default(),
-            election: Election::new(ElectionPolicy::Any),
+            election: Election::default(),
             followers: Followers::default(),
             reconfiguration: Reconfiguration::default(),
             recovery: ReplicaRecovery::new(hard_state, remains, &node),
@@ -156,12 +156,31 @@ impl Replica {
 
     pub fn set_election_policy(&mut self, policy: ElectionPolicy) {
         if self.election.policy != policy {
-            let has_vote = self.recovery.has_vote();
-            self.election = Election::new(policy);
+            self.election.set_policy(policy);
             if !self.recovery.snapshot.is_installing() {
-                self.election.pursue_policy(&mut self.node, &self.followers, has_vote);
+                self.election.seek_lead(&mut self.node, self.recovery.has_vote());
             }
         }
+    }
+
+    /// The follower that its policy has it hand over to, if that one is in sync.
+    pub fn successor(&self) -> Option<u64> {
+        self.election.successor(&self.node, &self.followers)
+    }
+
+    /// Whether a follower would have every entry within a moment, if no more came.
+    pub fn is_close_behind(&self, id: u64) -> bool {
+        self.followers.is_close_behind(id, &self.node)
+    }
+
+    /// Asks a follower to take over. It takes no proposals until that has happened or failed.
+    pub fn hand_over(&mut self, successor: u64) {
+        self.election.hand_over(successor, &mut self.node);
+    }
+
+    /// Whether its term began with a handover to it.
+    pub fn took_over(&self) -> bool {
+        self.election.asked_in.is_some_and(|term| term + 1 == self.term())
     }
 
     /// How long the oldest unfinished append has taken.
@@ -338,6 +357,11 @@ impl Replica {
         self.fetcher.set_patience(peer, false);
     }
 
+    /// There is no link to a peer any more.
+    pub fn link_closed(&mut self, peer: u64) {
+        self.election.link_closed(peer, &mut self.node);
+    }
+
     fn step(&mut self, message: Message) {
         if let Some(log_repair) = &mut self.recovery.log_repair {
             let answer = log_repair.overhear(&message, &self.node);
@@ -363,6 +387,7 @@ impl Replica {
                 self.recovery.accepts(message, &self.node, &mut self.outbox)
             }
             MessageType::MsgTimeoutNow => {
+                self.election.asked_in = Some(message.term);
                 self.election.may_stand(&self.node, self.recovery.has_vote())
             }
             _ => self.recovery.rejoin.is_none(),
@@ -415,7 +440,7 @@ impl Replica {
         self.fetcher.tick();
         if !self.recovery.snapshot.is_installing() {
             let (has_vote, idle_ms) = (self.recovery.has_vote(), self.appends.idle_ms(now));
-            self.election.tick(&mut self.node, &self.followers, has_vote);
+            self.election.tick(&mut self.node, has_vote);
             if idle_ms >= TICK_MS {
                 // A write also makes the log move on from a segment that is too large.
                 self.close_log(self.log().is_oversized());

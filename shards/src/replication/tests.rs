@@ -76,8 +76,9 @@ fn a_checkpoint_that_found_the_disk_full_is_tried_again_later() {
 #[test]
 fn only_a_replica_that_has_its_vote_and_is_willing_stands_for_election() {
     let stands = |policy, has_vote| {
-        let (mut node, mut election) = (follower(&SimDisk::new(0)), Election::new(policy));
-        (0..20).for_each(|_| election.tick(&mut node, &Followers::default(), has_vote));
+        let (mut node, mut election) = (follower(&SimDisk::new(0)), Election::default());
+        election.set_policy(policy);
+        (0..20).for_each(|_| election.tick(&mut node, has_vote));
         node.raw.raft.state != StateRole::Follower
     };
     assert!(stands(ElectionPolicy::Any, true));
@@ -87,14 +88,13 @@ fn only_a_replica_that_has_its_vote_and_is_willing_stands_for_election() {
 
 #[test]
 fn a_leader_hands_over_only_to_a_follower_that_is_in_sync() {
-    let (mut node, mut election) = (leader(), Election::new(ElectionPolicy::Favour(2)));
+    let (mut node, mut election) = (leader(), Election::default());
+    election.set_policy(ElectionPolicy::Favour(2));
     let mut followers = followers_of(&node);
-    election.pursue_policy(&mut node, &followers, true);
-    assert!(node.takes_proposals());
+    assert_eq!(election.successor(&node, &followers), None);
     set_matched(&mut node, 2, 1);
     followers.heard_from(2, &mut node);
-    election.pursue_policy(&mut node, &followers, true);
-    assert_eq!(node.raw.raft.lead_transferee, Some(2));
+    assert_eq!(election.successor(&node, &followers), Some(2));
 }
 
 #[test]

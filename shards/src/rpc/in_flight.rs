@@ -57,6 +57,8 @@ pub struct InFlight {
     pollers: BTreeMap<ConnectionId, BTreeSet<GroupId>>,
     /// The leader's fences, as far as its answers have shown them. They outlive the session.
     pub fences: FenceTable,
+    /// The connections that cannot know what the leader has made of one of their ACKs or grants.
+    in_doubt: BTreeSet<ConnectionId>,
     spare_lists: Vec<Parts>,
 }
 
@@ -82,9 +84,14 @@ impl InFlight {
             RpcRequest::Order(_, _, message) => ShardMessage::refusal(message)
                 .map(|refusal| (refusal.correlation_id(), Unanswered::Order(refusal.into()))),
             RpcRequest::Controller(
-                ToController::Resized(..) | ToController::Leave(_) | ToController::Disconnected(_),
+                ToController::Resized(..)
+                | ToController::Leave(_)
+                | ToController::Disconnected(_)
+                | ToController::Rejoin(..)
+                | ToController::Rejoined(..),
             )
-            | RpcRequest::Disconnected(..) => None,
+            | RpcRequest::Disconnected(..)
+            | RpcRequest::Flush(_) => None,
         };
         let Some((correlation_id, pending)) = awaited else { return ReplyTo::NO_ID };
         self.pending.insert(ReplyTo::new(from, correlation_id), pending);
@@ -124,7 +131,8 @@ impl InFlight {
             | ToShard::Yield { .. }
             | ToShard::Unread { .. }
             | ToShard::Detach { .. }
-            | ToShard::Fenced(..) => None,
+            | ToShard::Fenced(..)
+            | ToShard::Resume(_) => None,
         }?;
         self.last_id += 1;
         Some((self.last_id, pending))
@@ -161,6 +169,31 @@ impl InFlight {
         self.watchers.remove(&connection);
         self.pollers.remove(&connection);
         self.fences.close(connection);
+        self.in_doubt.remove(&connection);
+    }
+
+    /// Takes back a request that the leader has bounced.
+    pub fn withdraw(&mut self, request: ReplyTo) {
+        if let Some(Unanswered::Requests(_, bytes)) = self.pending.remove(&request) {
+            self.bytes -= bytes;
+        }
+    }
+
+    /// Whether a shard that has handed over still owes an answer, as it does for a read from disk.
+    /// The catalog's leader forgets its requests.
+    pub fn awaits_shard(&self) -> bool {
+        self.pending.values().any(|pending| {
+            !matches!(pending, Unanswered::Admin | Unanswered::Transfer(_) | Unanswered::Order(_))
+        })
+    }
+
+    /// The session is ending. Returns the connections whose leases are in doubt.
+    pub fn take_in_doubt(&mut self) -> BTreeSet<ConnectionId> {
+        let unanswered = self.pending.iter().filter(|(_, pending)| {
+            matches!(pending, Unanswered::Requests(..) | Unanswered::GrantCredit(_))
+        });
+        self.in_doubt.extend(unanswered.map(|(request, _)| request.connection));
+        std::mem::take(&mut self.in_doubt)
     }
 
     /// Passes a leader's message on, and completes the request that it answers, if any.
@@ -188,7 +221,7 @@ impl InFlight {
             Reply::CatalogLeader(message) => out.push(Envelope::Controller(
                 ControllerMessage::FromCatalogLeader(self.shard, message),
             )),
-            Reply::Unknown => {}
+            Reply::Unknown | Reply::Bounced(_) | Reply::Flushed => {}
         }
     }
 
@@ -199,6 +232,9 @@ impl InFlight {
             if matches!(outcome, Outcome::Refused(error) if error.is_fencing()) {
                 self.fences.raise(connection, *part);
                 is_fenced = true;
+                if *outcome == Outcome::Refused(RequestError::ReadOnly) && part.1.producer == 0 {
+                    self.in_doubt.insert(connection);
+                }
             } else if is_fenced {
                 _ = self.fences.pass(connection, *part);
             }
@@ -250,7 +286,10 @@ impl InFlight {
         for to in self.pending.keys().copied().collect::<BTreeSet<_>>() {
             self.refuse(to, RequestError::ReadOnly, out);
         }
-        out.deliver_to_all(&std::mem::take(&mut self.watchers), || ToConnection::Appended);
+        self.in_doubt.clear();
+        for connection in std::mem::take(&mut self.watchers) {
+            out.deliver(connection, ToConnection::Appended);
+        }
         for (connection, groups) in std::mem::take(&mut self.pollers) {
             for group in groups {
                 out.deliver(connection, ToConnection::Available(self.shard, group));

@@ -4,16 +4,19 @@
 //! node. So these messages never share a link with Raft's heartbeats. The client keeps one
 //! *session* to each Raft group's leader, which ends when that leader or its link does. It then
 //! refuses every in-flight request itself, so that nobody waits for ever, and tells the old leader
-//! to forget its connections.
+//! to forget its connections. After a [`Handover`] there is nothing to refuse: the old leader gives
+//! back what it has not begun, and the client sends that to the new one.
 //!
 //! Neither end ever waits for the other before it reads, so two nodes cannot deadlock.
 
 #[cfg(test)]
 mod golden;
+mod handover;
 mod in_flight;
 mod rpc_server;
 mod send_buffer;
 mod session;
+mod subscribers;
 #[cfg(test)]
 mod tests;
 
@@ -24,16 +27,17 @@ use std::task::Context;
 use fnv::FnvHashMap;
 use mortarmq_storage::Result;
 
+pub use self::handover::Handover;
 pub use self::rpc_server::RpcServer;
 use self::send_buffer::{SendBuffer, unpack};
 use self::session::{Link, RpcSession};
-use crate::catalog::AdminRequest;
-use crate::cluster::Map;
+use self::subscribers::Subscribers;
+use crate::cluster::{Lead, Map};
 use crate::messages::driver::{Arrival, Driver, NEVER_MS, Outbox};
 use crate::messages::internal::Envelope;
 use crate::messages::remote::{Reply, RpcClientMessage, RpcRequest};
 use crate::messages::{ControllerMessage, ReplyTo, ToConnection, ToController};
-use crate::model::{ConnectionId, GroupName, Now};
+use crate::model::{ConnectionId, GroupName, Now, ShardId};
 use crate::replication::BadFrame;
 
 /// The key under which the controller's own messages travel. No connection has it.
@@ -41,7 +45,8 @@ const CATALOG_LEADER: usize = usize::MAX - 2;
 
 #[derive(Default)]
 pub struct RpcClient {
-    core: u16,
+    /// How many RPC clients its node has.
+    executors: u16,
     map: Arc<Map>,
     /// The nodes that it has a link to.
     linked: BTreeSet<u64>,
@@ -51,10 +56,9 @@ pub struct RpcClient {
     /// The sessions that are open, by their numbers.
     numbers: FnvHashMap<u32, GroupName>,
     last_number: u32,
-    /// The sessions that hold messages back.
+    /// The sessions that wait for something.
     holding: BTreeSet<GroupName>,
-    /// The connections that have asked to join a group.
-    subscribers: BTreeSet<ConnectionId>,
+    subscribers: Subscribers,
     /// Whether the controller sends its messages through this RPC client.
     is_admin: bool,
     send_buffer: SendBuffer,
@@ -63,9 +67,9 @@ pub struct RpcClient {
 
 impl RpcClient {
     /// Sessions are numbered from `seed`, so that an answer from before a restart matches none.
-    pub fn new(node_id: u64, (core, is_admin): (u16, bool), seed: u64) -> Self {
-        let (last_number, send_buffer) = (seed as u32, SendBuffer::new(node_id));
-        Self { core, last_number, is_admin, send_buffer, ..Self::default() }
+    pub fn new(node_id: u64, (core, is_admin): (u16, bool), executors: u16, seed: u64) -> Self {
+        let (last_number, send_buffer) = (seed as u32, SendBuffer::new(node_id, core));
+        Self { executors, last_number, is_admin, send_buffer, ..Self::default() }
     }
 
     /// Takes a message from its own node. It needs no clock, so that the runtime can call it from
@@ -73,21 +77,13 @@ impl RpcClient {
     pub fn accept(&mut self, message: RpcClientMessage) {
         match message {
             RpcClientMessage::Request(from, request) => {
-                match &request {
-                    RpcRequest::Controller(ToController::Ask(_, asked))
-                        if matches!(asked.bare(), AdminRequest::Join { .. }) =>
-                    {
-                        _ = self.subscribers.insert(from)
-                    }
-                    RpcRequest::Controller(ToController::Closed(_)) => {
-                        _ = self.subscribers.remove(&from)
-                    }
-                    _ => {}
+                if let RpcRequest::Controller(message) = &request {
+                    self.subscribers.sent(from, message);
                 }
                 self.send(from, request);
             }
             RpcClientMessage::Order(shard, term, message) => {
-                let from = ConnectionId::new(self.core, CATALOG_LEADER);
+                let from = ConnectionId::new(self.send_buffer.core, CATALOG_LEADER);
                 self.send(from, RpcRequest::Order(shard, term, message));
             }
             RpcClientMessage::Reply(to, reply) => self.on_reply(to, reply),
@@ -130,11 +126,19 @@ impl RpcClient {
                 | ToConnection::Called { .. }
                 | ToConnection::Notice(_)
                 | ToConnection::Expelled(_)),
-            ) => self.send_buffer.deliver(connection, message),
+            ) => {
+                self.subscribers.told(connection, &message);
+                self.send_buffer.deliver(connection, message)
+            }
             reply => {
                 // A session that has ended has refused what was in flight.
                 let Some(group) = self.numbers.get(&to.connection.session) else { return };
                 let session = self.sessions.get_mut(group).expect("an open session is listed");
+                match &reply {
+                    Reply::Client(message) => self.subscribers.told(connection, message),
+                    Reply::Bounced(_) => _ = self.holding.insert(*group),
+                    _ => {}
+                }
                 session.on_reply(ReplyTo { connection, ..to }, reply, &mut self.send_buffer);
             }
         }
@@ -159,36 +163,67 @@ impl RpcClient {
         let is_reached = |node_id| node_id == own_id || self.linked.contains(&node_id);
         for (&group, session) in sessions {
             let lead = self.map.server(group).filter(|lead| is_reached(lead.node_id));
-            let (lead, shard) = (lead.map(|lead| (lead.node_id, lead.leader_epoch)), session.shard);
+            let lead = lead.map(|lead| (lead.node_id, lead.leader_epoch));
+            let (lead, shard) = (lead.filter(|lead| !session.is_spent(*lead)), session.shard);
             if session.suits(lead) {
                 continue;
             }
-            if let Some(link) = session.close(self.core, is_reached, self.now_ms, out) {
+            let is_handed_over = self.map.handed_over.contains(&group);
+            self.holding.insert(group);
+            if session.lingers(is_handed_over, is_reached, self.now_ms, out) {
+                continue;
+            }
+            if let Some((link, in_doubt)) = session.close(is_reached, self.now_ms, out) {
                 self.numbers.remove(&link.number);
-                self.holding.insert(group);
-                out.deliver_to_all(subscribers, || match shard {
-                    Some(shard) => ToConnection::Lost(shard, link.leader_epoch),
-                    None => ToConnection::Forgotten(None),
-                });
+                for connection in in_doubt.into_iter().filter(|id| subscribers.contains(*id)) {
+                    out.deliver(connection, loss(shard, link.leader_epoch));
+                }
             }
             if let Some((node_id, leader_epoch)) = lead {
                 self.last_number = self.last_number.wrapping_add(1);
                 self.numbers.insert(self.last_number, group);
                 let link = Link { node_id, leader_epoch, number: self.last_number };
-                // A new leader is told of every member. The same one has dropped those that it
-                // served.
-                let is_same = session.open(link, out) == Some(node_id);
-                if let Some(shard) = shard {
-                    out.deliver_to_all(subscribers, || match is_same {
-                        true => ToConnection::Forgotten(Some(shard)),
-                        false => ToConnection::Reached(shard),
-                    });
+                let (before, last_node) = (session.suspended.take(), session.open(link, out));
+                match shard {
+                    None => report_members(link, subscribers, self.executors, out),
+                    // A new leader is told of every member. The same one has dropped those that it
+                    // served, unless another has led in between.
+                    Some(shard)
+                        if last_node == Some(node_id)
+                            && !(is_handed_over
+                                && before.is_some_and(|old| old < leader_epoch)) =>
+                    {
+                        subscribers.tell_all(out, || ToConnection::Forgotten(Some(shard)))
+                    }
+                    Some(shard) => {
+                        // A stand-in neither takes leases over nor passes any on.
+                        let stands_in = |old: &u64| leader_epoch.min(*old) == Lead::STAND_IN_EPOCH;
+                        if let Some(old) = before.filter(stands_in) {
+                            subscribers.tell_all(out, || ToConnection::Lost(shard, old));
+                        }
+                        subscribers.tell_all(out, || ToConnection::Reached(shard, leader_epoch));
+                    }
                 }
             }
             if let Some(shard) = shard.filter(|_| self.is_admin) {
                 out.push(Envelope::Controller(ControllerMessage::Rerouted(shard)));
             }
         }
+    }
+}
+
+/// Tells a subscriber that nothing is left of what it had from a shard's leader, or the catalog's.
+fn loss(shard: Option<ShardId>, leader_epoch: u64) -> ToConnection {
+    shard.map_or(ToConnection::Forgotten(None), |shard| ToConnection::Lost(shard, leader_epoch))
+}
+
+/// Begins a session with the catalog's leader.
+fn report_members(link: Link, subscribers: &Subscribers, executors: u16, out: &mut SendBuffer) {
+    let router = ConnectionId::new(out.core, 0);
+    let reports =
+        subscribers.registrations().map(|(from, all)| (from, ToController::Rejoin(from, all)));
+    for (from, report) in reports.chain([(router, ToController::Rejoined(router, executors))]) {
+        link.send(ReplyTo::new(from, ReplyTo::NO_ID), RpcRequest::Controller(report), out);
     }
 }
 
@@ -225,9 +260,24 @@ impl Driver for RpcClient {
 
     fn poll(&mut self, _: &mut Context<'_>, now: Now, outbox: &mut Outbox) -> Result<()> {
         self.now_ms = now.ms();
+        let mut has_flushed = false;
+        for group in &self.holding {
+            has_flushed |=
+                self.sessions.get_mut(group).is_some_and(|session| session.has_flushed(now.ms()));
+        }
+        if has_flushed {
+            self.reroute();
+        }
+        let Self { sessions, subscribers, send_buffer: out, .. } = self;
         self.holding.retain(|group| {
-            let session = self.sessions.get_mut(group);
-            session.is_some_and(|session| session.release(now.ms(), &mut self.send_buffer))
+            let session = sessions.get_mut(group).expect("a session is never removed");
+            if session.has_given_up(now.ms())
+                && let Some(leader_epoch) = session.suspended.take()
+            {
+                subscribers.tell_all(out, || loss(session.shard, leader_epoch));
+            }
+            session.release(now.ms(), out);
+            session.is_waiting()
         });
         self.send_buffer.empty_into(outbox);
         Ok(())

@@ -13,16 +13,15 @@ use crate::messages::{Disconnect, ReplyTo};
 use crate::model::{GroupName, Now};
 
 pub struct RpcServer {
-    /// The number that those executors have on their nodes.
-    core: u16,
     /// The nodes that are linked, each with the groups that it has sent messages to.
     callers: BTreeMap<u64, BTreeSet<GroupName>>,
     send_buffer: SendBuffer,
 }
 
 impl RpcServer {
+    /// `core` is the number that those executors have on their nodes.
     pub fn new(node_id: u64, core: u16) -> Self {
-        Self { core, callers: BTreeMap::new(), send_buffer: SendBuffer::new(node_id) }
+        Self { callers: BTreeMap::new(), send_buffer: SendBuffer::new(node_id, core) }
     }
 }
 
@@ -53,7 +52,8 @@ impl Driver for RpcServer {
             }
             // A new link ends the one before.
             Arrival::Linked(release) => {
-                let disconnect = Disconnect { node_id: peer, core: self.core, session: None };
+                let disconnect =
+                    Disconnect { node_id: peer, core: self.send_buffer.core, session: None };
                 for group in self.callers.remove(&peer).unwrap_or_default() {
                     self.send_buffer.push(Envelope::for_disconnect(group, disconnect));
                 }

@@ -3,7 +3,7 @@
 //! Each blob of a packet is a [`ReplyTo`] and then a request or a reply. The address comes first so
 //! that a node can name a message that it cannot read.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
 use serde::Serialize;
@@ -22,6 +22,8 @@ const PACKET_BYTES: usize = 64 << 10;
 #[derive(Default)]
 pub struct SendBuffer {
     pub node_id: u64,
+    /// The executor whose connections it serves.
+    pub core: u16,
     envelopes: VecDeque<Envelope>,
     blobs: BTreeMap<u64, Vec<Bytes>>,
 }
@@ -33,8 +35,8 @@ pub fn unpack<T: DeserializeOwned>(blob: &[u8]) -> Option<(ReplyTo, Option<T>)> 
 }
 
 impl SendBuffer {
-    pub fn new(node_id: u64) -> Self {
-        Self { node_id, ..Self::default() }
+    pub fn new(node_id: u64, core: u16) -> Self {
+        Self { node_id, core, ..Self::default() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -47,10 +49,6 @@ impl SendBuffer {
 
     pub fn deliver(&mut self, to: ConnectionId, message: ToConnection) {
         self.push(Envelope::for_connection(to, message));
-    }
-
-    pub fn deliver_to_all(&mut self, to: &BTreeSet<ConnectionId>, news: impl Fn() -> ToConnection) {
-        to.iter().for_each(|connection| self.deliver(*connection, news()));
     }
 
     pub fn pack(&mut self, node_id: u64, address: ReplyTo, message: &impl Serialize) {

@@ -1,12 +1,13 @@
 //! One RPC client's session with one Raft group's leader, and the messages that wait for it.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use fnv::FnvHashMap;
 
 use super::in_flight::InFlight;
 use super::send_buffer::SendBuffer;
 use crate::catalog::AdminRequest;
+use crate::cluster::Lead;
 use crate::messages::internal::Envelope;
 use crate::messages::remote::{Reply, RpcRequest};
 use crate::messages::{ControllerMessage, Disconnect, ReplyTo, ToController, ToShard};
@@ -18,6 +19,8 @@ const HOLD_MS: u64 = 1500;
 /// Publishes for another node wait while this much of them is unanswered, which bounds what that
 /// node holds.
 pub(super) const WINDOW_BYTES: usize = 4 << 20;
+/// How long a leader that has handed over is given to account for every request.
+const FLUSH_MS: u64 = 1000;
 
 /// A session while it is open.
 #[derive(Clone, Copy)]
@@ -28,6 +31,15 @@ pub struct Link {
     pub number: u32,
 }
 
+/// The end of a session whose leader has handed over. Nothing new is sent meanwhile.
+#[derive(Default)]
+struct Flushing {
+    /// Still in flight, until it is known that no later request was lost.
+    bounced: Vec<(ReplyTo, RpcRequest)>,
+    is_flushed: bool,
+    until_ms: Option<u64>,
+}
+
 #[derive(Default)]
 pub struct RpcSession {
     /// `None` for the catalog.
@@ -35,6 +47,11 @@ pub struct RpcSession {
     link: Option<Link>,
     /// Whether the link has to end, though its leader is still there.
     is_broken: bool,
+    flushing: Option<Flushing>,
+    /// The node and the leader epoch that have handed over, which the map may not know yet.
+    spent: Option<(u64, u64)>,
+    /// The leader epoch of the last link, while the next leader may yet take over what it gave out.
+    pub suspended: Option<u64>,
     /// The node that the last link went to.
     last_node: Option<u64>,
     closed_ms: u64,
@@ -50,7 +67,11 @@ fn publishes(request: &RpcRequest) -> bool {
 }
 
 impl Link {
-    fn send(self, mut from: ReplyTo, request: RpcRequest, out: &mut SendBuffer) {
+    fn leader(self) -> (u64, u64) {
+        (self.node_id, self.leader_epoch)
+    }
+
+    pub fn send(self, mut from: ReplyTo, request: RpcRequest, out: &mut SendBuffer) {
         (from.connection.node_id, from.connection.session) = (out.node_id, self.number);
         if self.node_id == out.node_id {
             out.push(Envelope::for_leader(from, request))
@@ -67,9 +88,61 @@ impl RpcSession {
         Self { shard, closed_ms: now_ms, in_flight, ..Self::default() }
     }
 
+    fn group(&self) -> GroupName {
+        self.shard.map_or(GroupName::Catalog, GroupName::Shard)
+    }
+
     /// Whether it can go on as it is, with this node and leader epoch in the lead.
     pub fn suits(&self, leader: Option<(u64, u64)>) -> bool {
-        !self.is_broken && self.link.map(|link| (link.node_id, link.leader_epoch)) == leader
+        !self.is_broken && self.flushing.is_none() && self.link.map(Link::leader) == leader
+    }
+
+    pub fn is_spent(&self, leader: (u64, u64)) -> bool {
+        self.spent == Some(leader)
+    }
+
+    /// Says whether the link is to stay open for a moment, because its leader `has_handed_over` and
+    /// has yet to account for every request.
+    pub fn lingers(
+        &mut self,
+        has_handed_over: bool,
+        is_reached: impl Fn(u64) -> bool,
+        now_ms: u64,
+        out: &mut SendBuffer,
+    ) -> bool {
+        let Some(link) = self.link.filter(|link| is_reached(link.node_id) && !self.is_broken)
+        else {
+            return false;
+        };
+        if has_handed_over && link.leader_epoch != Lead::STAND_IN_EPOCH {
+            self.flush(link, out);
+        }
+        self.flushing.is_some() && !self.has_flushed(now_ms)
+    }
+
+    fn flush(&mut self, link: Link, out: &mut SendBuffer) -> &mut Flushing {
+        let request = RpcRequest::Flush(self.group());
+        self.flushing.get_or_insert_with(|| {
+            link.send(ReplyTo::new(ConnectionId::new(out.core, 0), ReplyTo::NO_ID), request, out);
+            Flushing::default()
+        })
+    }
+
+    /// Whether a link that lingered can be closed now.
+    pub fn has_flushed(&mut self, now_ms: u64) -> bool {
+        let Some(flushing) = &mut self.flushing else { return false };
+        now_ms >= *flushing.until_ms.get_or_insert(now_ms + FLUSH_MS)
+            || (flushing.is_flushed && !self.in_flight.awaits_shard())
+    }
+
+    /// Whether it waits for something, and so has to be polled.
+    pub fn is_waiting(&self) -> bool {
+        !self.held.is_empty() || self.flushing.is_some() || self.suspended.is_some()
+    }
+
+    /// Whether it has been without a leader for longer than an election takes.
+    pub fn has_given_up(&self, now_ms: u64) -> bool {
+        self.link.is_none() && now_ms >= self.closed_ms + HOLD_MS
     }
 
     /// Makes messages wait for a leader, as they do during an election.
@@ -89,32 +162,33 @@ impl RpcSession {
     }
 
     /// Ends the session, if it was open. In-flight requests are refused, except for leadership
-    /// transfers, which wait for the next leader.
+    /// transfers, which wait for the next leader. Returns the link, and the connections whose leases
+    /// are in doubt.
     pub fn close(
         &mut self,
-        core: u16,
         is_reached: impl Fn(u64) -> bool,
         now_ms: u64,
         out: &mut SendBuffer,
-    ) -> Option<Link> {
-        let link = self.link.take()?;
+    ) -> Option<(Link, BTreeSet<ConnectionId>)> {
+        let (link, core) = (self.link.take()?, out.core);
         if is_reached(link.node_id) {
             let disconnect = Disconnect { node_id: out.node_id, core, session: Some(link.number) };
             let from = ReplyTo::new(ConnectionId::new(core, 0), ReplyTo::NO_ID);
-            let group = self.shard.map_or(GroupName::Catalog, GroupName::Shard);
-            link.send(from, RpcRequest::Disconnected(group, disconnect), out);
+            link.send(from, RpcRequest::Disconnected(self.group(), disconnect), out);
         }
-        (self.closed_ms, self.is_broken) = (now_ms, false);
+        (self.closed_ms, self.is_broken, self.flushing) = (now_ms, false, None);
+        self.suspended = Some(link.leader_epoch);
         for (from, transfer) in self.in_flight.take_transfers() {
             self.send(from, transfer, out);
         }
+        let in_doubt = self.in_flight.take_in_doubt();
         self.in_flight.refuse_all(out);
-        Some(link)
+        Some((link, in_doubt))
     }
 
     /// Says whether the message has to wait for [`RpcSession::release`].
     pub fn send(&mut self, from: ConnectionId, request: RpcRequest, out: &mut SendBuffer) -> bool {
-        let waits = match (&request, self.link) {
+        let waits = match (&request, self.link.filter(|_| self.flushing.is_none())) {
             // A member has one credit grant out at a time, which its other shards are waiting for.
             (RpcRequest::Shard(_, ToShard::GrantCredit(_)), None) => false,
             (_, None) => true,
@@ -132,11 +206,12 @@ impl RpcSession {
         waits
     }
 
-    /// Passes on what need wait no longer, and says whether anything is left.
-    pub fn release(&mut self, now_ms: u64, out: &mut SendBuffer) -> bool {
+    /// Passes on what need wait no longer.
+    pub fn release(&mut self, now_ms: u64, out: &mut SendBuffer) {
         while self.held.front().is_some_and(|(_, request)| match self.link {
+            Some(_) if self.flushing.is_some() => false,
             Some(link) => !(self.is_full(link, out) && publishes(request)),
-            None => now_ms >= self.closed_ms + HOLD_MS,
+            None => self.has_given_up(now_ms),
         }) && let Some((from, request)) = self.held.pop_front()
         {
             if *self.holders.entry(from).and_modify(|count| *count -= 1).or_default() == 0 {
@@ -144,11 +219,13 @@ impl RpcSession {
             }
             self.pass_on(from, request, out);
         }
-        !self.held.is_empty()
     }
 
     pub fn due_ms(&self) -> Option<u64> {
-        self.link.is_none().then_some(self.closed_ms + HOLD_MS)
+        match &self.flushing {
+            Some(flushing) => flushing.until_ms,
+            None => self.link.is_none().then_some(self.closed_ms + HOLD_MS),
+        }
     }
 
     pub fn on_reply(&mut self, to: ReplyTo, reply: Reply, out: &mut SendBuffer) {
@@ -156,7 +233,33 @@ impl RpcSession {
             // Its refusal would be taken for the answer to an earlier batch, so all are refused.
             Reply::Unknown if self.in_flight.is_batch(to) => self.is_broken = true,
             Reply::Unknown => self.in_flight.refuse(to, RequestError::UnknownRequest, out),
+            Reply::Bounced(request) if let Some(link) = self.link => {
+                self.spent =
+                    Some(link.leader()).filter(|_| link.leader_epoch != Lead::STAND_IN_EPOCH);
+                self.flush(link, out).bounced.push((to, *request));
+            }
+            Reply::Flushed => self.take_back_bounced(out),
             reply => self.in_flight.complete(to, reply, out),
+        }
+    }
+
+    /// Puts the bounced requests back at the head of the line, in their order.
+    fn take_back_bounced(&mut self, out: &mut SendBuffer) {
+        let Some(flushing) = &mut self.flushing else { return };
+        flushing.is_flushed = true;
+        for (from, request) in std::mem::take(&mut flushing.bounced).into_iter().rev() {
+            match request {
+                RpcRequest::Shard(_, ToShard::GrantCredit(_)) => {
+                    self.in_flight.refuse(from, RequestError::ReadOnly, out)
+                }
+                // The next session begins with a report of its own.
+                RpcRequest::Controller(ToController::Rejoin(..) | ToController::Rejoined(..)) => {}
+                request => {
+                    self.in_flight.withdraw(from);
+                    *self.holders.entry(from.connection).or_default() += 1;
+                    self.held.push_front((from.connection, request));
+                }
+            }
         }
     }
 
@@ -168,7 +271,11 @@ impl RpcSession {
     fn pass_on(&mut self, from: ConnectionId, request: RpcRequest, out: &mut SendBuffer) {
         if let Some(link) = self.link {
             let correlation_id = self.in_flight.track(from, &request);
-            link.send(ReplyTo::new(from, correlation_id), request, out);
+            let from = ReplyTo::new(from, correlation_id);
+            match self.flushing {
+                None => link.send(from, request, out),
+                Some(_) => self.in_flight.refuse(from, RequestError::ReadOnly, out),
+            }
         } else if let RpcRequest::Controller(
             asked @ ToController::Ask(_, AdminRequest::ClusterStatus),
         ) = request

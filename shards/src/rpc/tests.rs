@@ -41,7 +41,8 @@ fn lead(rpc_client: &mut RpcClient, node_id: Option<u64>, leader_epoch: u64) {
 
 /// Node 1's RPC client and node 2's RPC server. Node 2 leads the shard.
 fn pair() -> (RpcClient, RpcServer) {
-    let (mut rpc_client, mut rpc_server) = (RpcClient::new(1, (0, false), 0), RpcServer::new(2, 0));
+    let (mut rpc_client, mut rpc_server) =
+        (RpcClient::new(1, (0, false), 1, 0), RpcServer::new(2, 0));
     rpc_client.arrive(2, Arrival::Linked(Some(Release::own())), at(0));
     rpc_server.arrive(1, Arrival::Linked(Some(Release::own())), at(0));
     lead(&mut rpc_client, Some(2), 1);
@@ -92,13 +93,7 @@ fn carry(rpc_client: &mut RpcClient, rpc_server: &mut RpcServer) -> Vec<Envelope
 
 fn sender(envelope: &Envelope) -> ReplyTo {
     match envelope {
-        Envelope::Shard(SHARD, ShardMessage::Client(id, ToShard::Requests(requests))) => {
-            ReplyTo::new(requests.connection, *id)
-        }
-        Envelope::Shard(SHARD, ShardMessage::Client(_, ToShard::Ask(reply_to, _))) => *reply_to,
-        Envelope::Shard(SHARD, ShardMessage::Client(id, ToShard::Take(take))) => {
-            ReplyTo::new(take.connection, *id)
-        }
+        Envelope::Shard(SHARD, ShardMessage::Client(from, _) | ShardMessage::Flush(from)) => *from,
         other => panic!("{other:?}"),
     }
 }
@@ -389,4 +384,39 @@ fn a_batch_is_checked_when_it_arrives() {
     let mut damaged = bytes.to_vec();
     damaged[start..start + sent.record().len()].fill(0xFF);
     assert!(decode::<Slice>(&damaged).is_none());
+}
+
+#[test]
+fn bounced_requests_reach_the_next_leader_in_order_and_ahead_of_later_ones() {
+    let (mut rpc_client, mut rpc_server) = pair();
+    (1..=2).for_each(|seq| publish(&mut rpc_client, seq, 1));
+    let mut answer = |rpc_client: &mut RpcClient, reply_to: fn(Envelope) -> Reply| {
+        for envelope in carry(rpc_client, &mut rpc_server) {
+            rpc_server.handle((sender(&envelope), reply_to(envelope)), at(0));
+        }
+        for (_, packet) in poll(&mut rpc_server, 0).packets {
+            rpc_client.arrive(2, Arrival::Packet(packet), at(0));
+        }
+    };
+    answer(&mut rpc_client, |envelope| match envelope {
+        Envelope::Shard(shard, ShardMessage::Client(_, request)) => {
+            Reply::Bounced(RpcRequest::Shard(shard, request).into())
+        }
+        other => panic!("{other:?}"),
+    });
+    lead(&mut rpc_client, Some(1), 2);
+    publish(&mut rpc_client, 3, 1);
+    answer(&mut rpc_client, |envelope| match envelope {
+        Envelope::Shard(_, ShardMessage::Flush(_)) => Reply::Flushed,
+        other => panic!("{other:?}"),
+    });
+    let seq_of = |envelope| match envelope {
+        Envelope::Shard(_, ShardMessage::Client(_, ToShard::Requests(requests))) => {
+            let [Op::Publish(publish)] = requests.ops[..] else { panic!("{requests:?}") };
+            publish.origin.seq
+        }
+        other => panic!("{other:?}"),
+    };
+    let sent = poll(&mut rpc_client, 0).envelopes.into_iter().map(seq_of);
+    assert_eq!(Vec::from_iter(sent), [1, 2, 3]);
 }

@@ -99,10 +99,11 @@ pub struct CoreState {
 impl Core {
     pub(super) fn new(index: u16, shared: Arc<NodeShared>, channels: Channels) -> Self {
         let (shares, latency) = (Shares::Static(100), Latency::NotImportant);
-        let is_admin = index == shared.admin;
+        let (executor, executors) = ((index, index == shared.admin), channels.len() as u16);
+        let router = RpcClient::new(shared.settings.node_id, executor, executors, random());
         let core = Self(Rc::new(CoreState {
             index,
-            router: RpcClient::new(shared.settings.node_id, (index, is_admin), random()).into(),
+            router: router.into(),
             shared,
             outlets: channels.iter().map(|_| Inbox::default()).collect(),
             replica_slots: RefCell::default(),

@@ -16,9 +16,6 @@ use crate::messages::ControllerMessage;
 use crate::model::GroupName;
 use crate::stored::superblock::NodeFate;
 
-/// How long a stopping leader goes on for the requests in flight, before it hands over.
-const ANSWERING: Duration = Duration::from_millis(50);
-
 /// Runs for as long as the process does.
 pub(super) async fn run(core: &Core, frontend: impl Future<Output = ()> + 'static) {
     core.spawn(async |core| {
@@ -30,10 +27,11 @@ pub(super) async fn run(core: &Core, frontend: impl Future<Output = ()> + 'stati
         core.supervise(run_controller);
         core.spawn(async |core| {
             core.shared.stop_requested().await;
-            core.broadcast(|| Parcel::Stopping);
-            // Clients that are slow to take their answers must not keep the others waiting.
-            sleep(ANSWERING).await;
             core.tell_controller(ControllerMessage::HandOver);
+            if core.is_clustered() && core.shared.controller_is_open() {
+                sleep(Duration::from_millis(Controller::NOTICE_MS)).await;
+            }
+            core.broadcast(|| Parcel::Stopping);
         });
     }
     let mut undrained = core.shared.watchdogs.len();

@@ -99,6 +99,12 @@ impl ShardState {
                     partition.counters.misplaced_keys += u64::from(count);
                 }
             }
+            ControlRecord::Leased(CursorKey { partition, group }, leases) => {
+                let partition = self.partitions.get_mut(&partition);
+                if let Some(ack_state) = partition.and_then(|known| known.groups.get_mut(&group)) {
+                    ack_state.change_leases(leases);
+                }
+            }
             ControlRecord::Used(topic) => self.set_exclusive(topic, false),
             ControlRecord::Lettered(cursor, sequence, letter) => {
                 self.queues.letters.insert(cursor, sequence, letter)

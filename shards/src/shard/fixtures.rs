@@ -15,7 +15,7 @@ use super::state::ShardState;
 use crate::cluster::Tier;
 use crate::content::message::{Content, origins};
 use crate::messages::internal::Envelope;
-use crate::messages::{Event, Subscriber, ToConnection};
+use crate::messages::{Event, ReplyTo, Subscriber, ToConnection};
 use crate::model::{ConnectionId, GroupId, MemberId, Origin, PartitionId, TopicId};
 use crate::partition::deliver::{CreditGrant, Start};
 use crate::partition::publish::{Op, Outcome, Proposal, Publish, Requests};
@@ -26,6 +26,7 @@ pub const TOPIC: TopicId = TopicId(1);
 pub const PARTITION: PartitionId = PartitionId(4096);
 pub const CURSOR: CursorKey = CursorKey { partition: PARTITION, group: GroupId(1) };
 pub const CONNECTION: ConnectionId = ConnectionId::new(0, 1);
+pub const FROM: ReplyTo = ReplyTo { connection: CONNECTION, correlation_id: 0 };
 
 pub fn commands() -> Vec<(u64, Command)> {
     let (topic, group, name) = (TOPIC, CURSOR.group, "billing".to_owned());

@@ -11,7 +11,7 @@ use crate::model::clock::Reading;
 use crate::model::{BucketId, GroupId, PartitionId, TopicId};
 use crate::partition::compact::Step;
 use crate::partition::dedup::IdReceipt;
-use crate::partition::deliver::{CommittedOffset, GroupRules, Seek, Start, Tries};
+use crate::partition::deliver::{CommittedOffset, GroupRules, LeaseChanges, Seek, Start, Tries};
 use crate::partition::schedule::Slot;
 use crate::replication::Configuration;
 
@@ -116,6 +116,8 @@ pub enum ControlRecord {
     /// This many keys, in a batch of the same entry, may have been written to another partition
     /// too.
     Misplaced(PartitionId, u32),
+    /// Some of a cursor's leases have begun, been extended or been given back.
+    Leased(CursorKey, LeaseChanges),
     /// The Raft group's configuration from now on. It is alone in its entry.
     Configuration(Configuration),
 }

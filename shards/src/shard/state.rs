@@ -220,6 +220,10 @@ impl ShardState {
         self.groups.get(&group).is_some_and(|known| known.rules.is_shared())
     }
 
+    pub fn is_ordered_group(&self, group: GroupId) -> bool {
+        self.groups.get(&group).is_some_and(|known| known.rules.ordered)
+    }
+
     pub fn is_compacted(&self, topic: TopicId) -> bool {
         self.topics.get(&topic).is_some_and(|known| known.limits.cleanup.compacts())
     }

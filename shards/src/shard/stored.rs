@@ -17,7 +17,9 @@ use crate::model::clock::{Reading, Readings};
 use crate::model::{BucketId, DedupId, GroupId, PartitionId, TopicId};
 use crate::partition::compact::{Layers, Step};
 use crate::partition::dedup::DedupIds;
-use crate::partition::deliver::{CommittedOffset, GroupKind, GroupRules, Seek, Start, Tries};
+use crate::partition::deliver::{
+    CommittedOffset, GroupKind, GroupRules, LeaseChanges, Seek, Start, Tries,
+};
 use crate::partition::schedule::{Schedule, Slot};
 use crate::partition::{Partition, Timelines};
 use crate::queues::Queues;
@@ -61,6 +63,7 @@ layout! { enum ControlRecord {
     40 => Began(cursor: CursorKey, start: u64),
     41 => CommitGeneration(cursor: CursorKey, generation: GenerationId),
     42 => Coordinated(group: String, change: GroupChange),
+    43 => Leased(cursor: CursorKey, changes: LeaseChanges),
     64 => Configuration(configuration: Configuration),
 } }
 layout! { enum Command {

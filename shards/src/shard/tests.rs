@@ -5,7 +5,7 @@ mod scheduling;
 use bytes::Bytes;
 use mortarmq_storage::{Entry, Error, Log, Range};
 
-use super::fixtures::{PARTITION, TOPIC, append, commands, empty_log, outcomes, publishes};
+use super::fixtures::{FROM, PARTITION, TOPIC, append, commands, empty_log, outcomes, publishes};
 use super::machine::Shard;
 use super::record::Command;
 use crate::backup::new_cluster::TERM_MARGIN;
@@ -38,7 +38,7 @@ impl Rig {
     }
 
     fn publish(&mut self, seq: u64) -> Vec<Outcome> {
-        self.shard.handle(ShardMessage::Client(0, ToShard::Requests(publishes(7, &[seq]))));
+        self.shard.handle(ShardMessage::Client(FROM, ToShard::Requests(publishes(7, &[seq]))));
         outcomes(self.shard.out.drain())
     }
 

@@ -54,6 +54,10 @@ impl Waitlist {
         self.unsettled.clear();
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.behind_command.is_empty() && self.paused.is_empty() && self.behind_paused.is_empty()
+    }
+
     /// Whether any topic is unsettled.
     pub fn awaits_command(&self, applied: u64) -> bool {
         self.barrier > applied
@@ -88,6 +92,7 @@ impl Waitlist {
                 Some((grant.connection, topic_of(grant.member).is_some_and(is_settled)))
             }
             Some(ToShard::Take(take)) => Some((take.connection, is_settled(take.topic))),
+            Some(ToShard::Resume(resume)) => Some((resume.connection, false)),
             Some(ToShard::StopWaiting(connection)) => Some((*connection, true)),
             // These change nothing that a command could rest on.
             Some(ToShard::Ask(_, ShardRequest::Group(_)) | ToShard::Pass(_))
@@ -167,7 +172,7 @@ impl Waitlist {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::shard::fixtures::{CONNECTION, TOPIC, publishes};
+    use crate::shard::fixtures::{CONNECTION, FROM, TOPIC, publishes};
 
     #[test]
     fn messages_keep_their_order_across_a_command() {
@@ -193,7 +198,7 @@ mod tests {
             let requests =
                 Requests { connection: ConnectionId { key, ..CONNECTION }, ..publishes(7, seqs) };
             waitlist
-                .admit(ShardMessage::Client(0, ToShard::Requests(requests)), 3, |_| None)
+                .admit(ShardMessage::Client(FROM, ToShard::Requests(requests)), 3, |_| None)
                 .is_some()
         };
         waitlist.propose(4, 3, Some(TopicId(TOPIC.0 + 2)));

@@ -82,6 +82,10 @@ impl FaultPlan {
                 world.clocks_differed |= skew_ms != 0;
                 "clock stepped"
             }
+            24 | 25 => {
+                world.nodes[at].begin_stop(world.ms);
+                "told to stop"
+            }
             26 => {
                 world.network.heal();
                 "network healed"

@@ -18,7 +18,7 @@ use crate::backup::new_cluster;
 use crate::catalog::Catalog;
 use crate::cluster::{DiskLimits, Health, Identity, Member, Members, NodeOptions, Phase, Release};
 use crate::controller::Controller;
-use crate::messages::driver::Arrival;
+use crate::messages::driver::{Arrival, Driver};
 use crate::messages::internal::{Envelope, LifecycleCommand};
 use crate::messages::remote::{Reply, RpcClientMessage};
 use crate::messages::{ControllerMessage, Event, ToConnection, ToController, ToShard};
@@ -46,6 +46,8 @@ pub struct Node {
     life: Life,
     /// It is down, or frozen, until this time.
     pub paused_until_ms: u64,
+    /// When it was told to stop.
+    told_to_stop_ms: Option<u64>,
     /// Rises at each crash, which ends every connection. It is unique across nodes.
     pub incarnation: u64,
     pub health: Health,
@@ -211,6 +213,9 @@ impl Node {
             self.links.remove(&peer);
             self.links.extend(incarnation.map(|incarnation| (peer, incarnation)));
             let release = incarnation.map(|_| Release::own());
+            for slot in running.replicas.values_mut().filter_map(SimReplica::running) {
+                slot.arrive(peer, Arrival::Linked(release.clone()), self.now);
+            }
             running.controller.arrive(peer, Arrival::Linked(release), self.now);
         }
     }
@@ -225,7 +230,29 @@ impl Node {
         self.is_open() && self.replicas().all(|(_, replica)| is_whole(replica))
     }
 
+    /// Does what SIGTERM does. It starts again a moment after it has stopped.
+    pub fn begin_stop(&mut self, ms: u64) {
+        if self.running().is_some() {
+            self.told_to_stop_ms.get_or_insert(ms);
+            self.post(Envelope::Controller(ControllerMessage::HandOver));
+        }
+    }
+
+    /// Whether its listeners take no more connections, and end those that they have.
+    pub fn is_draining(&self, ms: u64) -> bool {
+        self.told_to_stop_ms.is_some_and(|told_ms| ms >= told_ms + Controller::NOTICE_MS)
+    }
+
+    pub fn drained(&mut self) {
+        self.post(Envelope::Controller(ControllerMessage::Stop));
+    }
+
+    pub(super) fn has_stopped(&self) -> bool {
+        self.running().is_some_and(|running| running.controller.driver.is_stopped())
+    }
+
     pub fn power_cut(&mut self, until_ms: u64) {
+        self.told_to_stop_ms = None;
         (self.life, self.health, self.paused_until_ms) = (Life::Down, Health::STARTING, until_ms);
         self.incarnation += 1;
         self.events.clear();

@@ -38,7 +38,7 @@ impl Drivers {
         Self {
             controller: DriverSlot::new(controller),
             replicas: BTreeMap::new(),
-            rpc_client: DriverSlot::new(RpcClient::new(id, (0, true), seed)),
+            rpc_client: DriverSlot::new(RpcClient::new(id, (0, true), 1, seed)),
             rpc_server: DriverSlot::new(RpcServer::new(id, 0)),
             calls: BTreeMap::new(),
         }

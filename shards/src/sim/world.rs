@@ -88,8 +88,8 @@ impl World {
     }
 
     /// A world that has no faults.
-    pub fn calm(founders: usize) -> Self {
-        Self { phase: RunPhase::Calm(0), ..Self::new(founders, fastrand::Rng::with_seed(0)) }
+    pub fn calm(founders: usize, seed: u64) -> Self {
+        Self { phase: RunPhase::Calm(0), ..Self::new(founders, fastrand::Rng::with_seed(seed)) }
     }
 
     pub fn count(&mut self, what: &'static str) {
@@ -140,6 +140,10 @@ impl World {
                 self.count(if must_salvage { "salvaged" } else { "stopped by its disk" });
                 self.crash(at);
                 self.nodes[at].salvage |= must_salvage;
+            }
+            if self.nodes[at].has_stopped() {
+                self.count("stopped as planned");
+                self.crash(at);
             }
             for (group, replica) in self.nodes[at].replicas() {
                 let most = self.applied.entry(group).or_default();
@@ -200,7 +204,7 @@ impl World {
         self.nodes.iter().position(|node| node.health.role == Role::Leader)
     }
 
-    pub(super) fn crash(&mut self, at: usize) {
+    pub fn crash(&mut self, at: usize) {
         self.nodes[at].power_cut(self.ms + self.rng.u64(..2500));
         self.network.reset(self.nodes[at].id, self.ms);
     }

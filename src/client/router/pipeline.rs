@@ -25,7 +25,7 @@ pub(super) async fn run(
 ) {
     let carry = async {
         let (mut connection, mut in_flight) = (connect.await?, 0);
-        let (mut watchdog, epoch) = (Watchdog::new(dialer), connection.epoch);
+        let (mut watchdog, epoch) = (Watchdog::new(dialer, &connection), connection.epoch);
         _ = events.send(RouterEvent::Connected(number));
         loop {
             tokio::select! {

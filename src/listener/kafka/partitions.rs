@@ -41,6 +41,16 @@ pub fn location(route: &Route, number: i32) -> Outcome<Location> {
     Ok((*shard.ok_or(Code::UnknownTopicOrPartition)?, route.topic.partition(number as u16)))
 }
 
+/// A stopping node sends clients on to a shard's new leader, though it could pass their requests on.
+pub fn check_leader(port: &Port, shard: ShardId) -> Outcome {
+    let is_here =
+        || port.map.borrow().lead(shard).is_some_and(|lead| lead.node_id == port.shared.node_id);
+    match port.health.get().is_stopping && !is_here() {
+        true => Err(Code::NotLeaderOrFollower.because("this node is stopping; use the new leader")),
+        false => Ok(()),
+    }
+}
+
 pub async fn locate<'a, T>(port: &Port, topics: ByTopic<'a, T>, grant: Grant) -> Located<'a, T> {
     let catalog = port.catalog().await;
     map_partitions(topics, |name, number, fields| {
@@ -122,7 +132,8 @@ pub async fn read(
     }
 }
 
-/// Waits until any partition grows past the given sequence. Returns `false` at the deadline.
+/// Waits until any partition grows past the given sequence. Returns `false` at the deadline, or if
+/// the connection is closing.
 pub async fn watch(
     port: &Port,
     seen: impl Iterator<Item = (Location, u64)>,
@@ -136,5 +147,6 @@ pub async fn watch(
         port.tell_shard(shard, ToShard::Watch(port.id, partitions));
     }
     port.inbox.take();
-    port.wait(until_ms, || !port.inbox.borrow().is_empty()).await
+    let has_news = || !port.inbox.borrow().is_empty();
+    port.wait(until_ms, || has_news() || port.is_closing.get()).await && !port.is_closing.get()
 }

@@ -11,7 +11,7 @@ use mortarmq_shards::partition::publish::{Op, Publish, Requests};
 use super::apis::message_max_bytes;
 use super::codec::{ByName, ByTopic, Parsed, Reader, partitions};
 use super::fault::{Code, Fault, Outcome};
-use super::partitions::{granted_topic, location};
+use super::partitions::{check_leader, granted_topic, location};
 use super::request::Header;
 use crate::auth::Grant;
 use crate::listener::session::Port;
@@ -82,8 +82,13 @@ impl<'a> Produce<'a> {
                     Ok(()) => checked.add((name, number), bytes, &catalog, port, may_ask).await,
                     Err(fault) => Err(fault.clone()),
                 };
-                checked.leaves_gap |= added.as_ref().is_err_and(|fault| fault.code.is_retried())
-                    && RecordBatch::parse(bytes).is_ok_and(|batch| batch.producer().is_some());
+                // A stopping node refuses every later batch too.
+                checked.leaves_gap |= added.as_ref().is_err_and(|fault| {
+                    fault.code.is_retried()
+                        && !(fault.code == Code::NotLeaderOrFollower
+                            && port.health.get().is_stopping)
+                }) && RecordBatch::parse(bytes)
+                    .is_ok_and(|batch| batch.producer().is_some());
                 receipts.push((number, added));
             }
             checked.topics.push((name.to_owned(), receipts));
@@ -103,6 +108,10 @@ impl Checked {
     ) -> Outcome<BatchReceipt> {
         let topic = granted_topic(port, catalog, name, Grant::Publish)?;
         let (shard, partition) = location(&topic.route, number)?;
+        // With acks=0 the producer would not hear of it, and the batch would be lost.
+        if self.is_answered {
+            check_leader(port, shard)?;
+        }
         let (max_bytes, is_compacted) = (message_max_bytes(topic), topic.limits.cleanup.compacts());
         if bytes.len() > max_bytes {
             let reason = format!("the batch is over the topic's max.message.bytes of {max_bytes}");

@@ -28,6 +28,8 @@ const UNSENT_MAX_BYTES: usize = 256 << 10;
 /// While requests wait, only this much more is read, which is enough to notice that the client has
 /// gone.
 const READ_AHEAD_BYTES: usize = 64 << 10;
+/// How long a stopping node waits for the request in hand. Only a join takes that long.
+const STOP_MS: u64 = 1000;
 
 enum Handled {
     Response(Vec<u8>),
@@ -54,6 +56,8 @@ pub struct KafkaSession {
     is_held: bool,
     is_paused: bool,
     is_closing: bool,
+    /// The node is stopping, and closes the connection by this time.
+    stop_ms: Option<u64>,
     opened_ms: u64,
     /// When the client last sent or read something, or had reason to wait for the broker.
     active_ms: u64,
@@ -229,6 +233,7 @@ impl Session for KafkaSession {
             is_held: false,
             is_paused: false,
             is_closing: false,
+            stop_ms: None,
             opened_ms: context.now_ms,
             active_ms: context.now_ms,
         };
@@ -259,8 +264,9 @@ impl Session for KafkaSession {
         }
     }
 
-    fn handle_stop(&mut self, _: &mut Context) {
-        self.close("the node is stopping");
+    fn handle_stop(&mut self, context: &mut Context) {
+        self.port.is_closing.set(true);
+        self.stop_ms.get_or_insert(context.now_ms + STOP_MS);
     }
 
     fn advance(&mut self, context: &mut Context) {
@@ -290,6 +296,9 @@ impl Session for KafkaSession {
         self.write_receipts();
         if self.input.has_ended() && !self.is_held && self.task.is_none() {
             self.close("the client has closed its side");
+        }
+        if self.stop_ms.is_some_and(|stop_ms| self.task.is_none() || context.now_ms >= stop_ms) {
+            self.close("the node is stopping");
         }
         self.port.flush(&mut context.outbox);
         let working = self.task.as_ref().map_or(0, |task| task.bytes + self.port.held_bytes.get());
@@ -334,7 +343,7 @@ impl Session for KafkaSession {
         let task_ms = self.task.is_some().then(|| self.port.due_ms(now_ms));
         let rate_ms =
             self.login.as_ref().map(Login::publish_due_ms).filter(|due_ms| *due_ms > now_ms);
-        [task_ms, rate_ms, self.account.retry_ms(now_ms)]
+        [task_ms, rate_ms, self.stop_ms.filter(|_| !self.is_closing), self.account.retry_ms(now_ms)]
             .into_iter()
             .flatten()
             .fold(self.deadline_ms(), u64::min)

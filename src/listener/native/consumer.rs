@@ -36,6 +36,8 @@ pub struct SessionConsumer {
     joining: Option<Joining>,
     /// Whether the controller has ever been sent a SUB of this connection.
     pub has_subscribed: bool,
+    /// Whether it subscribed when the node was stopping already.
+    came_late: bool,
     notices: Notices,
     pub read_pause: ReadPause,
     /// A leader has forgotten one of its members.
@@ -69,6 +71,7 @@ impl SessionConsumer {
             return Err(Rejected::invalid(ErrorCode::QUOTA_EXCEEDED, message));
         }
         self.has_subscribed = true;
+        self.came_late |= context.health.is_stopping;
         let default_count = context.shared.credit_initial_count;
         let window = window(subscribe.credit_count, subscribe.credit_bytes, default_count);
         let options =
@@ -143,10 +146,11 @@ impl SessionConsumer {
         | ToConnection::Called { member, .. }
         | ToConnection::Delivered { member, .. }
         | ToConnection::Ended { member, .. }
+        | ToConnection::Resumed { member, .. }
         | ToConnection::Notice(Notice { member, .. })
         | ToConnection::Expelled(member)) = message
         else {
-            return self.handle_news(message, replies, context.now_ms);
+            return self.handle_news(message, replies, context);
         };
         let Some(&id) = self.members.get(&member) else {
             if let Some(joining) = &mut self.joining {
@@ -167,22 +171,36 @@ impl SessionConsumer {
             ToConnection::Notice(notice) => {
                 subscription.handle_notice(notice, &mut self.notices, replies.output.end());
             }
+            ToConnection::Resumed { shard, count, value_bytes, void, .. } => {
+                subscription.set_in_flight(shard, count, value_bytes, context.now_ms);
+                for notice in void {
+                    if subscription.owns(&notice) {
+                        subscription.handle_notice(
+                            notice.revoked(),
+                            &mut self.notices,
+                            replies.output.end(),
+                        );
+                    }
+                }
+            }
             // Expelled: the topic or the group was deleted, or the group was handed over.
             _ => self.leave(id, false, replies, &mut context.outbox),
         }
     }
 
     /// Handles the RPC client's news of a leader, which concerns every subscription that it serves.
-    fn handle_news(&mut self, message: ToConnection, replies: &mut Replies, now_ms: u64) {
+    fn handle_news(&mut self, message: ToConnection, replies: &mut Replies, context: &mut Context) {
         for subscription in self.subscriptions.values_mut() {
             match message {
                 ToConnection::Lost(shard, leader_epoch) => {
-                    for notice in subscription.handle_lost(shard, leader_epoch, now_ms) {
+                    for notice in subscription.handle_lost(shard, leader_epoch, context.now_ms) {
                         subscription.handle_notice(notice, &mut self.notices, replies.output.end());
                     }
                 }
-                ToConnection::Reached(shard) if subscription.shards.contains(&shard) => {
-                    subscription.handle_ready(shard)
+                ToConnection::Reached(shard, leader_epoch)
+                    if subscription.shards.contains(&shard) =>
+                {
+                    subscription.handle_reached(shard, leader_epoch, &mut context.outbox)
                 }
                 ToConnection::Forgotten(shard) => {
                     self.is_forgotten |=
@@ -193,10 +211,14 @@ impl SessionConsumer {
         }
         // A member that is still joining has granted no credit, but may have missed that a shard is
         // ready.
-        if let ToConnection::Reached(shard) | ToConnection::Forgotten(Some(shard)) = message
-            && let Some(joining) = &mut self.joining
-        {
-            joining.early_messages.push(ToConnection::Reached(shard));
+        let Some(Joining { early_messages, .. }) = &mut self.joining else { return };
+        match message {
+            ToConnection::Reached(..) => early_messages.push(message),
+            ToConnection::Forgotten(Some(shard)) => {
+                let leader_epoch = context.map.lead(shard).map_or(0, |lead| lead.leader_epoch);
+                early_messages.push(ToConnection::Reached(shard, leader_epoch));
+            }
+            _ => {}
         }
     }
 
@@ -260,6 +282,17 @@ impl SessionConsumer {
     /// them again.
     pub fn is_forgotten(&self) -> bool {
         self.is_forgotten && !self.subscriptions.is_empty()
+    }
+
+    /// Whether no subscription has anything in flight.
+    pub fn is_idle(&self) -> bool {
+        self.subscriptions.values().all(Subscription::is_idle)
+    }
+
+    /// Whether to send the client to another node, before this stopping one has to. One that has
+    /// come back would only do so again.
+    pub fn may_move(&self) -> bool {
+        !self.subscriptions.is_empty() && !self.came_late && self.is_idle()
     }
 
     /// Ends every subscription. With `lost`, their deliveries in flight each spend an attempt.

@@ -33,6 +33,8 @@ const UNSENT_MAX_BYTES: usize = 4 << 20;
 const AUTH_FAILED_DELAY_MS: u64 = 101;
 /// A consumer may have many messages to work through before it reaches the last frame.
 const CONSUMER_LINGER: Duration = Duration::from_secs(45);
+/// How long a stopping node waits for a consumer to settle what it holds.
+const SETTLING_MS: u64 = 3000;
 
 #[derive(Default)]
 pub struct NativeSession {
@@ -46,6 +48,8 @@ pub struct NativeSession {
     publisher: Publisher,
     consumer: SessionConsumer,
     wait: Option<ParseWait>,
+    /// The node is stopping, and closes the connection by this time.
+    stop_ms: Option<u64>,
     closing: Option<Closing>,
 }
 
@@ -106,7 +110,7 @@ impl Session for NativeSession {
     }
 
     fn handle_stop(&mut self, context: &mut Context) {
-        self.close(Vec::new(), 0, false, context);
+        self.stop_ms.get_or_insert(context.now_ms + SETTLING_MS);
     }
 
     fn advance(&mut self, context: &mut Context) {
@@ -123,6 +127,14 @@ impl Session for NativeSession {
         }
         if self.input.has_ended() && self.wait.is_none() {
             self.close(Vec::new(), 0, true, context);
+        }
+        let is_let_go = match self.stop_ms {
+            Some(stop_ms) => self.consumer.is_idle() || context.now_ms >= stop_ms,
+            None => context.health.is_stopping && self.consumer.may_move(),
+        };
+        if is_let_go && self.closing.is_none() {
+            self.close(Vec::new(), 0, false, context);
+            return self.advance(context);
         }
         self.check_timeouts(context);
         if self.is_all_answered()
@@ -206,6 +218,7 @@ impl Session for NativeSession {
         };
         (self.timeouts.deadlines(self.activity()))
             .chain(self.closing.as_ref().map(|closing| closing.at_ms))
+            .chain(self.stop_ms)
             .chain(self.login.as_ref().map(Login::publish_due_ms))
             .chain(self.account.retry_ms(now_ms))
             .chain(pull.into_iter().flatten())

@@ -14,7 +14,9 @@ use mortarmq::protocol::{
 use mortarmq_shards::catalog::Joined;
 use mortarmq_shards::messages::{ToController, ToShard};
 use mortarmq_shards::model::{ConnectionId, Origin, PartitionId, RequestError, ShardId};
-use mortarmq_shards::partition::deliver::{CreditGrant, Next, Notice, NoticeKind, Run, Window};
+use mortarmq_shards::partition::deliver::{
+    CreditGrant, Next, Notice, NoticeKind, Resume, Run, Window,
+};
 use mortarmq_shards::partition::publish::{AckKind, Disposition};
 
 use super::credit::{WindowCredit, window};
@@ -66,6 +68,8 @@ pub struct Subscription {
     pub demand: Option<Demand>,
     /// The messages and bytes that each shard has in flight, for when its leader is lost.
     out: FnvHashMap<ShardId, (u32, u64)>,
+    /// For a shard whose leader was lost, the leader epoch up to which its deliveries are void.
+    void_epochs: FnvHashMap<ShardId, u64>,
     /// The partitions that it owns, each with the notice that assigned it.
     owned: BTreeMap<PartitionId, Notice>,
 }
@@ -130,6 +134,9 @@ impl Subscription {
     pub fn grant_credit(&mut self, account: &mut Account, context: &mut Context) -> GrantState {
         assert!(self.granted_bytes.is_none(), "two grants could spend the same credit");
         self.credit.return_if_due(context.now_ms);
+        if context.health.is_stopping {
+            return GrantState::NoDemand;
+        }
         let idle = self.credit.is_idle();
         if (idle && (self.alone || self.blocked.is_some())) || self.demand.is_some() {
             self.credit.return_now();
@@ -251,16 +258,50 @@ impl Subscription {
     /// A shard's leader is gone, with its deliveries. Returns the notices that it can no longer
     /// send.
     pub fn handle_lost(&mut self, shard: ShardId, leader_epoch: u64, now_ms: u64) -> Vec<Notice> {
-        if let Some(&(count, value_bytes)) = self.out.get(&shard) {
-            self.handle_ended(shard, count, value_bytes, now_ms);
-        }
+        self.set_in_flight(shard, 0, 0, now_ms);
         self.loading.retain(|loading| *loading != shard);
-        let shards = &self.joined.route.shards;
-        let void = self.owned.values().filter(|notice| {
-            shards[usize::from(notice.partition.number())] == shard
-                && notice.leader_epoch() <= leader_epoch
-        });
-        void.map(|notice| notice.revoked()).collect()
+        let void_epoch = self.void_epochs.entry(shard).or_default();
+        *void_epoch = leader_epoch.max(*void_epoch);
+        let void = self.owned_on(shard).filter(|notice| notice.leader_epoch() <= leader_epoch);
+        void.map(Notice::revoked).collect()
+    }
+
+    /// A shard has a new leader, which is asked to go on with what the member has.
+    pub fn handle_reached(&mut self, shard: ShardId, leader_epoch: u64, outbox: &mut Outbox) {
+        let resume = Resume {
+            connection: self.connection,
+            member: self.joined.member,
+            group: self.joined.group,
+            leader_epoch,
+            void_epoch: self.void_epochs.get(&shard).copied().unwrap_or(0),
+            claims: self.owned_on(shard).collect(),
+        };
+        outbox.tell_shard(shard, ToShard::Resume(resume.into()));
+        self.handle_ready(shard);
+    }
+
+    /// Takes a new leader's word for what is in flight from its shard.
+    pub fn set_in_flight(&mut self, shard: ShardId, count: u32, value_bytes: u64, now_ms: u64) {
+        let before = self.out.insert(shard, (count, value_bytes)).unwrap_or_default();
+        self.credit.spend(count, value_bytes);
+        self.credit.end(before.0, before.1, now_ms);
+        self.blocked = None;
+    }
+
+    /// Whether it has a partition by this very notice.
+    pub fn owns(&self, notice: &Notice) -> bool {
+        self.owned.get(&notice.partition) == Some(notice)
+    }
+
+    fn owned_on(&self, shard: ShardId) -> impl Iterator<Item = Notice> {
+        let shard_of =
+            |notice: &Notice| self.joined.route.shards[usize::from(notice.partition.number())];
+        self.owned.values().copied().filter(move |notice| shard_of(notice) == shard)
+    }
+
+    /// Whether it has nothing in flight, and nothing on its way.
+    pub fn is_idle(&self) -> bool {
+        self.credit.is_idle() && self.granted_bytes.is_none()
     }
 
     /// Records that a partition is assigned or revoked, and appends the NOTICE frame to `output`.

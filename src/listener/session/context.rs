@@ -74,7 +74,10 @@ impl Context {
                 return self.catalog.install(Arc::unwrap_or_clone(snapshot), now_ms());
             }
             Event::Map(map) => self.map = map,
-            Event::Health(health) => self.health = health,
+            Event::Health(health) => {
+                return std::mem::replace(&mut self.health, health).is_stopping
+                    != health.is_stopping;
+            }
         }
         false
     }

@@ -33,6 +33,7 @@ use crate::auth::Token;
 
 /// The longest wait for a shard to read from its disk, or to commit, for a query.
 const QUERY_MS: u64 = 10_000;
+const ELECTION_MS: u64 = 300;
 
 pub struct Port {
     pub id: ConnectionId,
@@ -45,6 +46,8 @@ pub struct Port {
     pub random: Rc<Random>,
     pub health: Cell<Health>,
     pub map: RefCell<Arc<Map>>,
+    /// Whether the connection is about to be closed, so that no handler should wait for messages.
+    pub is_closing: Cell<bool>,
     /// The memory that the handler holds.
     pub held_bytes: Cell<usize>,
     /// Picks the partition to begin with. It starts at random.
@@ -106,6 +109,7 @@ impl Port {
             random: context.random.clone(),
             health: context.health.into(),
             map: context.map.clone().into(),
+            is_closing: Cell::default(),
             held_bytes: Cell::default(),
             turn: context.random.cheap().usize(..1 << 30).into(),
             inbox: RefCell::default(),
@@ -231,6 +235,16 @@ impl Port {
         until(|| (holds() || self.now_ms.get() >= deadline_ms).then_some(())).await;
         self.due_ms.set(u64::MAX);
         holds()
+    }
+
+    /// Waits a moment for each of these shards to have a leader, if it may be electing one. A client
+    /// that is told of none takes far longer to ask again.
+    pub async fn await_leaders(&self, shards: impl Iterator<Item = ShardId> + Clone) {
+        let until_ms = self.now_ms.get() + ELECTION_MS;
+        let is_electing = || shards.clone().any(|shard| self.map.borrow().is_electing(shard));
+        while self.now_ms.get() < until_ms && is_electing() {
+            self.wait(self.now_ms.get() + 2, || false).await;
+        }
     }
 
     /// Asks a shard's leader. The request goes at once, so ask several before awaiting the first.

@@ -46,7 +46,8 @@ pub trait Session: 'static {
     /// Takes a message from a shard or the controller.
     fn handle_message(&mut self, message: ToConnection, context: &mut Context);
 
-    /// The node is stopping: answer what has been read, and then close.
+    /// The node is stopping: answer what has been read, and then close. It is called at every turn
+    /// from then on, once the socket has been read.
     fn handle_stop(&mut self, context: &mut Context);
 
     /// Does whatever has become possible or due. It is called after every other event.

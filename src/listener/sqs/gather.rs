@@ -84,6 +84,14 @@ impl Gathered {
 }
 
 async fn take(port: &Port, shard: ShardId, take: Take) -> Result<Taken, RequestError> {
+    match take_once(port, shard, take).await {
+        // The leader was lost. The second try waits for the next one.
+        Err(RequestError::ReadOnly) => take_once(port, shard, take).await,
+        taken => taken,
+    }
+}
+
+async fn take_once(port: &Port, shard: ShardId, take: Take) -> Result<Taken, RequestError> {
     port.tell_shard(shard, ToShard::Take(take));
     match port.next_message(|message| matches!(message, ToConnection::Taken(_))).await {
         ToConnection::Taken(taken) => taken,

@@ -46,8 +46,6 @@ pub struct HttpClient {
     /// The memory that its body takes.
     pub body_bytes: Cell<usize>,
     pub unsent_bytes: Cell<usize>,
-    /// The node is stopping, or the token has been withdrawn.
-    pub is_closing: Cell<bool>,
 }
 
 impl HttpClient {
@@ -67,7 +65,7 @@ impl HttpClient {
         // Behind a load balancer, the retry's new connection can reach a node that serves.
         let was_served = self.stage.replace(RequestStage::Idle) == RequestStage::Serving;
         let is_unavailable = response.status() == StatusCode::SERVICE_UNAVAILABLE;
-        if !was_served || is_unavailable || self.is_closing.get() {
+        if !was_served || is_unavailable || port.is_closing.get() || port.health.get().is_stopping {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
         self.body_bytes.set(0);
@@ -95,7 +93,7 @@ impl HttpClient {
         let call = Call {
             port,
             access: &self.access,
-            is_abandoned: &|| self.buffers.borrow().has_ended || self.is_closing.get(),
+            is_abandoned: &|| self.buffers.borrow().has_ended || port.is_closing.get(),
             scheme: if is_secure { "https" } else { "http" },
             host: header(head, HOST.as_str()).unwrap_or("localhost"),
             region: claim.region,

@@ -25,6 +25,8 @@ const BYTES_PER_MS: u64 = 32;
 const UNREAD_MS: u64 = 10_000;
 /// SDKs close a connection themselves after up to 90 s of silence.
 const SILENT_MS: u64 = 120_000;
+/// How long a stopping node waits for a request that is on its way.
+const STOP_MS: u64 = 1000;
 
 pub struct SqsSession {
     port: Rc<Port>,
@@ -40,6 +42,8 @@ pub struct SqsSession {
     /// The number of reloads that its token has been checked against.
     reloads: u64,
     is_paused: bool,
+    /// The node is stopping, and takes no request after this time.
+    stop_ms: Option<u64>,
     /// Whether anything has happened that hyper or a handler may be waiting for.
     has_event: bool,
 }
@@ -96,6 +100,7 @@ impl Session for SqsSession {
             active_ms: context.now_ms,
             reloads: 0,
             is_paused: false,
+            stop_ms: None,
             has_event: true,
         }
     }
@@ -112,10 +117,15 @@ impl Session for SqsSession {
         self.port.receive(message);
     }
 
-    fn handle_stop(&mut self, _: &mut Context) {
+    fn handle_stop(&mut self, context: &mut Context) {
         self.has_event = true;
-        self.client.is_closing.set(true);
-        self.server.take_if(|_| self.client.stage.get() != RequestStage::Serving);
+        self.port.is_closing.set(true);
+        let is_late = context.now_ms >= *self.stop_ms.get_or_insert(context.now_ms + STOP_MS);
+        self.server.take_if(|_| match self.client.stage.get() {
+            RequestStage::Idle => self.request_due_ms.is_none() || is_late,
+            RequestStage::Reading => is_late,
+            RequestStage::Serving => false,
+        });
     }
 
     fn advance(&mut self, context: &mut Context) {
@@ -123,7 +133,7 @@ impl Session for SqsSession {
         if std::mem::replace(&mut self.reloads, context.reloads) != context.reloads
             && !self.client.access.is_in_force(&context.shared)
         {
-            self.client.is_closing.set(true);
+            self.port.is_closing.set(true);
             self.has_event = true;
         }
         if self.is_paused {
@@ -197,7 +207,11 @@ impl Session for SqsSession {
 
     fn due_ms(&self, now_ms: u64) -> u64 {
         let server_ms = self.server.is_some().then(|| self.port.due_ms(now_ms));
-        let others = [server_ms, self.account.retry_ms(now_ms)];
+        let others = [
+            server_ms,
+            self.stop_ms.filter(|stop_ms| *stop_ms > now_ms),
+            self.account.retry_ms(now_ms),
+        ];
         others.into_iter().flatten().fold(self.deadline_ms().min(now_ms + SILENT_MS), u64::min)
     }
 
@@ -209,7 +223,7 @@ impl Session for SqsSession {
         self.port.close(&mut context.outbox);
         context.budget.charge(&mut self.account, 0);
         // A client that is idle reads nothing, and so would never close its side.
-        let is_idle = self.client.is_closing.get() && self.request_due_ms.is_none();
+        let is_idle = self.port.is_closing.get() && self.request_due_ms.is_none();
         if is_idle { Duration::ZERO } else { LINGER }
     }
 }

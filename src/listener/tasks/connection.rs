@@ -104,9 +104,6 @@ impl<S: Session> ClientTask<'_, S> {
         for message in self.mailbox.take(task.waker()) {
             self.session.handle_message(message, context);
         }
-        if self.executor.is_stopping() {
-            self.session.handle_stop(context);
-        }
         self.session.advance(context);
         let mut read = self.read(task, context)?;
         if matches!(read, Poll::Ready(..SMALL_READ_BYTES)) {
@@ -116,6 +113,10 @@ impl<S: Session> ClientTask<'_, S> {
         }
         let mut busy = read.is_ready();
         if busy {
+            self.session.advance(context);
+        }
+        if self.executor.is_stopping() {
+            self.session.handle_stop(context);
             self.session.advance(context);
         }
         if self.write(task, context.now_ms)?.is_ready() {

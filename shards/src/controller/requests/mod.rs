@@ -58,6 +58,12 @@ impl AdminRequests {
         self.jobs.retain(|_, job| !has_ended(job.connection));
     }
 
+    /// Whether nobody waits for an answer, other than to a transfer.
+    pub fn is_idle(&self) -> bool {
+        self.waiting.is_empty()
+            && self.jobs.values().all(|job| matches!(job.stage, JobStage::Transferring(_)))
+    }
+
     /// The node that leadership is being handed to.
     pub fn successor(&self) -> Option<u64> {
         self.jobs.values().find_map(|job| match job.stage {

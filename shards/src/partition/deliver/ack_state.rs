@@ -7,6 +7,7 @@ use mortarmq_storage::layout;
 use roaring::RoaringTreemap;
 
 use super::rules::{CommittedOffset, Tries};
+use super::stored_leases::{LeaseChanges, StoredHolder, StoredLease, StoredOwner};
 use crate::groups::messages::GenerationId;
 use crate::partition::ranges::Ranges;
 
@@ -36,6 +37,11 @@ pub struct AckState {
     pub passed_over: Ranges,
     /// In a Kafka group, the latest generation that has committed.
     pub generation: Option<GenerationId>,
+    /// The leases that have been written, by sequence, and the owner under which members got theirs.
+    pub leases: BTreeMap<u64, StoredLease>,
+    pub owner: Option<StoredOwner>,
+    /// When each unsettled message was first taken from a queue, by the wall clock.
+    pub first_taken_ms: BTreeMap<u64, u64>,
 }
 
 layout! {
@@ -51,6 +57,9 @@ layout! {
         is_dlq_subscription: bool,
         passed_over: Ranges,
         generation: Option<GenerationId>,
+        leases: BTreeMap<u64, StoredLease>,
+        owner: Option<StoredOwner>,
+        first_taken_ms: BTreeMap<u64, u64>,
     }
 }
 
@@ -90,6 +99,26 @@ impl AckState {
             self.tries.extract_if(first..=last, |_, _| true).for_each(drop);
             self.details.extract_if(first..=last, |_, _| true).for_each(drop);
         }
+        if !self.leases.is_empty() || !self.first_taken_ms.is_empty() {
+            self.leases.extract_if(first..=last, |_, _| true).for_each(drop);
+            self.first_taken_ms.extract_if(first..=last, |_, _| true).for_each(drop);
+        }
+    }
+
+    pub fn change_leases(&mut self, LeaseChanges { owner, leases }: LeaseChanges) {
+        if std::mem::replace(&mut self.owner, owner) != owner {
+            self.leases.retain(|_, lease| matches!(lease.holder, StoredHolder::Handle { .. }));
+        }
+        for (sequence, lease) in leases {
+            let Some(lease) = lease.filter(|_| !self.is_settled(sequence)) else {
+                self.leases.remove(&sequence);
+                continue;
+            };
+            if let StoredHolder::Handle { first_taken_ms, .. } = lease.holder {
+                self.first_taken_ms.insert(sequence, first_taken_ms);
+            }
+            self.leases.insert(sequence, lease);
+        }
     }
 
     /// Forgets how these messages were settled.
@@ -98,7 +127,9 @@ impl AckState {
         self.dead_lettered.remove_range(sequences);
     }
 
+    /// Ends the message's lease too.
     pub fn record(&mut self, sequence: u64, tries: Tries) {
+        self.leases.remove(&sequence);
         if !self.is_settled(sequence) {
             self.tries.insert(sequence, tries);
         }

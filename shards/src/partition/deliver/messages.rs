@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::content::message::{Message, Messages, Position, put_messages};
 use crate::messages::parse_batch;
-use crate::model::{ConnectionId, LEADER_EPOCH_SHIFT, MemberId, PartitionId};
+use crate::model::{ConnectionId, GroupId, LEADER_EPOCH_SHIFT, MemberId, PartitionId};
 
 /// Credit for one round of deliveries.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -29,6 +29,20 @@ pub struct CreditGrant {
     /// The round ends once the messages, with keys and headers, reach this size. It bounds the
     /// connection's output, and never holds back the first message.
     pub stored_bytes: u64,
+}
+
+/// A member asks a shard's new leader to go on with what it had from the last.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Resume {
+    pub connection: ConnectionId,
+    pub member: MemberId,
+    pub group: GroupId,
+    /// That of the new leader.
+    pub leader_epoch: u64,
+    /// The member cannot vouch for its deliveries up to this leader epoch, so those go back.
+    pub void_epoch: u64,
+    /// The notices by which it owns partitions of the shard, in the order of those.
+    pub claims: Vec<Notice>,
 }
 
 /// Consecutive messages of a partition, delivered under consecutive ids.

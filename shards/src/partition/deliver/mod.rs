@@ -9,13 +9,17 @@ mod dispatch;
 pub mod letter;
 mod messages;
 mod rules;
+mod stored_leases;
 mod unread;
 
 pub(crate) use self::ack_state::AckState;
 pub(crate) use self::cursor::{Cursor, ReadResult};
 pub(crate) use self::dispatch::Dispatcher;
-pub use self::messages::{CreditGrant, Next, Notice, NoticeKind, Run};
+pub use self::messages::{CreditGrant, Next, Notice, NoticeKind, Resume, Run};
 pub use self::rules::{
     CommittedOffset, FailReason, GroupKind, GroupRules, Properties, RulesChange, Seek, Start,
     Tries, Window,
 };
+pub use self::stored_leases::LeaseChanges;
+#[cfg(test)]
+pub(crate) use self::stored_leases::{StoredHolder, StoredLease};

@@ -47,6 +47,11 @@ pub enum QueryReply {
 }
 
 impl Queries {
+    /// Whether no redrive is under way.
+    pub fn is_idle(&self) -> bool {
+        self.redrives.is_empty()
+    }
+
     pub fn read_page(
         &mut self,
         reply_to: ReplyTo,

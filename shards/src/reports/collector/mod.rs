@@ -42,6 +42,10 @@ struct Collection {
 }
 
 impl Collector {
+    pub fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.running.is_empty()
+    }
+
     pub fn request(&mut self, asker: ConnectionId, filter: Filter) {
         self.waiting.entry(filter).or_default().push(asker);
     }

@@ -6,7 +6,7 @@ use super::Shard;
 use crate::messages::{Disconnect, FromShard, ReplyTo, ShardMessage, ToConnection, ToShard};
 use crate::model::RequestError;
 use crate::partition::fetch::FetchContext;
-use crate::partition::publish::{PublishTarget, Requests};
+use crate::partition::publish::{PublishTarget, Requests, Waiter};
 use crate::partition::retain::salvage;
 use crate::queues::{Take, Taken};
 use crate::shard::record::{Command, ControlRecord};
@@ -20,9 +20,7 @@ impl Shard {
             return self.exclusive.hold(message);
         }
         match message {
-            ShardMessage::Client(correlation_id, message) => {
-                self.act_for_client(correlation_id, message)
-            }
+            ShardMessage::Client(from, message) => self.act_for_client(from, message),
             ShardMessage::Commands(leader_epoch, commands) => {
                 self.propose_commands(leader_epoch, commands)
             }
@@ -50,13 +48,14 @@ impl Shard {
             | ShardMessage::Inventory(_)
             | ShardMessage::Members(_)
             | ShardMessage::PinnedSnapshot(..)
+            | ShardMessage::Flush(_)
             | ShardMessage::Stop => unreachable!("the driver deals with these"),
         }
         self.review();
     }
 
-    fn act_for_client(&mut self, correlation_id: u64, message: ToShard) {
-        let reply_to = |connection| ReplyTo::new(connection, correlation_id);
+    fn act_for_client(&mut self, from: ReplyTo, message: ToShard) {
+        let correlation_id = from.correlation_id;
         match message {
             ToShard::Ask(reply_to, request) => self.ask(reply_to, request),
             ToShard::Requests(requests) => {
@@ -73,14 +72,14 @@ impl Shard {
                 }
                 let delivered =
                     self.dispatcher.grant_credit(credit_grant, &self.state, &mut self.out);
-                self.out.reply(reply_to(credit_grant.connection), delivered);
+                self.out.reply(from, delivered);
             }
             ToShard::Pass(member) => self.dispatcher.pass(member, &self.state, &mut self.out),
             ToShard::Yield { member, .. } | ToShard::Detach { member, .. }
                 if (self.dispatcher.connection_of(member))
                     .is_some_and(|connection| self.waitlist.is_paused(connection)) =>
             {
-                self.waitlist.put_behind_paused(ShardMessage::Client(correlation_id, message));
+                self.waitlist.put_behind_paused(ShardMessage::Client(from, message));
             }
             ToShard::Yield { member, partition, ownership_epoch } => {
                 self.dispatcher.give_back(member, partition, ownership_epoch);
@@ -96,10 +95,20 @@ impl Shard {
             ToShard::Watch(connection, seen) => {
                 self.fetches.watch(connection, seen, &self.state, &mut self.out)
             }
-            ToShard::Take(take) => {
-                let taken = self.take(&take);
-                self.out.reply(reply_to(take.connection), ToConnection::Taken(taken));
+            ToShard::Take(take) => match self.take(&take) {
+                // A second taker would break the order, so such a lease has to outlive a crash.
+                Ok(taken) if !taken.runs.is_empty() && self.state.is_ordered_group(take.group) => {
+                    self.review();
+                    self.dispatcher.write_leases();
+                    self.await_commit(Waiter::Take(from, taken));
+                }
+                taken => self.out.reply(from, ToConnection::Taken(taken)),
+            },
+            ToShard::Resume(resume) if self.serving() == Some(resume.leader_epoch) => {
+                self.review();
+                self.dispatcher.resume(*resume, &self.state, &mut self.out);
             }
+            ToShard::Resume(_) => {}
             ToShard::StopWaiting(connection) => {
                 self.dispatcher.stop_waiting(connection, &self.state, &mut self.out)
             }

@@ -295,6 +295,23 @@ impl Shard {
         }
     }
 
+    /// Has leases written, a moment after they began. `is_alone` says that no other node could lead.
+    pub fn tick_leases(&mut self, is_alone: bool) {
+        self.dispatcher.is_alone = is_alone;
+        if self.may_decide() {
+            self.dispatcher.tick_leases();
+        }
+    }
+
+    /// Whether every request that it has taken is answered, or waits only for a commit or a read.
+    pub fn is_idle(&self) -> bool {
+        !self.awaits_command()
+            && self.waitlist.is_empty()
+            && self.exclusive.is_empty()
+            && self.queries.is_idle()
+            && self.scheduler.is_idle()
+    }
+
     pub fn may_decide(&self) -> bool {
         self.leadership.is_serving() && !self.awaits_command()
     }

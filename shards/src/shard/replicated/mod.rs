@@ -31,7 +31,8 @@ use crate::model::{ConnectionId, GroupName, Now, Policy, ShardId};
 use crate::partition::Read;
 use crate::partition::publish::Recall;
 use crate::partition::query::Query;
-use crate::replication::{ElectionPolicy, Replica, ReplicaOptions, Tasks};
+use crate::replication::{Replica, ReplicaOptions, Tasks};
+use crate::rpc::Handover;
 
 /// An entry this large is proposed without waiting for the write before it.
 const ENTRY_BYTES: usize = 512 << 10;
@@ -57,6 +58,7 @@ enum DiskResult {
 pub struct ReplicatedShard {
     pub(crate) shard: Shard,
     pub(crate) replica: Replica,
+    handover: Handover<ShardMessage>,
     timekeeper: Timekeeper,
     upkeep: Upkeep,
     disk: DiskUse,
@@ -92,6 +94,7 @@ impl ReplicatedShard {
             disk: DiskUse::new(replica.log())?,
             snapshots: PinnedSnapshots::default(),
             shard,
+            handover: Handover::new(id),
             timekeeper: Timekeeper::default(),
             upkeep: Upkeep::new(policy, shards),
             replica,
@@ -121,6 +124,7 @@ impl ReplicatedShard {
         self.upkeep.tick(shard, replica, self.node.early_trim_bytes, now);
         replica.review_damage(shard);
         shard.quotas.tick();
+        shard.tick_leases(replica.is_alone());
         self.snapshots
             .make_room(replica, self.node.disk_limit_bytes.saturating_sub(self.disk.bytes));
         self.disk.measure(replica, now.ms())
@@ -136,6 +140,7 @@ impl ReplicatedShard {
             }
             if let Some(term) = term {
                 self.timekeeper.lead(&mut self.shard, &mut self.replica);
+                self.shard.dispatcher.is_alone = self.replica.is_alone();
                 self.shard.lead(term);
             }
         }
@@ -167,6 +172,21 @@ impl ReplicatedShard {
         true
     }
 
+    /// Says whether it has taken a step.
+    fn advance_handover(&mut self, node_now: Now) -> bool {
+        let has_drained = self.handover.is_draining() && self.shard.is_idle();
+        if has_drained {
+            self.shard.dispatcher.write_all_leases();
+            self.propose(true);
+            self.handover.drained(&self.replica);
+        }
+        let has_moved = self.handover.advance(&mut self.replica, node_now.ms());
+        for message in self.handover.take_released() {
+            self.handle(message, node_now);
+        }
+        has_drained || has_moved
+    }
+
     fn on_node_status(&mut self, node: NodeStatus) {
         let before = std::mem::replace(&mut self.node, node);
         self.shard.leadership.tier = node.tier;
@@ -177,8 +197,6 @@ impl ReplicatedShard {
             self.upkeep.set_budget(bytes);
             self.replica.set_cache_bytes(bytes as usize);
         }
-        // A hand-over takes no more entries, and these would otherwise have to be refused.
-        self.propose(node.election_policy != ElectionPolicy::Lead);
         self.replica.set_election_policy(node.election_policy);
         self.replica.set_node_busy(node.busy);
     }
@@ -196,6 +214,7 @@ impl Driver for ReplicatedShard {
     type Message = ShardMessage;
 
     fn handle(&mut self, message: ShardMessage, node_now: Now) {
+        let Some(message) = self.handover.admit(message) else { return };
         let now = self.timekeeper.set(node_now, &mut self.shard, &mut self.replica);
         self.follow_leadership();
         match message {
@@ -261,7 +280,8 @@ impl Driver for ReplicatedShard {
             Arrival::Packet(packet) => self.replica.receive(peer, packet, now),
             Arrival::Part => self.replica.receiving(peer, now),
             Arrival::Lost => self.replica.link_lost(peer),
-            Arrival::Linked(_) => {}
+            Arrival::Linked(None) => self.replica.link_closed(peer),
+            Arrival::Linked(Some(_)) => {}
         }
     }
 
@@ -285,7 +305,8 @@ impl Driver for ReplicatedShard {
             self.tasks.poll(task).into_iter().try_for_each(|done| self.finish(done))?;
             self.follow_watermark();
             self.shard.resume(self.replica.log());
-            if !(compacts | self.start_reads() | self.start_recall() | self.propose(false)) {
+            let reads = self.start_reads() | self.start_recall();
+            if !(compacts | reads | self.propose(false) | self.advance_handover(node_now)) {
                 break;
             }
         }
@@ -301,6 +322,7 @@ impl Driver for ReplicatedShard {
         if !self.snapshots.is_frozen() || self.run_state != RunState::Running {
             outbox.envelopes.extend(self.shard.out.drain());
         }
+        outbox.envelopes.extend(self.handover.drain_replies());
         if ahead_us != 0 {
             outbox.envelopes[sent..].iter_mut().for_each(|message| to_wall_time(message, ahead_us));
         }
@@ -314,7 +336,8 @@ impl Driver for ReplicatedShard {
                 let is_spaced =
                     self.shard.has_staged() && self.shard.now.ms() < self.next_commit_ms;
                 let commit_ms = is_spaced.then_some(self.next_commit_ms);
-                self.shard.due_ms().into_iter().chain(commit_ms).fold(self.tick_ms, u64::min)
+                let all = [self.shard.due_ms(), commit_ms, self.snapshots.due_ms()];
+                all.into_iter().flatten().fold(self.tick_ms, u64::min)
             }
             RunState::Stopping | RunState::Stopped => self.tick_ms,
         }

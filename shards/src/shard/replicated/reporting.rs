@@ -74,6 +74,7 @@ impl ReplicatedShard {
                 (None, None) => Role::Candidate,
             },
             serving: self.shard.serving(),
+            took_over: self.replica.took_over(),
             stands_in: self.node.stands_in,
             applied: self.replica.applied(),
             serial: self.shard.state().serial,

@@ -12,9 +12,6 @@ use crate::model::RequestError;
 use crate::partition::Read;
 use crate::replication::{Machine, Replica, Tasks};
 
-/// Answers are held back no longer than this, which is less than a failover takes.
-const FROZEN_MAX_MS: u64 = 500;
-
 #[derive(Default)]
 pub struct PinnedSnapshots {
     views: BTreeMap<u64, Rc<View>>,
@@ -32,6 +29,11 @@ impl PinnedSnapshots {
         self.frozen.is_some()
     }
 
+    /// When it stops holding answers back.
+    pub fn due_ms(&self) -> Option<u64> {
+        self.frozen.map(|(.., until_ms)| until_ms)
+    }
+
     pub fn handle(
         &mut self,
         id: u64,
@@ -41,8 +43,8 @@ impl PinnedSnapshots {
         now_ms: u64,
     ) {
         match message {
-            SnapshotMessage::Freeze => {
-                self.frozen = replica.leading().map(|term| (id, term, now_ms + FROZEN_MAX_MS));
+            SnapshotMessage::Freeze(hold_ms) => {
+                self.frozen = replica.leading().map(|term| (id, term, now_ms + hold_ms));
                 let snapshot = self.frozen.map(|_| {
                     self.views.insert(id, Rc::new(replica.log().view()));
                     replica.snapshot(machine)

@@ -8,9 +8,9 @@ use crate::cluster::Tier;
 use crate::messages::ToShard;
 use crate::model::RequestError;
 use crate::partition::publish::Outcome;
-use crate::replication::create_log;
 use crate::replication::fixtures::{at, context, options};
-use crate::shard::fixtures::{PARTITION, commands, outcomes, publishes};
+use crate::replication::{ElectionPolicy, create_log};
+use crate::shard::fixtures::{FROM, PARTITION, commands, outcomes, publishes};
 
 /// The nodes of one shard. Node 1 is elected first.
 struct Cluster {
@@ -50,7 +50,7 @@ impl Cluster {
     }
 
     fn publish(&mut self, id: u64, seq: u64) {
-        self.send(id, ShardMessage::Client(0, ToShard::Requests(publishes(7, &[seq]))));
+        self.send(id, ShardMessage::Client(FROM, ToShard::Requests(publishes(7, &[seq]))));
     }
 
     /// Lets time pass, and returns what publishers were told meanwhile.
@@ -142,4 +142,41 @@ fn a_stop_commits_what_is_staged_and_leaves_nothing_to_replay() {
     cluster.shards.clear();
     cluster.shards = vec![cluster.open(1)];
     assert_eq!(cluster.lasts(), [1]);
+}
+
+#[test]
+fn a_leader_that_hands_over_commits_what_it_has_begun_and_refuses_nothing() {
+    let mut cluster = Cluster::new(3);
+    cluster.publish(1, 1);
+    let election_policy = ElectionPolicy::Favour(3);
+    let status = NodeStatus { election_policy, ..cluster.shards[0].node };
+    cluster.send(1, ShardMessage::NodeStatus(status));
+    let mut outcomes = cluster.run(1);
+    // This one is bounced, which is no outcome.
+    cluster.publish(1, 2);
+    outcomes.extend(cluster.run(200));
+    assert_eq!((outcomes, cluster.lasts()), (vec![stored(1, 1)], vec![1; 3]));
+    assert!(cluster.shards[2].replica.took_over() && cluster.shards[2].shard.serving().is_some());
+}
+
+#[test]
+fn a_closed_link_hastens_an_election_only_if_a_majority_has_lost_the_leader() {
+    let leaders = |cluster: &Cluster| {
+        Vec::from_iter(cluster.shards.iter().map(|node| node.shard.serving().is_some()))
+    };
+    let mut cluster = Cluster::new(3);
+    let term = cluster.shards[0].replica.term();
+    cluster.shards[1].arrive(1, Arrival::Linked(None), at(cluster.now_ms));
+    cluster.run(1000);
+    assert_eq!(
+        (leaders(&cluster), cluster.shards[1].replica.term()),
+        (vec![true, false, false], term)
+    );
+
+    cluster.cut_off = Some(1);
+    for follower in &mut cluster.shards[1..] {
+        follower.arrive(1, Arrival::Linked(None), at(cluster.now_ms));
+    }
+    cluster.run(150);
+    assert_eq!(leaders(&cluster)[1..], [true, false]);
 }

@@ -8,7 +8,7 @@ use crate::content::message::Messages;
 use crate::model::Origin;
 use crate::partition::publish::{Extras, Op, Publish, Requests};
 use crate::replication::fixtures::at;
-use crate::shard::fixtures::{CONNECTION, content, log_on};
+use crate::shard::fixtures::{CONNECTION, FROM, content, log_on};
 use crate::shard::record::ControlRecord;
 
 const REPEAT: Outcome = Outcome::Scheduled { deduplicated: true };
@@ -25,7 +25,7 @@ impl Rig {
             requests.ops.push(Op::Job(publish, Extras { delay_ms, id: None, ..Extras::default() }));
             requests.contents.extend(content);
         }
-        self.shard.handle(ShardMessage::Client(0, ToShard::Requests(requests)));
+        self.shard.handle(ShardMessage::Client(FROM, ToShard::Requests(requests)));
         self.commit()
     }
 

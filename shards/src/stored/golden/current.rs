@@ -266,7 +266,7 @@ fn the_bytes_of_spread_clusters_are_pinned() {
     };
     let room = Room { headroom_bytes: -300, early_trim_bytes: 2, reclaiming: true };
     let message = PeerMessage::Heartbeat(heartbeat, room, NodeProgress::default());
-    pins(&encode(&message), "08 01 0104 010201 0100 00 00 010003 d7040201 0000000000");
+    pins(&encode(&message), "08 01 0104 010201 00 0100 00 00 010003 d7040201 0000000000");
     let reasons = [Reason::StorageFull, Reason::ShardStalled, Reason::NoQuorum, Reason::Starting];
     pins(&encode(&reasons.map(Tier::ReadOnly)), "0200 0201 0202 0203");
 }

@@ -7,7 +7,7 @@ use crate::groups::messages::{GenerationId, Profile};
 use crate::groups::slots::CoordinatorSlots;
 use crate::groups::state::{GroupChange, GroupMember, GroupStates};
 use crate::model::{MemberId, ShardId};
-use crate::partition::deliver::CommittedOffset;
+use crate::partition::deliver::{CommittedOffset, LeaseChanges, StoredHolder, StoredLease};
 use crate::partition::publish::Keys;
 use crate::replication::{PeerMessage, Want};
 use crate::shard::{Command, ControlRecord, GroupReading};
@@ -21,7 +21,8 @@ fn the_bytes_of_the_states_are_pinned() {
          016701010401ac020106010000000000000280201e02031e0300003501000107af021d030101000000090102
          000304090a0c0c0e0e1011220100000000000000000000003a3000000100000000000200100000000e001000
          11001e0100000000000000000000003a3000000100000000000000100000000c000614ac02c8070015ac02c8
-         07010016ac02c807010117ac02c807010218ac02c807010319ac02c807010400000000 00 1e0100000000000000
+         07010016ac02c807010117ac02c807010218ac02c807010319ac02c807010400000000 00 000000
+         1e0100000000000000
          000000003a3000000100000000000000100000000c00220100000000000000000000003a3000000100000000
          000200100000000e00100011000001101101021e0100000000000000000000003a3000000100000000000000
          1000000013000800000000000000000000000800000000000000000101804000000000000000000000000008
@@ -78,6 +79,18 @@ fn the_bytes_of_the_records_are_pinned() {
         Edit::StandAlone(TOPIC.dlq(), true),
     ];
     pins(&encode(&edits), "090101016701016f0a03040b01030001000000000000000c0201");
+}
+
+#[test]
+fn the_bytes_of_leases_are_pinned() {
+    let lease = |holder| Some(StoredLease { id: 3, holder, appended_us: 4, value_bytes: 5 });
+    let handle = StoredHolder::Handle { until_ms: 6, first_taken_ms: 7, retry_id: None };
+    let leases = vec![(1, lease(StoredHolder::Member(MemberId(8)))), (2, lease(handle)), (9, None)];
+    let changes = LeaseChanges { owner: Some((MemberId(8), 10)), leases };
+    pins(
+        &encode(&ControlRecord::Leased(CURSOR, changes)),
+        "2b 802002 01080a 03 0101 03 0008 0405 0201 03 01060700 0405 0900",
+    );
 }
 
 #[test]

@@ -101,6 +101,10 @@ pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
         topics.push((topic, route));
     }
 
+    let routes = topics.iter().flat_map(|(_, route)| route);
+    let shards = BTreeSet::from_iter(routes.flat_map(|route| route.shards.iter().copied()));
+    port.await_leaders(shards.iter().copied()).await;
+
     let (members, map) = (port.shared.addresses.get(), port.map.borrow());
     let is_listed = |id: &u64| catalog.kafka_addresses.contains_key(id);
     w.throttle(3).structs(&catalog.kafka_addresses, |w, broker| {
@@ -186,6 +190,12 @@ pub async fn find_coordinator(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -
         1 => Err(Fault::transactional()),
         _ => Err(Code::InvalidRequest.because("only classic consumer groups have a coordinator")),
     };
+    if let Ok(catalog) = &catalog {
+        let groups = keys.as_deref().unwrap_or(std::slice::from_ref(&key));
+        let shards =
+            BTreeSet::from_iter(groups.iter().filter_map(|group| catalog.slots.shard_of(group)));
+        port.await_leaders(shards.iter().copied()).await;
+    }
     let find = |group| -> Outcome<_> {
         let catalog = catalog.as_ref().map_err(Fault::clone)?;
         let lead = catalog.slots.shard_of(group).and_then(|shard| port.map.borrow().lead(shard));

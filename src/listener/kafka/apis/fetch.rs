@@ -10,7 +10,7 @@ use crate::listener::kafka::codec::{Parsed, Reader, Writer, partitions};
 use crate::listener::kafka::epochs;
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
 use crate::listener::kafka::partitions::{
-    Located, Location, confirm, locate, located, read, watch,
+    Located, Location, check_leader, confirm, locate, located, read, watch,
 };
 use crate::listener::session::Port;
 
@@ -176,7 +176,8 @@ fn find<'a>(
     partition: &'a Outcome<(Location, Wanted)>,
     slices: &'a SliceMap,
 ) -> Outcome<(&'a Wanted, &'a Slice)> {
-    let ((_, id), wanted) = partition.as_ref().map_err(Fault::clone)?;
+    let ((shard, id), wanted) = partition.as_ref().map_err(Fault::clone)?;
+    check_leader(port, *shard)?;
     let slice = slices[id].as_ref().map_err(|error| Fault::of_partition(*error))?;
     epochs::check(port, wanted.leader_epoch, &slice.forks)?;
     let is_in_range = (slice.trimmed as i64..=slice.last as i64).contains(&wanted.offset);

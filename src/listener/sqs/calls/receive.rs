@@ -173,7 +173,10 @@ pub async fn receive(call: &Call<'_>, request: Receive) -> Outcome<ReceiveAnswer
             .unwrap_or_else(|| attributes::number(&queue, WAIT));
     let retry_id = request.receive_request_attempt_id.as_deref();
     check_id("ReceiveRequestAttemptId", retry_id)?;
-    let retry_id = retry_id.filter(|_| is_fifo(&queue.name)).map(|id| DedupId::of(id.as_bytes()));
+    // A FIFO receive outlives a crash, so it needs an id by which a second try finds its messages.
+    let any_id = || DedupId::of(&call.port.random.cheap().u128(..).to_le_bytes());
+    let retry_id =
+        is_fifo(&queue.name).then(|| retry_id.map_or_else(any_id, |id| DedupId::of(id.as_bytes())));
     let hidden_ms =
         hidden_s.map_or_else(|| attributes::visibility_ms(&queue), |seconds| seconds * 1000);
     let lease_ms = if hidden_ms == 0 { GATHERING_MS } else { hidden_ms };

@@ -6,9 +6,10 @@ use bytes::Bytes;
 use super::Cursor;
 use super::context::CursorContext;
 use super::leases::Lease;
-use crate::model::{BACKOFF_MAX_MS, MemberId, RequestError};
+use crate::model::{BACKOFF_MAX_MS, LEADER_EPOCH_SHIFT, MemberId, RequestError};
 use crate::partition::deliver::ack_state::AckState;
 use crate::partition::deliver::rules::{FailReason, Tries};
+use crate::partition::deliver::stored_leases::LeaseChanges;
 use crate::partition::publish::{AckKind, Disposition};
 use crate::shard::ControlRecord;
 
@@ -68,7 +69,7 @@ impl Cursor {
                 return Err(RequestError::UnknownDelivery);
             }
             (ack_kind, Some(at)) => {
-                self.leases.selected().end(at);
+                let lease = self.leases.selected().end(at);
                 match ack_kind {
                     AckKind::Retry { delay_ms } => {
                         self.fail(sequence, FailReason::Nack, delay_ms, context)
@@ -78,7 +79,7 @@ impl Cursor {
                             if poison { FailReason::Poison } else { FailReason::Terminal };
                         self.fail(sequence, failure, None, context)
                     }
-                    _ => self.redeliveries.give_back(sequence),
+                    _ => self.give_back(&lease, disposition.member, context),
                 }
             }
         }
@@ -104,20 +105,28 @@ impl Cursor {
                 leases.end(at);
                 self.fail(sequence, FailReason::Lease, None, context);
             }
-            (AckKind::Hold(ms), Some(at)) => leases.renew(at, context.now.ms() + u64::from(ms)),
-            (AckKind::Release, Some(_)) => self.release_hidden(delivery_id, sequence),
+            (AckKind::Hold(ms), Some(at)) => {
+                self.hide(at, ms.into(), None, context);
+                context.leases_are_due = true;
+            }
+            (AckKind::Release, Some(_)) => self.release_hidden(delivery_id, sequence, context),
             _ => return Err(RequestError::UnknownDelivery),
         }
         Ok(())
     }
 
     /// Gives a queue's delivery back untried, if it is in flight.
-    pub fn release_hidden(&mut self, id: u64, sequence: u64) {
+    pub fn release_hidden(&mut self, id: u64, sequence: u64, context: &mut CursorContext) {
         let leases = self.leases.select(MemberId::NOBODY);
         if let Some(at) = leases.find(id, sequence) {
-            leases.end(at);
-            self.redeliveries.give_back(sequence);
+            let lease = leases.end(at);
+            self.give_back(&lease, MemberId::NOBODY, context);
         }
+    }
+
+    fn give_back(&mut self, lease: &Lease, holder: MemberId, context: &mut CursorContext) {
+        self.unlease(lease, holder, context);
+        self.redeliveries.give_back(lease.sequence);
     }
 
     /// Whether a message is settled. One that is out of attempts counts as settled too, or a late
@@ -132,7 +141,8 @@ impl Cursor {
             Some(keys) => keys.is_admitted(sequence) && keys.blocker(sequence).is_none(),
             None => (1..self.next).contains(&sequence),
         };
-        passed && !self.redeliveries.is_untried(sequence)
+        (passed || self.lease_log.restored.contains(&sequence))
+            && !self.redeliveries.is_untried(sequence)
     }
 
     #[inline]
@@ -180,8 +190,8 @@ impl Cursor {
     #[inline]
     fn settle(&mut self, sequence: u64, context: &CursorContext) {
         self.ack_state.settle(sequence, sequence);
-        if !self.first_taken_ms.is_empty() {
-            self.first_taken_ms.remove(&sequence);
+        if !self.lease_log.restored.is_empty() {
+            self.lease_log.restored.remove(&sequence);
         }
         if let Some(keys) = &mut self.keys {
             keys.settle(sequence, context.durable);
@@ -193,7 +203,7 @@ impl Cursor {
         if self.ack_state.unsettled(first, last).next().is_some() {
             self.unqueue(first, last);
             self.ack_state.settle(first, last);
-            self.first_taken_ms.extract_if(first..=last, |_, _| true).for_each(drop);
+            self.lease_log.restored.extract_if(first..=last, |_| true).for_each(drop);
         }
         self.release(first, last);
     }
@@ -221,6 +231,7 @@ impl Cursor {
 
     fn unqueue(&mut self, first: u64, last: u64) {
         let reached = self.keys.as_ref().map_or(self.next - 1, |keys| keys.reached());
+        let reached = reached.max(self.lease_log.restored.last().copied().unwrap_or(0));
         let was_ready = self.redeliveries.remove_ready(first, last);
         let was_dead = self.dead_letters.extract_if(first..=last, |_| true).count() > 0;
         let was_queued = was_ready || was_dead;
@@ -295,6 +306,11 @@ impl Cursor {
 
     fn record(&mut self, sequence: u64, tries: Tries, context: &mut CursorContext) {
         self.ack_state.record(sequence, tries);
+        // The lease is over, but the log may not know yet when its message was first taken.
+        if let Some(lease @ Some(_)) = self.lease_log.changes.remove(&sequence) {
+            let (owner, leases) = (self.lease_log.written_owner, vec![(sequence, lease)]);
+            context.records.push(ControlRecord::Leased(self.key, LeaseChanges { owner, leases }));
+        }
         context.records.push(ControlRecord::Tried(self.key, sequence, tries));
     }
 
@@ -304,9 +320,11 @@ impl Cursor {
         let now_ms = context.now.ms();
         if self.leases.earliest_ms().is_some_and(|earliest_ms| earliest_ms <= now_ms) {
             for (holder, lease) in self.leases.end_if(|lease| lease.deadline_ms <= now_ms) {
-                match is_excused(holder) {
-                    true => self.redeliveries.retry(lease.sequence, 0, context.now),
-                    false => self.fail(lease.sequence, FailReason::Lease, None, context),
+                if is_excused(holder) {
+                    self.unlease(&lease, holder, context);
+                    self.redeliveries.retry(lease.sequence, 0, context.now);
+                } else {
+                    self.fail(lease.sequence, FailReason::Lease, None, context);
                 }
             }
         }
@@ -320,7 +338,7 @@ impl Cursor {
         for (index, lease) in self.leases.select(holder).end_if(|_| true).into_iter().enumerate() {
             let (sequence, tries) = (lease.sequence, self.ack_state.tries(lease.sequence));
             if !lost {
-                self.redeliveries.give_back(sequence);
+                self.give_back(&lease, holder, context);
             } else if index == 0 {
                 self.fail(sequence, FailReason::Disconnect, None, context);
             } else {
@@ -328,6 +346,19 @@ impl Cursor {
                 self.record(sequence, Tries { losses, ..tries }, context);
                 self.redeliveries.retry(sequence, 0, context.now);
             }
+        }
+    }
+
+    /// Takes back, untried, what a member was given up to this leader epoch.
+    pub fn recall_through(
+        &mut self,
+        member: MemberId,
+        leader_epoch: u64,
+        context: &mut CursorContext,
+    ) {
+        let is_void = |lease: &Lease| lease.id >> LEADER_EPOCH_SHIFT <= leader_epoch;
+        for lease in self.leases.select(member).end_if(is_void) {
+            self.give_back(&lease, member, context);
         }
     }
 

@@ -14,6 +14,8 @@ pub struct CursorContext {
     pub durable: bool,
     /// What cursors have decided since their last review, apart from ACKs.
     pub records: Vec<ControlRecord>,
+    /// Whether the changes to leases need an entry, and cannot wait for one.
+    pub leases_are_due: bool,
     /// The last delivery id or ownership epoch that was given out.
     pub last_id: u64,
     pub rng: fastrand::Rng,

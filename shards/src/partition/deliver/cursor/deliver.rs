@@ -8,6 +8,7 @@ use super::leases::Lease;
 use crate::content::message::{Message, Messages, Position};
 use crate::model::{MemberId, Now};
 use crate::partition::deliver::messages::{CreditGrant, Next, Run};
+use crate::queues::Take;
 
 /// What a delivery adds to a message on the wire, roughly.
 const FRAME_BYTES: u64 = 70;
@@ -113,17 +114,14 @@ impl Cursor {
     pub fn set_visibility_timeout(
         &mut self,
         run: &Run,
-        lease_ms: u64,
+        take: &Take,
         context: &CursorContext,
         firsts_ms: &mut Vec<u64>,
     ) {
-        let now = context.now;
-        let wall_ms = now.unix_us.saturating_add_signed(-context.ahead_us) / 1000;
-        let leases = self.leases.select(MemberId::NOBODY);
         for (id, sequence) in run.deliveries() {
-            let at = leases.find(id, sequence).expect("it has just been leased");
-            leases.renew(at, now.ms() + lease_ms);
-            firsts_ms.push(*self.first_taken_ms.entry(sequence).or_insert(wall_ms));
+            let at = self.leases.select(MemberId::NOBODY).find(id, sequence);
+            let at = at.expect("it has just been leased");
+            firsts_ms.push(self.hide(at, take.lease_ms, take.retry_id, context));
         }
     }
 
@@ -174,6 +172,7 @@ impl Cursor {
             self.ack_state.settled.at_or_after(self.next).map_or(u64::MAX, |(first, _)| first);
         let tried =
             self.ack_state.tries.range(self.next..).next().map_or(u64::MAX, |(first, _)| *first);
+        let tried = self.lease_log.restored.range(self.next..tried).next().map_or(tried, |at| *at);
         let mut run = self.start_run(batch, messages.position(), 1, context);
         let mut outcome = Ok(());
         self.next_position = (batch.header.first, messages.position());
@@ -206,16 +205,19 @@ impl Cursor {
     /// Passes a message that cannot go out as a first delivery now. Returns false if there is no
     /// room to hold it.
     fn set_aside(&mut self, message: &Message<'_>, batch: &Batch, now: Now) -> bool {
+        let is_restored = self.lease_log.restored.contains(&message.sequence);
         match &mut self.keys {
             Some(keys) if keys.is_admitted(message.sequence) => return true,
             Some(keys) if keys.is_busy(message.content.key) => {
-                return keys.hold(message, batch.header.appended_us);
+                return is_restored || keys.hold(message, batch.header.appended_us);
             }
             Some(keys) => keys.admit(message),
             None => {}
         }
-        let delay_ms = self.ack_state.tries(message.sequence).at_ms.saturating_sub(now.unix_ms());
-        self.redeliveries.retry(message.sequence, delay_ms, now);
+        if !is_restored {
+            let due_ms = self.ack_state.tries(message.sequence).at_ms;
+            self.redeliveries.retry(message.sequence, due_ms.saturating_sub(now.unix_ms()), now);
+        }
         true
     }
 

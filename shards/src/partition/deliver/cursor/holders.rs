@@ -59,7 +59,7 @@ impl Holders {
     }
 
     /// The holders that have leases.
-    fn iter(&self) -> impl Iterator<Item = (MemberId, &LeaseList)> {
+    pub fn iter(&self) -> impl Iterator<Item = (MemberId, &LeaseList)> {
         let latest = (!self.latest.1.is_empty()).then_some((self.latest.0, &self.latest.1));
         self.others.iter().map(|(holder, leases)| (*holder, leases)).chain(latest)
     }

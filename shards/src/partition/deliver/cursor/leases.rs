@@ -116,14 +116,21 @@ impl LeaseList {
         ended
     }
 
-    pub fn renew(&mut self, at: usize, deadline_ms: u64) {
+    /// Those whose ids are above `id`.
+    pub fn after(&self, id: u64) -> impl Iterator<Item = &Lease> {
+        let later = self.all.range(self.all.partition_point(|lease| lease.id <= id)..);
+        later.filter(|lease| lease.sequence != 0)
+    }
+
+    pub fn renew(&mut self, at: usize, deadline_ms: u64) -> Lease {
         self.all[at].deadline_ms = deadline_ms;
         self.earliest_ms = self.earliest_ms.min(deadline_ms);
+        self.all[at]
     }
 
     pub fn renew_before(&mut self, id: u64, deadline_ms: u64) {
         let earlier = self.all.partition_point(|lease| lease.id < id);
-        (0..earlier).for_each(|at| self.renew(at, deadline_ms));
+        (0..earlier).for_each(|at| _ = self.renew(at, deadline_ms));
     }
 
     #[inline]

@@ -12,6 +12,7 @@ mod deliver;
 mod held_copy;
 mod holders;
 mod keys;
+mod lease_log;
 mod leases;
 mod ownership;
 mod read_ahead;
@@ -19,12 +20,13 @@ mod redeliveries;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 pub use self::context::CursorContext;
 pub use self::deliver::Round;
 use self::holders::Holders;
 use self::keys::BusyKeys;
+use self::lease_log::LeaseLog;
 pub use self::leases::Ended;
 use self::ownership::CursorOwnership;
 pub use self::ownership::Target;
@@ -34,7 +36,7 @@ use self::redeliveries::Redeliveries;
 use super::ack_state::AckState;
 use super::rules::GroupRules;
 use crate::content::message::Position;
-use crate::model::Now;
+use crate::model::{MemberId, Now};
 use crate::partition::query::{Stage, Standing};
 use crate::reports::ProgressReport;
 use crate::shard::{ControlRecord, CursorKey};
@@ -57,11 +59,10 @@ pub struct Cursor {
     /// Where `next` lies in its batch, with that batch's first sequence.
     next_position: (u64, Position),
     leases: Holders,
+    lease_log: LeaseLog,
     redeliveries: Redeliveries,
     /// Out of attempts, and not copied to the dead-letter topic yet.
     dead_letters: BTreeSet<u64>,
-    /// When each unsettled message was first taken from a queue, by the wall clock.
-    first_taken_ms: BTreeMap<u64, u64>,
     /// Only a cursor of an ordered group has these.
     pub keys: Option<Box<BusyKeys>>,
     /// Acknowledged since the last control record: each range's first, and how many more follow.
@@ -106,6 +107,11 @@ impl Cursor {
 
     pub fn has_leases(&self) -> bool {
         !self.leases.is_empty()
+    }
+
+    /// How many leases a member has, and the bytes of their values.
+    pub fn totals_of(&mut self, member: MemberId) -> (u64, u64) {
+        self.leases.select(member).totals()
     }
 
     /// The deliveries that have ended since the last call. If it `closes`, all of them end.
@@ -154,7 +160,7 @@ impl Cursor {
     fn is_capped(&self) -> bool {
         let (ready, waiting) = self.redeliveries.counts();
         ready + waiting + self.dead_letters.len() + self.held() >= UNSETTLED_MAX
-            || self.first_taken_ms.len() >= TAKEN_MAX
+            || self.ack_state.first_taken_ms.len() >= TAKEN_MAX
             || self.lacks_room()
     }
 

@@ -4,6 +4,7 @@ use super::context::CursorContext;
 use crate::messages::{Subscriber, ToConnection};
 use crate::model::{MemberId, PartitionId};
 use crate::partition::deliver::messages::{Notice, NoticeKind};
+use crate::partition::deliver::stored_leases::StoredOwner;
 use crate::shard::Outgoing;
 
 #[derive(Debug, Default)]
@@ -11,6 +12,9 @@ pub struct CursorOwnership {
     owner: Option<Owner>,
     /// In a shared group that has members, the epoch that they all deliver under.
     shared_epoch: Option<u64>,
+    /// The owner under the last leader, until it has resumed or is given up. A shared group keeps
+    /// its epoch here.
+    pub restored: Option<StoredOwner>,
     pub target: Target,
 }
 
@@ -31,7 +35,56 @@ pub struct Target {
     pub epochs: (u32, u32),
 }
 
+impl Target {
+    /// Whether the controller has said anything yet. Its epochs begin above 0.
+    fn is_known(self) -> bool {
+        self.epochs != (0, 0)
+    }
+
+    fn is(self, member: MemberId) -> bool {
+        self.subscriber.is_some_and(|subscriber| subscriber.member == member)
+    }
+}
+
 impl CursorOwnership {
+    /// What the log is to say of it.
+    pub fn stored(&self) -> Option<StoredOwner> {
+        let owner = self.owner.map(|owner| (owner.subscriber.member, owner.epoch));
+        owner.or(self.shared_epoch.map(|epoch| (MemberId::NOBODY, epoch))).or(self.restored)
+    }
+
+    /// Makes the restored owner the owner, with no notice, if it is this member. One that no longer
+    /// claims the partition is told to give it up.
+    pub fn resume(
+        &mut self,
+        subscriber: Subscriber,
+        is_claimed: bool,
+        partition: PartitionId,
+        out: &mut Outgoing,
+    ) -> bool {
+        let Some((_, epoch)) = self.restored.take_if(|(member, _)| *member == subscriber.member)
+        else {
+            return false;
+        };
+        let owner = Owner { subscriber, epoch, revoked: !is_claimed };
+        match is_claimed {
+            true => self.owner = Some(owner),
+            false => self.set_owner(owner, partition, out),
+        }
+        if is_claimed && !self.target.is_known() {
+            self.target.subscriber = Some(subscriber);
+        }
+        true
+    }
+
+    /// Stops waiting for a restored owner that the controller does not want.
+    pub fn pass_over_restored(&mut self) {
+        let target = self.target;
+        self.restored.take_if(|(member, _)| {
+            *member != MemberId::NOBODY && target.is_known() && !target.is(*member)
+        });
+    }
+
     pub fn owner(&self) -> Option<Owner> {
         self.owner
     }
@@ -48,8 +101,7 @@ impl CursorOwnership {
 
     /// Whether a member is the owner or the target.
     pub fn names(&self, member: MemberId) -> bool {
-        let named = [self.owner.map(|owner| owner.subscriber), self.target.subscriber];
-        named.iter().flatten().any(|subscriber| subscriber.member == member)
+        self.target.is(member) || self.stored().is_some_and(|(owner, _)| owner == member)
     }
 
     pub fn epoch(&self) -> u64 {
@@ -59,19 +111,19 @@ impl CursorOwnership {
     /// Whether a member may settle what was delivered under `epoch`.
     #[inline]
     pub fn accepts(&self, member: MemberId, epoch: u64) -> bool {
-        self.is_attended()
-            && self.epoch() == epoch
-            && self.owner.is_none_or(|owner| owner.subscriber.member == member)
+        self.stored()
+            .is_some_and(|owner| owner == (member, epoch) || owner == (MemberId::NOBODY, epoch))
     }
 
     /// Says whether a shared group has members.
     pub fn set_shared(&mut self, is_shared: bool, context: &mut CursorContext) {
-        self.shared_epoch =
-            is_shared.then(|| self.shared_epoch.unwrap_or_else(|| context.next_id()));
+        let epoch = self.shared_epoch.or(self.restored.map(|(_, epoch)| epoch));
+        self.shared_epoch = is_shared.then(|| epoch.unwrap_or_else(|| context.next_id()));
     }
 
     /// Takes the cursor from a member that is gone, and so gets no notice.
     pub fn forget(&mut self, member: MemberId) {
+        self.restored.take_if(|(owner, _)| *owner == member);
         self.target.subscriber.take_if(|subscriber| subscriber.member == member);
         if let Some(owner) = &mut self.owner {
             owner.revoked |= owner.subscriber.member == member;
@@ -80,8 +132,7 @@ impl CursorOwnership {
 
     /// Tells an owner that is not the target to give the partition up, unless it has been told.
     pub fn revoke(&mut self, partition: PartitionId, out: &mut Outgoing) {
-        let is_due =
-            |owner: &Owner| !owner.revoked && Some(owner.subscriber) != self.target.subscriber;
+        let is_due = |owner: &Owner| !owner.revoked && !self.target.is(owner.subscriber.member);
         if let Some(owner) = self.owner.filter(is_due) {
             self.set_owner(Owner { revoked: true, ..owner }, partition, out);
         }
@@ -98,7 +149,8 @@ impl CursorOwnership {
         context: &mut CursorContext,
         out: &mut Outgoing,
     ) -> Option<Subscriber> {
-        let subscriber = self.target.subscriber.filter(|_| self.owner.is_none())?;
+        let subscriber =
+            self.target.subscriber.filter(|_| self.owner.is_none() && self.restored.is_none())?;
         let owner = Owner { subscriber, epoch: context.next_id(), revoked: false };
         self.set_owner(owner, partition, out);
         Some(subscriber)

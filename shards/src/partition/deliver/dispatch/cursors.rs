@@ -14,6 +14,9 @@ pub struct Cursors {
     touched: VecDeque<CursorKey>,
     /// Those with ACKs that are in no control record yet.
     with_acks: Vec<CursorKey>,
+    /// Likewise with changes to their leases, and with leases that may yet have to be written.
+    with_changes: Vec<CursorKey>,
+    with_leases: BTreeSet<CursorKey>,
     /// At most one for each cursor, by the time at which it is due.
     timers: BTreeSet<(u64, CursorKey)>,
 }
@@ -23,6 +26,8 @@ pub struct Cursors {
 struct ListedOn {
     is_touched: bool,
     has_acks: bool,
+    has_changes: bool,
+    has_leases: bool,
     armed_ms: Option<u64>,
 }
 
@@ -84,6 +89,7 @@ impl Cursors {
 
     pub fn remove(&mut self, key: CursorKey) -> Option<Cursor> {
         let (cursor, listing) = self.cursors.remove(&key)?;
+        self.with_leases.remove(&key);
         listing.armed_ms.map(|armed_ms| self.timers.remove(&(armed_ms, key)));
         Some(cursor)
     }
@@ -109,6 +115,13 @@ impl Cursors {
         if cursor.has_acks() && !std::mem::replace(&mut listing.has_acks, true) {
             self.with_acks.push(key);
         }
+        if cursor.has_lease_changes() && !std::mem::replace(&mut listing.has_changes, true) {
+            self.with_changes.push(key);
+        }
+        if !listing.has_leases && cursor.has_unlogged() {
+            listing.has_leases = true;
+            self.with_leases.insert(key);
+        }
         let is_sooner = |due_ms: &u64| listing.armed_ms.is_none_or(|armed| *due_ms < armed);
         if let Some(due_ms) = cursor.due_ms().filter(is_sooner) {
             listing.armed_ms.replace(due_ms).map(|armed| self.timers.remove(&(armed, key)));
@@ -127,6 +140,31 @@ impl Cursors {
             listing.has_acks = false;
             cursor.take_acks()
         })
+    }
+
+    pub fn has_lease_changes(&self) -> bool {
+        !self.with_changes.is_empty()
+    }
+
+    pub fn drain_lease_changes(&mut self) -> impl Iterator<Item = ControlRecord> {
+        self.with_changes.drain(..).filter_map(|key| {
+            let (cursor, listing) = self.cursors.get_mut(&key)?;
+            listing.has_changes = false;
+            cursor.take_lease_changes()
+        })
+    }
+
+    /// Has every cursor add its members' leases up to this id to its changes.
+    pub fn log_leases_through(&mut self, last_id: u64) {
+        self.with_leases.retain(|key| {
+            let Some((cursor, listing)) = self.cursors.get_mut(key) else { return false };
+            cursor.log_leases_through(last_id);
+            if cursor.has_lease_changes() && !std::mem::replace(&mut listing.has_changes, true) {
+                self.with_changes.push(*key);
+            }
+            listing.has_leases = cursor.has_leases();
+            listing.has_leases
+        });
     }
 
     pub fn due_ms(&self) -> Option<u64> {

@@ -62,17 +62,36 @@ impl Assignees {
         out: &mut Outgoing,
     ) {
         self.remove_unwanted_owner(cursor, out);
-        let key = cursor.key;
-        if !cursor.rules().is_shared()
-            && let Some(subscriber) = cursor.ownership.assign(key.partition, context, out)
-        {
-            let (cursors, turns) = Default::default();
-            let new = Assignee { subscriber, cursors, turns, told: Next::Idle };
-            let owned = &mut self.0.entry(subscriber.member).or_insert(new).cursors;
-            let is_same_group = owned.first().is_none_or(|other| other.group == key.group);
-            assert!(is_same_group, "a member belongs to one group");
-            owned.insert(key);
+        if !cursor.has_leases() {
+            cursor.ownership.pass_over_restored();
         }
+        if !cursor.rules().is_shared()
+            && let Some(subscriber) = cursor.ownership.assign(cursor.key.partition, context, out)
+        {
+            self.list(subscriber, cursor.key);
+        }
+    }
+
+    /// Gives a cursor to the member that had it under the last leader.
+    pub fn resume(
+        &mut self,
+        cursor: &mut Cursor,
+        subscriber: Subscriber,
+        is_claimed: bool,
+        out: &mut Outgoing,
+    ) {
+        if cursor.ownership.resume(subscriber, is_claimed, cursor.key.partition, out) {
+            self.list(subscriber, cursor.key);
+        }
+    }
+
+    fn list(&mut self, subscriber: Subscriber, key: CursorKey) {
+        let (cursors, turns) = Default::default();
+        let new = Assignee { subscriber, cursors, turns, told: Next::Idle };
+        let owned = &mut self.0.entry(subscriber.member).or_insert(new).cursors;
+        let is_same_group = owned.first().is_none_or(|other| other.group == key.group);
+        assert!(is_same_group, "a member belongs to one group");
+        owned.insert(key);
     }
 
     /// Takes a cursor that is being closed from its owner, and returns its target. Its leases have

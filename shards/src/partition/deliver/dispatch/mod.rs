@@ -12,6 +12,7 @@ mod members;
 mod pollers;
 mod pool;
 mod requests;
+mod resuming;
 mod roster;
 mod taking;
 #[cfg(test)]
@@ -27,7 +28,9 @@ use self::dead_lettering::move_dead_letters;
 use self::held_budget::HeldBudget;
 use self::members::Assignees;
 use self::pool::Pool;
+use self::resuming::Resumption;
 use self::roster::Roster;
+use super::ack_state::AckState;
 use super::cursor::{Cursor, CursorContext, Ended, ReadResult, Target};
 use crate::model::{ConnectionId, GroupId, LEADER_EPOCH_SHIFT, Now, PartitionId, Policy, TopicId};
 use crate::partition::cache::{BatchCache, Read, Tail};
@@ -48,6 +51,9 @@ pub struct Dispatcher {
     pub cache: BatchCache,
     held: HeldBudget,
     context: CursorContext,
+    resumption: Resumption,
+    /// Whether its node is the only one.
+    pub is_alone: bool,
 }
 
 impl Dispatcher {
@@ -160,12 +166,16 @@ impl Dispatcher {
 
     /// Whether [`Dispatcher::collect`] has anything to add.
     pub fn has_records(&self) -> bool {
-        self.cursors.has_acks() || !self.context.records.is_empty()
+        self.cursors.has_acks() || self.context.leases_are_due || !self.context.records.is_empty()
     }
 
     /// Adds all that cursors have decided to the proposal. ACKs wait for this, so that they merge.
     pub fn collect(&mut self, proposal: &mut Proposal) {
         proposal.record(self.context.records.drain(..).chain(self.cursors.drain_acks()));
+        if self.context.durable {
+            proposal.record(self.cursors.drain_lease_changes());
+        }
+        self.context.leases_are_due = false;
     }
 
     /// Whether half of the leader epoch's delivery ids are used.
@@ -234,13 +244,21 @@ impl Dispatcher {
     /// The shard can commit from now on, so what cursors did meanwhile is thrown away.
     pub fn start_serving(&mut self, state: &ShardState, out: &mut Outgoing) {
         self.context.durable = true;
-        self.cursors.keys().into_iter().for_each(|key| self.rebuild(key, state, out));
-        // Dead letters must move even if their group has no member.
+        // Leases must end, and dead letters move, even if their group has no member.
+        let mut keys = self.cursors.keys();
         for (&partition, known) in &state.partitions {
-            for (&group, ack_state) in &known.groups {
-                if ack_state.tries.values().any(|tries| tries.dead_letter.is_some()) {
-                    self.open(CursorKey { partition, group }, state);
-                }
+            let has_work = |ack_state: &AckState| {
+                ack_state.owner.is_some()
+                    || !ack_state.leases.is_empty()
+                    || ack_state.tries.values().any(|tries| tries.dead_letter.is_some())
+            };
+            let groups = known.groups.iter().filter(|(_, ack_state)| has_work(ack_state));
+            keys.extend(groups.map(|(&group, _)| CursorKey { partition, group }));
+        }
+        for key in keys {
+            let (target, retries) = self.close(key, out).unwrap_or_default();
+            if let Some(cursor) = self.open_with(key, true, state) {
+                (cursor.ownership.target, cursor.retries) = (target, retries);
             }
         }
     }
@@ -249,7 +267,8 @@ impl Dispatcher {
         let groups: BTreeSet<_> = self.pools.keys().copied().collect();
         groups.into_iter().for_each(|group| self.close_queue(group, out));
         self.cursors.iter_mut().for_each(|cursor| cursor.retries = 0);
-        self.context.durable = false;
+        (self.context.durable, self.context.leases_are_due) = (false, false);
+        self.give_up_awaited(u64::MAX);
         self.context.records.clear();
     }
 
@@ -305,11 +324,22 @@ impl Dispatcher {
 
     /// Touches a cursor, and first makes it if the state has its ack state.
     fn open(&mut self, key: CursorKey, state: &ShardState) -> Option<&mut Cursor> {
+        self.open_with(key, false, state)
+    }
+
+    /// The same. `with_members`, a new cursor takes over the leases that members had.
+    fn open_with(
+        &mut self,
+        key: CursorKey,
+        with_members: bool,
+        state: &ShardState,
+    ) -> Option<&mut Cursor> {
         if self.cursors.get(key).is_none() {
             let ack_state = state.ack_state(key)?;
             let rules = self.policy.rules(state.groups.get(&key.group)?.rules);
             self.cursors.insert(Cursor::new(key, ack_state.clone(), rules));
             self.leader_epoch_committed(state.leader_epoch);
+            self.restore_leases(key, with_members);
         }
         self.cursors.touch(key)
     }

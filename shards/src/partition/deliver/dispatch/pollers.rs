@@ -2,10 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use itertools::Itertools;
+
 use crate::messages::ToConnection;
 use crate::model::{ConnectionId, DedupId, GroupId, PartitionId};
 use crate::partition::deliver::messages::Run;
-use crate::shard::Outgoing;
+use crate::partition::deliver::stored_leases::StoredHolder;
+use crate::shard::{CursorKey, Outgoing, ShardState};
 
 /// How many takes with a retry id are remembered.
 const RETRIES_MAX: usize = 1024;
@@ -29,6 +32,24 @@ pub struct Pollers {
 }
 
 impl Pollers {
+    /// It remembers the takes of earlier leaders, as far as the log has their leases.
+    pub fn new(cursors: &[CursorKey], state: &ShardState) -> Self {
+        let ack_states =
+            cursors.iter().filter_map(|key| Some((key.partition, state.ack_state(*key)?)));
+        let taken = ack_states.flat_map(|(partition, ack_state)| {
+            ack_state.leases.iter().filter_map(move |(&sequence, lease)| match lease.holder {
+                StoredHolder::Handle { retry_id, .. } => {
+                    Some((retry_id?, (partition, lease.id, sequence)))
+                }
+                StoredHolder::Member(_) => None,
+            })
+        });
+        let newest_first = taken.sorted_by_key(|(_, (_, id, _))| *id).rev();
+        let takes = newest_first.chunk_by(|(retry_id, _)| *retry_id);
+        let recent = takes.into_iter().map(|(id, all)| (id, all.map(|(_, taken)| taken).collect()));
+        Self { recent: recent.take(RETRIES_MAX).collect(), ..Self::default() }
+    }
+
     pub fn is_waiting(&self) -> bool {
         !self.queue.is_empty()
     }

@@ -23,6 +23,7 @@ impl Dispatcher {
             }
         }
         if let Some(member) = left {
+            self.resumption.dismiss(|awaited| awaited == member, self.context.now.ms());
             self.dismiss(member);
         }
         self.call(group, state, out);
@@ -31,7 +32,7 @@ impl Dispatcher {
     /// The controller no longer has a member.
     fn dismiss(&mut self, member: MemberId) {
         let Some(listed) = self.roster.get(member) else { return };
-        if !listed.has_granted {
+        if !listed.has_granted && !self.resumption.awaits(member) {
             self.detach(member, false);
         } else if let Some(pool) = self.pools.get_mut(&listed.group) {
             // Its last ACKs and NACKs may still be on their way, followed by its `Detach`.
@@ -46,6 +47,7 @@ impl Dispatcher {
         state: &ShardState,
         out: &mut Outgoing,
     ) {
+        self.resumption.dismiss(|member| !members.contains(&member), self.context.now.ms());
         for member in self.roster.ids(|_| true) {
             if !members.contains(&member) {
                 self.dismiss(member);
@@ -77,8 +79,11 @@ impl Dispatcher {
         self.pools.values_mut().for_each(|pool| pool.call(&self.cursors, state, &self.roster, out));
     }
 
-    fn join(&mut self, subscriber: Subscriber, group: GroupId, state: &ShardState) {
-        if state.groups.contains_key(&group) && self.roster.add(subscriber, group) {
+    /// A member that is listed may have been dismissed, by a leader of the catalog that was out of
+    /// date. So it is called again too.
+    pub(super) fn join(&mut self, subscriber: Subscriber, group: GroupId, state: &ShardState) {
+        if state.groups.contains_key(&group) {
+            self.roster.add(subscriber, group);
             self.attend(group, state).join(subscriber.member);
         }
     }
@@ -117,7 +122,9 @@ impl Dispatcher {
         out: &mut Outgoing,
     ) -> ToConnection {
         let (member, mut round) = (credit_grant.member, Round::new(credit_grant));
-        let group = self.roster.get_mut(member).map(|listed| {
+        // One that has yet to resume grants credit again when it has.
+        let is_awaited = self.resumption.awaits(member);
+        let group = self.roster.get_mut(member).filter(|_| !is_awaited).map(|listed| {
             // Its credit goes back over the session that it came by.
             (listed.has_granted, listed.connection) = (true, credit_grant.connection);
             listed.group
@@ -132,7 +139,7 @@ impl Dispatcher {
             next = self.spend_shared(group, &mut round, state);
             self.pools.entry(group).and_modify(|pool| pool.told(member, next));
             self.call(group, state, out);
-        } else if let Some(owner) = members.get_mut(member) {
+        } else if let Some(owner) = members.get_mut(member).filter(|_| !is_awaited) {
             next =
                 granting::spend(&mut round, &mut owner.turns, cursors, cache, held, context, state);
             if next == Next::Idle && cache.is_reading() && cursors.any_loads(&owner.cursors) {
@@ -207,6 +214,7 @@ impl Dispatcher {
 
     /// A member is gone. If its connection was `lost`, that spends an attempt.
     pub fn detach(&mut self, member: MemberId, lost: bool) {
+        self.stop_awaiting(member, lost);
         let Some(group) = self.roster.remove(member).map(|listed| listed.group) else { return };
         let pool = self.pools.get_mut(&group).expect("a member's group has a pool");
         pool.leave(member);
@@ -231,6 +239,7 @@ impl Dispatcher {
     /// so.
     pub fn expire(&mut self, is_paused: impl Fn(ConnectionId) -> bool) {
         let now_ms = self.context.now.ms();
+        self.give_up_awaited(now_ms);
         while let Some(cursor) = self.cursors.poll_due(now_ms) {
             let is_excused = |holder| {
                 self.roster
@@ -243,7 +252,7 @@ impl Dispatcher {
 
     /// When [`Dispatcher::expire`] next has something to do.
     pub fn due_ms(&self) -> Option<u64> {
-        self.cursors.due_ms()
+        self.cursors.due_ms().into_iter().chain(self.resumption.due_ms()).min()
     }
 
     pub fn connection_of(&self, member: MemberId) -> Option<ConnectionId> {

@@ -47,12 +47,9 @@ impl Roster {
         self.0.iter().filter(|(_, listed)| which(listed)).map(|(member, _)| *member).collect()
     }
 
-    /// Returns whether the member is new.
-    pub fn add(&mut self, Subscriber { member, connection }: Subscriber, group: GroupId) -> bool {
-        let is_new = !self.0.contains_key(&member);
+    pub fn add(&mut self, Subscriber { member, connection }: Subscriber, group: GroupId) {
         let listed = RosterEntry { connection, group, has_granted: false, unread_until_ms: 0 };
         self.0.entry(member).or_insert(listed);
-        is_new
     }
 
     pub fn remove(&mut self, member: MemberId) -> Option<RosterEntry> {
@@ -68,8 +65,11 @@ impl Roster {
 
     pub fn return_credit(&self, ended: impl IntoIterator<Item = Ended>, out: &mut Outgoing) {
         for Ended { holder: member, count, value_bytes } in ended {
-            let credit = ToConnection::Ended { member, shard: out.shard(), count, value_bytes };
-            self.send(member, credit, out);
+            // One that has yet to resume is told what it has when it does.
+            if let Some(listed) = self.get(member).filter(|listed| listed.has_granted) {
+                let credit = ToConnection::Ended { member, shard: out.shard(), count, value_bytes };
+                out.send(listed.connection, credit);
+            }
         }
     }
 }

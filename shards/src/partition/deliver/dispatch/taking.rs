@@ -19,7 +19,8 @@ impl Dispatcher {
         if !state.is_shared_group(group) {
             return Err(RequestError::UnknownGroup);
         }
-        self.attend(group, state).pollers.get_or_insert_default();
+        let pool = self.attend(group, state);
+        pool.pollers.get_or_insert_with(|| Pollers::new(&pool.cursors, state));
         Ok(())
     }
 
@@ -38,7 +39,7 @@ impl Dispatcher {
         let lost = take.retry_id.and_then(|id| self.pollers(take.group)?.recall(id));
         for (partition, id, sequence) in lost.into_iter().flatten() {
             if let Some(cursor) = self.cursors.touch(CursorKey { partition, group: take.group }) {
-                cursor.release_hidden(id, sequence);
+                cursor.release_hidden(id, sequence, &mut self.context);
             }
         }
         Ok(())
@@ -61,7 +62,7 @@ impl Dispatcher {
         for run in &runs {
             let cursor = self.cursors.get_mut(CursorKey { partition: run.partition, group });
             let cursor = cursor.expect("it has just delivered");
-            cursor.set_visibility_timeout(run, take.lease_ms, &self.context, &mut firsts_ms);
+            cursor.set_visibility_timeout(run, take, &self.context, &mut firsts_ms);
         }
 
         let waits = take.waits && next == Next::Idle && runs.is_empty();

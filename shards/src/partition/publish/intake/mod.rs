@@ -151,6 +151,7 @@ impl Intake {
             match waiter {
                 Waiter::Connection(answer) => self.refuse(answer, error, out),
                 Waiter::Ask(reply_to, _) => out.answer(reply_to, Err(error)),
+                Waiter::Take(reply_to, _) => out.reply(reply_to, ToConnection::Taken(Err(error))),
             }
         }
     }
@@ -237,6 +238,7 @@ impl Intake {
         let mut answer = match waiter {
             Waiter::Connection(executed) => executed,
             Waiter::Ask(reply_to, answer) => return out.answer(reply_to, Ok(answer)),
+            Waiter::Take(to, taken) => return out.reply(to, ToConnection::Taken(Ok(taken))),
         };
         for (op, outcome) in answer.ops.iter().zip(&mut answer.outcomes).filter(|_| answer.repeats)
         {

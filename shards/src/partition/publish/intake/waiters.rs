@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use crate::messages::{ReplyTo, ShardAnswer};
 use crate::model::ConnectionId;
 use crate::partition::publish::messages::{Op, Outcome};
+use crate::queues::Taken;
 
 /// Requests that have been carried out.
 #[derive(Debug)]
@@ -21,6 +22,8 @@ pub enum Waiter {
     Connection(Executed),
     /// A general request, with the answer that is true once the entry is committed.
     Ask(ReplyTo, ShardAnswer),
+    /// Messages from a queue, whose leases the entry holds.
+    Take(ReplyTo, Taken),
 }
 
 #[derive(Debug, Default)]
@@ -51,7 +54,7 @@ impl Waiters {
     pub fn staged(&mut self) -> impl Iterator<Item = &mut Executed> {
         self.staged.iter_mut().filter_map(|waiter| match waiter {
             Waiter::Connection(executed) => Some(executed),
-            Waiter::Ask(..) => None,
+            Waiter::Ask(..) | Waiter::Take(..) => None,
         })
     }
 
@@ -86,6 +89,6 @@ impl Waiters {
 fn connection_of(waiter: &Waiter) -> Option<ConnectionId> {
     match waiter {
         Waiter::Connection(executed) => Some(executed.reply_to.connection),
-        Waiter::Ask(..) => None,
+        Waiter::Ask(..) | Waiter::Take(..) => None,
     }
 }

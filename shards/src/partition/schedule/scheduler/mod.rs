@@ -101,6 +101,11 @@ impl Scheduler {
         }
     }
 
+    /// Whether nobody waits for a search.
+    pub fn is_idle(&self) -> bool {
+        self.searches.is_empty() && self.ended.is_empty()
+    }
+
     /// Puts a wheel on the agenda at the time when it is due, but not before `not_before_ms`.
     fn list(&mut self, topic: TopicId, not_before_ms: u64) {
         let Some(wheel) = self.wheels.get_mut(&topic) else { return };
