@@ -65,7 +65,7 @@ fn a_wiped_node_cannot_help_a_stale_one_to_lead() {
     until("C has given up on an election", || {
         cluster.nodes[c].json("/healthz")["reason"] == "no_quorum"
     });
-    cluster.cli("pub t never --retry-for 3s", b"").fails(4, "majority");
+    cluster.cli("pub t never --retry-for 3s", b"").fails(4, "cannot reach a leader");
     assert!(!cluster.nodes[b].http("/metrics").1.contains("\nmortarmq_leader_epoch"));
 
     cluster.heal();

@@ -44,6 +44,7 @@ mod redrive;
 mod reload;
 mod repeats;
 mod rescues;
+mod restarts;
 mod retention;
 mod retries;
 mod rig;

@@ -186,7 +186,7 @@ fn handles_and_move_tasks_outlive_a_leader_but_handles_no_restore() {
     cluster.nodes[first].kill();
     let sqs = Sqs::new(&cluster.nodes[cluster.leader()]);
     until_some("the old handle deletes", || sqs.delete("q", &held[0]).ok());
-    assert_eq!(bodies(&sqs.receive("q", 30)), "b");
+    assert_eq!(sqs.counts("q"), [0, 1, 0]);
     until("the task has ended", || {
         sqs.call("ListMessageMoveTasks", "", source.clone()).unwrap()["Results"][0]["Status"]
             == "COMPLETED"

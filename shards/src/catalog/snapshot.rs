@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::state::Catalog;
-use crate::model::{RequestError, TopicId};
+use crate::model::{GroupId, RequestError, TopicId};
 use crate::shard::Command;
 
 /// The catalog as one entry left it, and what its node knows besides. It never changes: the node
@@ -15,6 +15,8 @@ pub struct CatalogSnapshot {
     catalog: Arc<Catalog>,
     /// The dead-letter topic of each pair whose shards may still lack a partition or a group.
     creating: Arc<[TopicId]>,
+    /// The groups that their shards may not yet know to be shared.
+    sharing: Arc<[GroupId]>,
     /// That entry's index.
     pub index: u64,
     pub cluster_id: u64,
@@ -37,6 +39,11 @@ impl CatalogSnapshot {
         // The shards' pending commands are left out, because a clone would copy them all.
         let queues = std::mem::take(&mut catalog.queues);
         let pending = queues.values().flat_map(|queue| &queue.pending);
+        let shared = pending.clone().filter_map(|(_, command)| match command {
+            Command::ConfigureGroup(group, rules) if rules.is_shared() => Some(*group),
+            _ => None,
+        });
+        self.sharing = shared.collect();
         let created = pending.filter_map(|(_, command)| match command {
             Command::CreateTopic { topic, .. }
             | Command::ExtendDlq { topic, .. }
@@ -59,6 +66,11 @@ impl CatalogSnapshot {
 
     /// Whether a shard may still call this topic, or one of its groups, unknown.
     pub fn is_being_created(&self, topic: TopicId) -> bool {
-        self.creating.contains(&topic.dlq())
+        let is_its_own = |id: &GroupId| {
+            self.topics
+                .get(&topic)
+                .is_some_and(|it| it.groups.values().any(|group| group.id == *id))
+        };
+        self.creating.contains(&topic.dlq()) || self.sharing.iter().any(is_its_own)
     }
 }

@@ -287,7 +287,7 @@ impl Oracle {
         for (shard, replica, running) in nodes.iter().flat_map(Node::shards) {
             let state = running.state();
             let first = *states.entry((shard, replica.applied())).or_insert(state);
-            assert!(self.is_ruined || first == state, "replicas differ");
+            assert!(self.is_ruined || first == state, "replicas differ: {}", diff(first, state));
             for (id, partition) in &state.partitions {
                 self.check_partition(state, *id, partition, now_ms);
             }
@@ -393,6 +393,14 @@ impl Oracle {
             [(!is_served, "not served"), (is_due, "still scheduled"), (!is_settled, "not settled")];
         lacks.into_iter().find_map(|(is_so, what)| is_so.then_some(what))
     }
+}
+
+/// The lines of two states' dumps, up to the first that differs.
+fn diff(one: &ShardState, other: &ShardState) -> String {
+    let (one, other) = (format!("{one:#?}"), format!("{other:#?}"));
+    let same = one.lines().zip(other.lines()).take_while(|(one, other)| one == other).count();
+    let around = |dump: &str| String::from_iter(dump.lines().skip(same.saturating_sub(9)).take(15));
+    format!("{}\n{}", around(&one), around(&other)).replace("    ", "")
 }
 
 #[cfg(test)]

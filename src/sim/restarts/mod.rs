@@ -72,7 +72,8 @@ impl Scene {
         self.disturbance.set(disturbance);
         let count = self.cluster.world().nodes.len();
         for at in 0..count {
-            let (incarnation, ms) = (self.cluster.world().nodes[at].incarnation, self.cluster.ms());
+            let ms = self.cluster.ms();
+            let incarnation = self.cluster.world().nodes[at].incarnation;
             tracing::info!(ms, at, "{disturbance:?}");
             match disturbance {
                 Disturbance::Crashes => self.cluster.world().crash(at),

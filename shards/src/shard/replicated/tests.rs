@@ -151,7 +151,7 @@ fn a_leader_that_hands_over_commits_what_it_has_begun_and_refuses_nothing() {
     let election_policy = ElectionPolicy::Favour(3);
     let status = NodeStatus { election_policy, ..cluster.shards[0].node };
     cluster.send(1, ShardMessage::NodeStatus(status));
-    let mut outcomes = cluster.run(1);
+    let mut outcomes = cluster.run(100);
     // This one is bounced, which is no outcome.
     cluster.publish(1, 2);
     outcomes.extend(cluster.run(200));

@@ -87,6 +87,10 @@ impl Dispatcher {
         let until_ms = self.context.now.ms() + if self.is_alone { 0 } else { RESUME_MS };
         for member in cursor.restore_leases(with_members, &self.context) {
             self.resumption.awaited.entry(member).or_insert((Vec::new(), until_ms)).0.push(key);
+            // What it granted to this node before says nothing about these leases.
+            if let Some(listed) = self.roster.get_mut(member) {
+                listed.has_granted = false;
+            }
         }
     }
 
