@@ -23,6 +23,8 @@ use crate::protocol::{
 
 /// How often it checks that the node, the subscription and the lease are as they were.
 const CHECK: Duration = Duration::from_millis(500);
+/// How often it asks a node that knew of no leader, as any does for a moment in an election.
+const RECHECK: Duration = Duration::from_millis(50);
 const RULES_EVERY_CHECKS: u32 = 10;
 /// How long it waits to leave a node that has been replaced.
 const LEAVE_WAIT: Duration = Duration::from_millis(50);
@@ -175,8 +177,11 @@ impl Receiver {
     async fn run_connection(&mut self, session: &mut GroupSession) -> Result<(), Error> {
         let (mut watchdog, shared) =
             (Watchdog::new(self.dialer.clone(), &session.connection), self.shared.clone());
-        let mut check = tokio::time::interval(CHECK);
-        check.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        let [mut check, mut recheck] = [CHECK, RECHECK].map(|period| {
+            let mut interval = tokio::time::interval(period);
+            interval.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+            interval
+        });
         let (mut closing, mut acks) = (false, Vec::new());
         self.read(session)?;
         while !session.left {
@@ -189,8 +194,11 @@ impl Receiver {
             tokio::select! {
                 biased;
                 _ = check.tick(), if !closing => self.check(session),
+                _ = recheck.tick(), if !closing && epoch.is_none() => {
+                    session.send(Request::Admin(LEADER_GET), Awaited::Leader)
+                }
                 () = tokio::time::sleep_until(renew_at), if renews => self.renew(session),
-                // A node that knows of no leader is given up as soon as another knows of one, even
+                // A node that knows of no leader is given up soon after another knows of one, even
                 // if it still answers.
                 error = watchdog.expired(epoch), if !session.awaited.is_empty() || epoch.is_none() => {
                     // Leave first: if the node is alive, a dropped connection would cost each

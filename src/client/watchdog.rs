@@ -72,6 +72,10 @@ async fn await_leader(
     while poll_for_leader(&dialer, &address, is_replaced).await.is_none() {
         sleep(SUSPICION / 4).await;
     }
+    // The watched node may be just about to hear of that leader too.
+    if epoch.is_none() {
+        sleep(SUSPICION / 2).await;
+    }
 }
 
 /// As [`await_leader`], over one connection. Returns `None` if that fails first.

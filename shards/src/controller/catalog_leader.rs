@@ -198,12 +198,13 @@ impl CatalogLeader {
         if self.ticks.is_multiple_of(REMIND_TICKS) {
             self.shards.remind(&mut self.out);
         }
+        // The catalog keeps each command only until its shard has committed it. Until then, requests
+        // for a new topic have to ask whether it is ready.
+        self.edit(log, |leader, catalog| {
+            let applied = leader.shards.progress_beyond(catalog);
+            Vec::from_iter((!applied.is_empty()).then_some(Edit::Applied(applied)))
+        });
         if self.ticks.is_multiple_of(UPKEEP_TICKS) {
-            // The catalog keeps each command only until its shard has committed it.
-            self.edit(log, |leader, catalog| {
-                let applied = leader.shards.progress_beyond(catalog);
-                Vec::from_iter((!applied.is_empty()).then_some(Edit::Applied(applied)))
-            });
             self.expire_offsets(log, *now);
             // Data of an earlier format, or a salvage, can have a group other than Kafka's on a
             // topic whose default age is still a limit.

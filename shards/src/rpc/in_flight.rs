@@ -3,9 +3,9 @@
 //! There is one rule for a lost leader: each of them is answered with an error, and each connection
 //! that waits for news is woken, so that it asks again.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use fnv::FnvHashMap;
+use foldhash::fast::FixedState;
 
 use super::send_buffer::SendBuffer;
 use crate::catalog::AdminRequest;
@@ -48,7 +48,7 @@ enum Unanswered {
 pub struct InFlight {
     /// It means nothing on the catalog's session.
     shard: ShardId,
-    pending: FnvHashMap<ReplyTo, Unanswered>,
+    pending: HashMap<ReplyTo, Unanswered, FixedState>,
     last_id: u64,
     /// The size of the unanswered batches.
     pub bytes: usize,
@@ -138,6 +138,15 @@ impl InFlight {
         Some((self.last_id, pending))
     }
 
+    /// The same as [`InFlight::track`], for a batch.
+    pub fn track_requests(&mut self, requests: &Requests) -> ReplyTo {
+        self.last_id += 1;
+        let (from, pending) =
+            (ReplyTo::new(requests.connection, self.last_id), self.track_batch(requests));
+        self.pending.insert(from, pending);
+        from
+    }
+
     fn track_batch(&mut self, Requests { ops, contents, .. }: &Requests) -> Unanswered {
         let part =
             |op: &Op| op.publish().map_or((op.partition(), Origin::default()), Publish::name);
@@ -198,30 +207,33 @@ impl InFlight {
 
     /// Passes a leader's message on, and completes the request that it answers, if any.
     pub fn complete(&mut self, to: ReplyTo, reply: Reply, out: &mut SendBuffer) {
-        let connection = to.connection;
-        match (self.pending.remove(&to), &reply) {
-            (
-                Some(Unanswered::Requests(parts, bytes)),
-                Reply::Client(ToConnection::Answers { outcomes, .. }),
-            ) => {
-                self.bytes -= bytes;
-                self.follow_fences(connection, &parts, outcomes);
-                self.reuse(parts);
-            }
-            (Some(Unanswered::Fetch(parts)), _) => self.reuse(parts),
-            (Some(Unanswered::Take(group)), Reply::Client(ToConnection::Taken(Ok(taken))))
-                if taken.next == Next::Loading || taken.runs.is_empty() =>
-            {
-                self.pollers.entry(connection).or_default().insert(group);
-            }
-            _ => {}
+        match &reply {
+            Reply::Client(message) => self.answered(to, message),
+            _ => _ = self.pending.remove(&to),
         }
         match reply {
-            Reply::Client(message) => out.deliver(connection, message),
+            Reply::Client(message) => out.deliver(to.connection, message),
             Reply::CatalogLeader(message) => out.push(Envelope::Controller(
                 ControllerMessage::FromCatalogLeader(self.shard, message),
             )),
             Reply::Unknown | Reply::Bounced(_) | Reply::Flushed => {}
+        }
+    }
+
+    pub fn answered(&mut self, to: ReplyTo, message: &ToConnection) {
+        match (self.pending.remove(&to), message) {
+            (Some(Unanswered::Requests(parts, bytes)), ToConnection::Answers { outcomes, .. }) => {
+                self.bytes -= bytes;
+                self.follow_fences(to.connection, &parts, outcomes);
+                self.reuse(parts);
+            }
+            (Some(Unanswered::Fetch(parts)), _) => self.reuse(parts),
+            (Some(Unanswered::Take(group)), ToConnection::Taken(Ok(taken)))
+                if taken.next == Next::Loading || taken.runs.is_empty() =>
+            {
+                self.pollers.entry(to.connection).or_default().insert(group);
+            }
+            _ => {}
         }
     }
 

@@ -38,6 +38,7 @@ use crate::messages::internal::Envelope;
 use crate::messages::remote::{Reply, RpcClientMessage, RpcRequest};
 use crate::messages::{ControllerMessage, ReplyTo, ToConnection, ToController};
 use crate::model::{ConnectionId, GroupName, Now, ShardId};
+use crate::partition::publish::Requests;
 use crate::replication::BadFrame;
 
 /// The key under which the controller's own messages travel. No connection has it.
@@ -96,6 +97,21 @@ impl RpcClient {
                 self.reroute();
             }
         }
+    }
+
+    /// Tracks a batch that the caller is to hand to a leader on this node, if nothing is ahead of it.
+    /// Returns its address. This saves most of the copies that a small batch would cost.
+    pub fn shortcut(&mut self, shard: ShardId, requests: &Requests) -> Option<ReplyTo> {
+        let session = self.sessions.get_mut(&GroupName::Shard(shard))?;
+        self.send_buffer.is_empty().then(|| session.shortcut(requests, &self.send_buffer))?
+    }
+
+    /// The same for a batch's answers. Returns the connection to hand them to.
+    pub fn shortcut_back(&mut self, to: ReplyTo, answers: &ToConnection) -> Option<ConnectionId> {
+        let group = self.numbers.get(&to.connection.session).filter(|_| !self.has_work())?;
+        let connection = to.connection.at_home();
+        self.sessions.get_mut(group)?.in_flight.answered(ReplyTo { connection, ..to }, answers);
+        Some(connection)
     }
 
     /// Takes the next message for this node, if it `is_wanted`.

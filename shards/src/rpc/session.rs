@@ -12,6 +12,7 @@ use crate::messages::internal::Envelope;
 use crate::messages::remote::{Reply, RpcRequest};
 use crate::messages::{ControllerMessage, Disconnect, ReplyTo, ToController, ToShard};
 use crate::model::{ConnectionId, GroupName, RequestError, ShardId};
+use crate::partition::publish::Requests;
 
 /// A message waits this long for a new leader, which is enough for an election. After that it is
 /// refused.
@@ -59,7 +60,7 @@ pub struct RpcSession {
     held: VecDeque<(ConnectionId, RpcRequest)>,
     /// How many of those are from each connection, whose later messages must not overtake them.
     holders: FnvHashMap<ConnectionId, usize>,
-    in_flight: InFlight,
+    pub in_flight: InFlight,
 }
 
 fn publishes(request: &RpcRequest) -> bool {
@@ -71,8 +72,14 @@ impl Link {
         (self.node_id, self.leader_epoch)
     }
 
-    pub fn send(self, mut from: ReplyTo, request: RpcRequest, out: &mut SendBuffer) {
+    /// The address at which the leader reaches a sender.
+    fn address(self, mut from: ReplyTo, out: &SendBuffer) -> ReplyTo {
         (from.connection.node_id, from.connection.session) = (out.node_id, self.number);
+        from
+    }
+
+    pub fn send(self, from: ReplyTo, request: RpcRequest, out: &mut SendBuffer) {
+        let from = self.address(from, out);
         if self.node_id == out.node_id {
             out.push(Envelope::for_leader(from, request))
         } else {
@@ -204,6 +211,13 @@ impl RpcSession {
             self.pass_on(from, request, out);
         }
         waits
+    }
+
+    /// See [`super::RpcClient::shortcut`].
+    pub fn shortcut(&mut self, requests: &Requests, out: &SendBuffer) -> Option<ReplyTo> {
+        let is_clear = self.flushing.is_none() && self.held.is_empty();
+        let link = self.link.filter(|link| is_clear && link.node_id == out.node_id)?;
+        Some(link.address(self.in_flight.track_requests(requests), out))
     }
 
     /// Passes on what need wait no longer.

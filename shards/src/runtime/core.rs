@@ -170,7 +170,14 @@ impl Core {
     }
 
     /// Sends a connection's message to a shard's leader.
-    pub fn send(&self, from: ConnectionId, shard: ShardId, message: ToShard) {
+    pub fn send(&self, from: ConnectionId, shard: ShardId, mut message: ToShard) {
+        if let ToShard::Requests(requests) = &mut message
+            && let Some(from) = { self.router.borrow_mut().shortcut(shard, requests) }
+        {
+            requests.connection = from.connection;
+            let parcel = Parcel::Shard(shard, ShardMessage::Client(from, message));
+            return self.post_for(LinkKind::shard(shard), parcel);
+        }
         self.route(Envelope::for_shard(from, shard, message));
     }
 
@@ -275,6 +282,13 @@ impl Core {
             Envelope::Order(shard, term, message) => {
                 let order = RpcClientMessage::Order(shard, term, message);
                 self.post(self.shared.admin, Parcel::RpcClient(order))
+            }
+            Envelope::Reply(to, Reply::Client(answers @ ToConnection::Answers { .. }))
+                if (to.connection.node_id, to.connection.core)
+                    == (self.shared.settings.node_id, self.index)
+                    && let Some(to) = { self.router.borrow_mut().shortcut_back(to, &answers) } =>
+            {
+                self.listener.borrow_mut()(Event::Message(to, answers))
             }
             Envelope::Reply(to, reply) if to.connection.node_id == self.shared.settings.node_id => {
                 self.post(to.connection.core, Parcel::RpcClient(RpcClientMessage::Reply(to, reply)))
