@@ -6,6 +6,9 @@ cd "$(dirname "$0")/.."
 scripts/install.sh prometheus haproxy chromium fonts-dejavu-core systemd strace dpkg-dev lintian \
     python3 python3-venv python3-seccomp kcat openssl
 command -v npx >/dev/null || scripts/install.sh npm
+command -v javac >/dev/null || scripts/install.sh default-jdk-headless
+command -v mvn >/dev/null || scripts/install.sh maven
+kafka_jars=$(scripts/apache_kafka.py classpath)
 [[ ${1:-} != --install-only ]] || exit 0
 target=${CARGO_TARGET_DIR:-target}
 if [[ -z ${MORTARMQ_BIN:-} ]]; then
@@ -23,10 +26,11 @@ tools=$(realpath -m "$target/interop")
 "$tools/quix/bin/pip" -q install quixstreams==3.28.1
 [[ -d $tools/node_modules/@aws-sdk ]] ||
     npm install --silent --prefix "$tools" kafkajs@2.2.4 @aws-sdk/client-sqs@3.1193.0
-export NODE_PATH=$tools/node_modules
-(($# == 0)) || PYTHONPATH=tests/interop exec "$tools/bin/python" -m unittest -v "$@"
+export NODE_PATH=$tools/node_modules PYTHONPATH=$PWD/tests/interop:$PWD/scripts
+(($# == 0)) || exec "$tools/bin/python" -m unittest -v "$@"
 "$tools/bin/ruff" check --no-cache --line-length 100 tests/interop scripts
 "$tools/bin/mypy" --strict --cache-dir /dev/null scripts/*.py
+javac -Xlint:all -Werror -proc:none -cp "$kafka_jars" -d "$tools/classes" tests/interop/restarts/apps/*.java perf/src/restarts/*.java
 npx --yes oxlint@1.0.0 --deny-warnings docs/browser tests/interop
 npx --yes -p typescript@5.8 tsc --noEmit --allowJs --checkJs --strict --target es2022 --module es2022 docs/browser/*.js
 
