@@ -96,8 +96,8 @@ class Connect(Workload):
 
     def verify(self):
         stored = topics.numbers(self.cluster.servers, "lines")
-        self.compare("the source's topic", stored, may_repeat=not self.is_planned)
-        self.compare("the sink's file", self.copied, may_repeat=not self.is_planned)
+        self.compare("the source's topic", stored, self.may_store_twice())
+        self.compare("the sink's file", self.copied, self.may_store_twice())
         self.collect()
         if len(self.copied) > len(stored):
             self.fault(f"the sink wrote {len(self.copied)} lines for {len(stored)} records")

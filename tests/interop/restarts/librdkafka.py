@@ -57,7 +57,7 @@ class Librdkafka(Workload):
     def verify(self):
         consumed, stored = self.consumed[:], topics.numbers(self.cluster.servers, "events")
         self.compare("receipts", self.receipts)
-        self.compare("the topic", stored, may_repeat=not self.is_planned)
+        self.compare("the topic", stored, self.may_store_twice())
         self.compare("the consumer", consumed, may_repeat=True)
         if again := Counter(consumed) - Counter(stored):
             self.fault(f"{again.total()} records were read again, such as {list(again)[:10]}")

@@ -18,6 +18,9 @@ HEARTBEAT_S = 3.5
 class Scenario(Case):
     """A step is a name and a function. A phase is a list of steps, and ends with every check."""
 
+    # Whether a planned step may make a producer that is not idempotent store a record twice.
+    handover_may_repeat = False
+
     def begin(self, cluster, *kinds):
         self.started, self.cluster = time.monotonic(), cluster
         if keep := os.environ.get("RESTARTS_LOGS"):

@@ -63,6 +63,10 @@ class Workload:
     def expect_crashes(self):
         self.is_planned, self.first = False, self.sent + 1
 
+    def may_store_twice(self):
+        """For a Kafka producer that is not idempotent."""
+        return self.case.handover_may_repeat or not self.is_planned
+
     def fault(self, text):
         self.faults.append(f"{self.step}: {text}")
 
