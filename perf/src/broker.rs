@@ -56,6 +56,37 @@ pub fn serve<'a>(
     command
 }
 
+/// The command of a node on each set of CPUs, and the nodes' client ports.
+pub fn cluster_commands(
+    rig: &Rig,
+    dir: &Path,
+    cpus: &[Vec<usize>],
+    settings: &[&str],
+) -> Result<(Vec<std::process::Command>, Vec<u16>)> {
+    let (binary, mut ports) = (rig.binary()?, host::free_ports(2 * cpus.len())?);
+    let peer_ports = ports.split_off(cpus.len());
+    let peer = |at: usize| {
+        format!(
+            "{{node_id={},peer='127.0.0.1:{}',client='127.0.0.1:{}'}}",
+            at + 1,
+            peer_ports[at],
+            ports[at]
+        )
+    };
+    let peers: Vec<_> = (0..cpus.len()).filter(|_| cpus.len() > 1).map(peer).collect();
+    let command = |(at, cpus): (usize, &Vec<usize>)| {
+        let fixed = [
+            format!("node_id={}", at + 1),
+            format!("data_dir={}", dir.join(at.to_string()).display()),
+            format!("listen_client=127.0.0.1:{}", ports[at]),
+            format!("peers=[{}]", peers.join(",")),
+            format!("peer_secret=s{}", ports[0]),
+        ];
+        serve(&binary, cpus, settings.iter().copied().chain(fixed.iter().map(String::as_str)))
+    };
+    Ok((cpus.iter().enumerate().map(command).collect(), ports))
+}
+
 /// One node, or a cluster.
 pub struct Broker {
     nodes: Vec<Process>,
@@ -72,29 +103,8 @@ impl Broker {
 
     /// A node on each set of CPUs.
     pub fn cluster(rig: &Rig, cpus: &[Vec<usize>], settings: &[&str]) -> Result<Self> {
-        let binary = rig.binary()?;
-        let (dir, mut ports) = (rig.scratch()?, host::free_ports(2 * cpus.len())?);
-        let peer_ports = ports.split_off(cpus.len());
-        let peer = |at: usize| {
-            format!(
-                "{{node_id={},peer='127.0.0.1:{}',client='127.0.0.1:{}'}}",
-                at + 1,
-                peer_ports[at],
-                ports[at]
-            )
-        };
-        let peers: Vec<_> = (0..cpus.len()).filter(|_| cpus.len() > 1).map(peer).collect();
-        let command = |(at, cpus): (usize, &Vec<usize>)| {
-            let fixed = [
-                format!("node_id={}", at + 1),
-                format!("data_dir={}", dir.path().join(at.to_string()).display()),
-                format!("listen_client=127.0.0.1:{}", ports[at]),
-                format!("peers=[{}]", peers.join(",")),
-                format!("peer_secret=s{}", ports[0]),
-            ];
-            serve(&binary, cpus, settings.iter().copied().chain(fixed.iter().map(String::as_str)))
-        };
-        let commands = cpus.iter().enumerate().map(command).collect();
+        let dir = rig.scratch()?;
+        let (commands, ports) = cluster_commands(rig, dir.path(), cpus, settings)?;
         let target = Target {
             server: String::new(),
             token: String::new(),

@@ -18,6 +18,7 @@ mod plot;
 mod producers;
 mod publish;
 mod report;
+mod restarts;
 mod scale;
 mod spread;
 mod sqs;
@@ -126,6 +127,9 @@ enum Command {
     Backup(copies::Copies),
     /// Measure how a new member catches up, beside fio, and what that does to the p99
     CatchUp(copies::Copies),
+    /// Measure the longest wait for a receipt through restarts, kills and a stalled backup, beside
+    /// Apache Kafka
+    Restarts(restarts::Restarts),
     /// Watch memory, descriptors and disk use under all three protocols, while space is being
     /// reclaimed
     Soak {
@@ -200,6 +204,7 @@ fn main() -> Result<()> {
         Command::Compaction(compaction) => report::rows(&[compaction.run()?], json),
         Command::Backup(copies) => report::rows(&copies.backup()?, json),
         Command::CatchUp(copies) => report::rows(&copies.catch_up()?, json),
+        Command::Restarts(restarts) => restarts.run(json)?,
         Command::Suite(suite) => suite.run()?,
         Command::Backlog { rig, gib } => report::rows(&endurance::backlog(&rig, &gib)?, json),
         Command::Soak { rig, minutes, rate } => {
