@@ -100,7 +100,7 @@ class Scenario(Case):
         clock = time.strftime("%H:%M:%S", time.gmtime())
         print(f"{clock} {time.monotonic() - self.started:4.0f} s  {step}", file=sys.stderr)
         for workload in self.workloads:
-            workload.step = step
+            workload.begin_step(f"{clock} {step}")
 
     def alive(self):
         return [workload for workload in self.workloads if not workload.has_failed]

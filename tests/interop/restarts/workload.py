@@ -33,6 +33,8 @@ class Workload:
         self.step, self.is_planned, self.faults = "the start", True, []
         # The last number of all, and the first of this phase.
         self.sent, self.first = 0, 1
+        # Each step's name, by the last number that was sent before it.
+        self.steps = {0: self.step}
         self.processes, self.has_failed = {}, False
         self.is_fed, self.feeding, self.ended = True, threading.Lock(), threading.Event()
 
@@ -59,6 +61,9 @@ class Workload:
 
     def after_step(self):
         pass
+
+    def begin_step(self, name):
+        self.step = self.steps[self.sent] = name
 
     def expect_crashes(self):
         self.is_planned, self.first = False, self.sent + 1
@@ -134,4 +139,5 @@ class Workload:
         }
         for how, which in wrong.items():
             if which:
-                self.fault(f"{what}: {len(which)} {how} of {len(due)}, such as {which[:10]}")
+                step = self.steps[max((last for last in self.steps if last < which[0]), default=0)]
+                self.fault(f"{what}: {len(which)} {how} of {len(due)}: {which[:10]}, from {step}")
