@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Tests the broker with the real Prometheus, HAProxy, Chromium, systemd, dpkg, Kafka clients and AWS SDKs, all on loopback.
+# Tests the broker with the real Prometheus, HAProxy, Chromium, systemd, dpkg, AWS SDKs, and Kafka clients in Java and
+# other languages, all on loopback.
 # Given names from tests/interop, such as `test_sqs`, it runs only those.
 set -euo pipefail
 cd "$(dirname "$0")/.."

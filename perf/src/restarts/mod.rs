@@ -75,7 +75,7 @@ impl Restarts {
         }
         let cells = rows.iter().map(|(broker, client, (event, runs))| {
             let worst_ms = runs.iter().copied().fold(0.0, f64::max);
-            let figures = [median_ms(runs), worst_ms].map(|ms| report::show(ms.round()));
+            let figures = [median_ms(runs), worst_ms].map(|ms| format!("{ms:.0}"));
             [broker, client, event]
                 .map(|name| name.to_string())
                 .into_iter()
