@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""Runs Apache Kafka and its Java clients on loopback, to compare MortarMQ with. Needs Java and Maven.
+"""Runs Apache Kafka and its Java clients on loopback, to compare MortarMQ with.
 
-Import it for `Cluster` and `java`. A program in another language takes the nodes' commands from
-`prepare`, runs them itself, and calls `wait`.
+It needs Java 17 and Maven. Import it for `Cluster` and `java`. A program in another language takes
+the nodes' commands from `prepare`, runs them itself, and calls `wait`.
 """
 from __future__ import annotations
 

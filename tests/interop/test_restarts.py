@@ -12,7 +12,8 @@ from restarts.sqs import HeldJobs, SqsJobs
 class Restarts(Scenario):
     def test_clients_notice_no_planned_step_and_lose_nothing_to_a_crash(self):
         cluster = MortarMq(self)
-        self.begin(cluster, Java, Connect, Quix, Librdkafka, CeleryWorker, SqsJobs, HeldJobs, Native)
+        kafka_clients = (Java, Connect, Quix, Librdkafka)
+        self.begin(cluster, *kafka_clients, CeleryWorker, SqsJobs, HeldJobs, Native)
         transfer = ("leader transfer", cluster.transfer)
         self.planned([*self.restarts(), transfer, self.policy("single"), self.policy("spread")])
         self.crashes(self.kills())
