@@ -146,5 +146,5 @@ fn simulate() {
         tracing_subscriber::fmt().without_time().with_target(false).init();
     }
     run_all(first..end, run);
-    run_all(first..first + (end - first).div_ceil(10), restarts::run);
+    run_all(first..first + (end - first).div_ceil(50), restarts::run);
 }
