@@ -25,6 +25,8 @@ use crate::protocol::{
 const CHECK: Duration = Duration::from_millis(500);
 /// How often it asks a node that knew of no leader, as any does for a moment in an election.
 const RECHECK: Duration = Duration::from_millis(50);
+/// A sound node can hold a request for a moment in a failover, and leaving it would cost attempts.
+const FAILOVER_GRACE: Duration = Duration::from_secs(5);
 const RULES_EVERY_CHECKS: u32 = 10;
 /// How long it waits to leave a node that has been replaced.
 const LEAVE_WAIT: Duration = Duration::from_millis(50);
@@ -177,6 +179,7 @@ impl Receiver {
     async fn run_connection(&mut self, session: &mut GroupSession) -> Result<(), Error> {
         let (mut watchdog, shared) =
             (Watchdog::new(self.dialer.clone(), &session.connection), self.shared.clone());
+        watchdog.grace = FAILOVER_GRACE;
         let [mut check, mut recheck] = [CHECK, RECHECK].map(|period| {
             let mut interval = tokio::time::interval(period);
             interval.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);

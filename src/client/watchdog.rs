@@ -18,6 +18,8 @@ pub(super) struct Watchdog {
     dialer: Arc<Dialer>,
     /// The node that it watches.
     node_id: Option<u64>,
+    /// How long it stays with a node that the others still hear, once they have a later leader.
+    pub grace: Duration,
     heard: Instant,
     /// When the node last answered while it knew of a leader.
     trusted: Instant,
@@ -28,8 +30,15 @@ pub(super) struct Watchdog {
 
 impl Watchdog {
     pub fn new(dialer: Arc<Dialer>, connection: &Connection) -> Self {
-        let node_id = connection.node_id;
-        Self { dialer, node_id, heard: Instant::now(), trusted: Instant::now(), probes: None }
+        let (node_id, grace) = (connection.node_id, Duration::ZERO);
+        Self {
+            dialer,
+            node_id,
+            grace,
+            heard: Instant::now(),
+            trusted: Instant::now(),
+            probes: None,
+        }
     }
 
     /// Call it when the node has answered, or no answer is awaited. If the node knows of no leader,
@@ -46,7 +55,8 @@ impl Watchdog {
         if self.probes.is_none() {
             sleep_until(self.trusted + SUSPICION).await;
         }
-        let probe = |address| await_leader(self.dialer.clone(), address, epoch, self.node_id);
+        let watched = (self.node_id, self.trusted + self.grace);
+        let probe = |address| await_leader(self.dialer.clone(), address, epoch, watched);
         let probes = self
             .probes
             .get_or_insert_with(|| self.dialer.servers().into_iter().map(probe).collect());
@@ -63,18 +73,14 @@ async fn await_leader(
     dialer: Arc<Dialer>,
     address: String,
     epoch: Option<u64>,
-    watched: Option<u64>,
+    (watched, grace_end): (Option<u64>, Instant),
 ) {
     let is_replaced = |other: &Connection| {
-        other.epoch > epoch
+        (other.epoch > epoch && Instant::now() >= grace_end)
             || (other.epoch.is_some() && watched.is_some_and(|id| other.unheard.contains(&id)))
     };
     while poll_for_leader(&dialer, &address, is_replaced).await.is_none() {
         sleep(SUSPICION / 4).await;
-    }
-    // The watched node may be just about to hear of that leader too.
-    if epoch.is_none() {
-        sleep(SUSPICION / 2).await;
     }
 }
 

@@ -31,7 +31,7 @@ const REGISTRY: [(&str, &str, FamilySource); 15] = [
     ("connections", "Client connections that are open now.",
         Node(|node, _| Some(node.connections))),
     ("leader_epoch", "The term of the catalog's leader. It never falls.",
-        Node(|node, report| report.current.then_some(node.health.leader_epoch))),
+        Node(|node, report| Some(node.health.leader_epoch).filter(|epoch| report.current && *epoch > 0))),
     ("quorum_state", "The health tier: 0 healthy, 1 soft, 2 read_only.",
         Node(|node, _| Some(node.health.tier.quorum_state().into()))),
     ("topic_messages_produced_total", "Messages committed to the topic.",

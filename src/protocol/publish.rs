@@ -40,7 +40,14 @@ impl<'a> Publish<'a> {
     /// A layout fault.
     #[inline(always)]
     pub fn decode(payload: &'a [u8]) -> Result<Self, Fault> {
-        FieldReader::whole(payload, Self::read).map_err(|text| Fault::layout(Op::Publish, text))
+        // Passed by name, the function would be called through a shim that is not inlined.
+        #[allow(clippy::redundant_closure)]
+        let read = FieldReader::whole(
+            payload,
+            #[inline(always)]
+            |r| Self::read(r),
+        );
+        read.map_err(|text| Fault::layout(Op::Publish, text))
     }
 
     #[inline(always)]

@@ -91,3 +91,20 @@ fn a_node_that_restarts_while_it_joins_knows_the_leader_epoch() {
     });
     assert_ne!(health["leader_epoch"], 0);
 }
+
+#[test]
+fn a_repeated_fifo_receive_gets_what_the_first_got_and_no_more() {
+    let mut node = Node::start(&[sqs::LISTEN]);
+    let attributes = json!({ "FifoQueue": "true", "ContentBasedDeduplication": "true" });
+    Sqs::new(&node).create("q.fifo", attributes);
+    for body in ["a", "b", "c"] {
+        let (queues, job) =
+            (Sqs::new(&node), json!({ "MessageBody": body, "MessageGroupId": body }));
+        queues.call("SendMessage", "q.fifo", job).unwrap();
+        let request = json!({ "ReceiveRequestAttemptId": "once", "MaxNumberOfMessages": 10 });
+        assert_eq!(bodies(&messages(queues.call("ReceiveMessage", "q.fifo", request))), "a");
+        if body == "b" {
+            node.restart();
+        }
+    }
+}

@@ -149,6 +149,7 @@ fn the_largest_messages_cross_a_slow_link_with_no_election() {
 fn a_planned_handover_does_not_show_as_read_only() {
     let mut cluster = Cluster::start(&["shards=3"]);
     let logged = [0, 1].map(|at| cluster.nodes[at].log().len());
+    cluster.ok("cluster configure --shards 6");
     cluster.ok("leader transfer 3");
     cluster.nodes[2].stop();
     cluster.heal();

@@ -147,6 +147,7 @@ impl LeaderTable {
         self.heartbeats.values_mut().for_each(|(_, ticks)| *ticks += 1);
         let silent = self.heartbeats.extract_if(.., |_, (_, ticks)| *ticks >= SILENT_TICKS);
         let silent: Vec<_> = silent.map(|(id, _)| id).collect();
+        self.is_stale |= !self.heard().eq(self.map.heard.iter().copied());
         self.is_stale |=
             !silent.is_empty() || self.lacking_since_ms.is_some() || !self.handovers.is_empty();
         silent
@@ -155,6 +156,10 @@ impl LeaderTable {
     /// Whether a node's last heartbeat is not overdue.
     pub fn is_up(&self, node_id: u64) -> bool {
         self.heartbeats.get(&node_id).is_some_and(|(_, ticks)| *ticks <= HEARD_TICKS)
+    }
+
+    fn heard(&self) -> impl Iterator<Item = u64> {
+        self.heartbeats.keys().copied().filter(|id| *id == self.node_id || self.is_up(*id))
     }
 
     pub fn is_ready(&self, node_id: u64, group: GroupName) -> bool {
@@ -182,7 +187,7 @@ impl LeaderTable {
             now_ms < handover.until_ms && self.hears_majority(members, *group, handover.from)
         });
         self.handovers = handovers;
-        let heard = self.heartbeats.keys().copied().collect();
+        let heard = self.heard().collect();
         let mut map = Map { shards: vec![None; count], heard, ..Map::default() };
         for &(group, lead) in self.heartbeats.values().flat_map(|(heartbeat, _)| &heartbeat.leads) {
             let known = match group {

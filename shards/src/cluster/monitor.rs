@@ -6,6 +6,9 @@ use super::leader_table::LeaderTable;
 use crate::model::GroupName;
 use crate::replication::ElectionPolicy;
 
+/// How long a shard that has just been added may take to get its first leader.
+const FOUNDING_MS: u64 = 5000;
+
 /// A node that starts waits this long for an election, before it takes itself to be cut off.
 const ELECTION_MS: u64 = 1500;
 
@@ -62,6 +65,10 @@ pub struct HealthMonitor {
     /// Another cluster has it as a member, so it must take no more writes.
     pub is_claimed: bool,
     announced: Option<Health>,
+    /// How many shards there are.
+    shards: usize,
+    /// The first shard that was added lately, and until when those need no leader.
+    added: (usize, u64),
     started: bool,
     current: bool,
     /// Whether every Raft group has had a leader at once, since the node started.
@@ -113,6 +120,11 @@ impl HealthMonitor {
         self.started |=
             (role == Role::Leader && seen.reconciled) || (recovered && !catalog.alone && has_role);
 
+        let before = std::mem::replace(&mut self.shards, leader_table.map().shards.len());
+        if before > 0 && self.shards > before {
+            self.added = (before, now_ms + FOUNDING_MS);
+        }
+
         let tier = self.tier(seen);
         let leader_id = catalog.leader_id.filter(|_| role != Role::Candidate);
         // A replica that is still being filled has not heard the term, but its node has.
@@ -150,6 +162,11 @@ impl HealthMonitor {
     fn tier(&self, seen: &Observation<'_>) -> Tier {
         let map = seen.leader_table.map();
         let is_starting = !self.has_found_leaders && self.is_early(seen.now_ms);
+        let (first_new, until_ms) = self.added;
+        let is_new = |group| {
+            seen.now_ms < until_ms
+                && matches!(group, GroupName::Shard(shard) if usize::from(shard.0) >= first_new)
+        };
         let tier_of = |group| match seen.leader_table.tier(group) {
             _ if !self.started => Tier::ReadOnly(Reason::Starting),
             _ if self.is_claimed => Tier::ReadOnly(Reason::NoQuorum),
@@ -157,6 +174,8 @@ impl HealthMonitor {
                 Tier::ReadOnly(Reason::ShardStalled)
             }
             Some(tier) => tier,
+            // No topic is on it yet.
+            None if is_new(group) => Tier::Healthy,
             None if is_starting => Tier::ReadOnly(Reason::Starting),
             None => Tier::ReadOnly(Reason::NoQuorum),
         };

@@ -16,7 +16,7 @@ use crate::messages::{
 };
 use crate::model::{ConnectionId, GroupId, MemberId, Origin, PartitionId, RequestError, ShardId};
 use crate::partition::deliver::Next;
-use crate::partition::publish::{FenceTable, Op, Outcome, Publish, Requests};
+use crate::partition::publish::{AckKind, FenceTable, Op, Outcome, Requests};
 
 /// The correlation ids that the router gives begin here, above those that a connection chooses.
 const FIRST_ID: u64 = 1 << 48;
@@ -32,8 +32,8 @@ type Parts = Vec<(PartitionId, Origin)>;
 /// What it takes to refuse a request.
 enum Unanswered {
     Ask,
-    /// With the size of the batch.
-    Requests(Parts, usize),
+    /// With the size of the batch, and whether it ends a lease.
+    Requests(Parts, usize, bool),
     GrantCredit(MemberId),
     Fetch(Parts),
     Take(GroupId),
@@ -148,11 +148,17 @@ impl InFlight {
     }
 
     fn track_batch(&mut self, Requests { ops, contents, .. }: &Requests) -> Unanswered {
-        let part =
-            |op: &Op| op.publish().map_or((op.partition(), Origin::default()), Publish::name);
+        let mut ends_lease = false;
+        let parts = self.list(ops.iter().map(|op| match op.publish() {
+            Some(publish) => publish.name(),
+            None => {
+                ends_lease |= !matches!(op, Op::Disposition(it) if matches!(it.ack_kind, AckKind::Progress { .. }));
+                (op.partition(), Origin::default())
+            }
+        }));
         let bytes = contents.len() + size_of_val(&ops[..]);
         self.bytes += bytes;
-        Unanswered::Requests(self.list(ops.iter().map(part)), bytes)
+        Unanswered::Requests(parts, bytes, ends_lease)
     }
 
     fn list(&mut self, parts: impl Iterator<Item = (PartitionId, Origin)>) -> Parts {
@@ -171,7 +177,7 @@ impl InFlight {
     /// A leader answers nothing more to a connection that has closed.
     fn forget(&mut self, connection: ConnectionId) {
         for (_, pending) in self.pending.extract_if(|request, _| request.connection == connection) {
-            if let Unanswered::Requests(_, bytes) = pending {
+            if let Unanswered::Requests(_, bytes, _) = pending {
                 self.bytes -= bytes;
             }
         }
@@ -183,7 +189,7 @@ impl InFlight {
 
     /// Takes back a request that the leader has bounced.
     pub fn withdraw(&mut self, request: ReplyTo) {
-        if let Some(Unanswered::Requests(_, bytes)) = self.pending.remove(&request) {
+        if let Some(Unanswered::Requests(_, bytes, _)) = self.pending.remove(&request) {
             self.bytes -= bytes;
         }
     }
@@ -199,7 +205,7 @@ impl InFlight {
     /// The session is ending. Returns the connections whose leases are in doubt.
     pub fn take_in_doubt(&mut self) -> BTreeSet<ConnectionId> {
         let unanswered = self.pending.iter().filter(|(_, pending)| {
-            matches!(pending, Unanswered::Requests(..) | Unanswered::GrantCredit(_))
+            matches!(pending, Unanswered::Requests(.., true) | Unanswered::GrantCredit(_))
         });
         self.in_doubt.extend(unanswered.map(|(request, _)| request.connection));
         std::mem::take(&mut self.in_doubt)
@@ -222,7 +228,13 @@ impl InFlight {
 
     pub fn answered(&mut self, to: ReplyTo, message: &ToConnection) {
         match (self.pending.remove(&to), message) {
-            (Some(Unanswered::Requests(parts, bytes)), ToConnection::Answers { outcomes, .. }) => {
+            (
+                Some(Unanswered::Requests(parts, bytes, ends_lease)),
+                ToConnection::Answers { outcomes, .. },
+            ) => {
+                if ends_lease && outcomes.contains(&Outcome::Refused(RequestError::ReadOnly)) {
+                    self.in_doubt.insert(to.connection);
+                }
                 self.bytes -= bytes;
                 self.follow_fences(to.connection, &parts, outcomes);
                 self.reuse(parts);
@@ -244,9 +256,6 @@ impl InFlight {
             if matches!(outcome, Outcome::Refused(error) if error.is_fencing()) {
                 self.fences.raise(connection, *part);
                 is_fenced = true;
-                if *outcome == Outcome::Refused(RequestError::ReadOnly) && part.1.producer == 0 {
-                    self.in_doubt.insert(connection);
-                }
             } else if is_fenced {
                 _ = self.fences.pass(connection, *part);
             }
@@ -264,7 +273,7 @@ impl InFlight {
         let refusal = match self.pending.get(&to) {
             None => return,
             Some(Unanswered::Ask) => ToConnection::ShardAnswer(to.correlation_id, Err(error)),
-            Some(Unanswered::Requests(parts, _)) => ToConnection::Answers {
+            Some(Unanswered::Requests(parts, ..)) => ToConnection::Answers {
                 shard,
                 outcomes: vec![Outcome::Refused(error); parts.len()],
             },

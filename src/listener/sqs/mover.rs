@@ -28,7 +28,7 @@ pub const TASK: &str = "task ";
 
 const STEP: u64 = 200;
 const REST_MS: u64 = 100;
-const SAVE_INTERVAL_MS: u64 = 1000;
+const SAVE_INTERVAL_MS: u64 = 50;
 const LEASE_MS: u64 = 30_000;
 
 /// It is stored as JSON.
@@ -63,7 +63,8 @@ struct Running {
     task: MoveTask,
     /// When this node took it on, and how many it had moved by then.
     began: (u64, u64),
-    saved_ms: u64,
+    /// The same for its last saving.
+    saved: (u64, u64),
 }
 
 /// Runs the queues' move tasks while this node leads. It never returns.
@@ -106,8 +107,8 @@ async fn step(
     let running = running.get_or_insert_with(|| Running {
         id: id.to_owned(),
         began: (now_ms, task.moved),
+        saved: (0, task.moved),
         task,
-        saved_ms: now_ms,
     });
     let (task, before) = (&mut running.task, running.began);
     let allowed = task.rate.map_or(STEP, |rate| {
@@ -122,11 +123,12 @@ async fn step(
         let count = allowed.min(STEP).min(task.to_move - task.moved);
         move_some(port, &queue, task, count as u32).await?;
     }
-    if task.end.is_some() || now_ms >= running.saved_ms + SAVE_INTERVAL_MS {
+    let (saved_ms, saved) = running.saved;
+    if task.end.is_some() || (task.moved > saved && now_ms >= saved_ms + SAVE_INTERVAL_MS) {
         let ended = task.end.as_ref().map(|_| (MOVING.to_owned(), None));
         let properties = ended.into_iter().chain([task.to_property(id)]).collect();
         queue.change_properties(port, properties).await?;
-        running.saved_ms = now_ms;
+        running.saved = (now_ms, task.moved);
     }
     Ok(task.moved > moved)
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::Shard;
 use crate::messages::{Disconnect, FromShard, ReplyTo, ShardMessage, ToConnection, ToShard};
 use crate::model::RequestError;
+use crate::partition::deliver::Next;
 use crate::partition::fetch::FetchContext;
 use crate::partition::publish::{PublishTarget, Requests, Waiter};
 use crate::partition::retain::salvage;
@@ -137,9 +138,14 @@ impl Shard {
 
     fn take(&mut self, take: &Take) -> Result<Taken, RequestError> {
         self.leadership.commit_error().map_or(Ok(()), Err)?;
-        self.dispatcher.prepare_take(take, &self.state)?;
+        let repeated = self.dispatcher.prepare_take(take, &self.state)?;
         self.review();
-        Ok(self.dispatcher.take(take, &self.state, &mut self.out))
+        let count = if repeated == 0 { take.count } else { take.count.min(repeated) };
+        let mut taken = self.dispatcher.take(&Take { count, ..*take }, &self.state, &mut self.out);
+        if repeated > 0 && taken.firsts_ms.len() == count as usize {
+            taken.next = Next::Idle;
+        }
+        Ok(taken)
     }
 
     pub(super) fn execute(&mut self, correlation_id: u64, requests: Requests) {

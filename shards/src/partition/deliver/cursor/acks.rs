@@ -109,19 +109,17 @@ impl Cursor {
                 self.hide(at, ms.into(), None, context);
                 context.leases_are_due = true;
             }
-            (AckKind::Release, Some(_)) => self.release_hidden(delivery_id, sequence, context),
+            (AckKind::Release, Some(_)) => _ = self.release_hidden(delivery_id, sequence, context),
             _ => return Err(RequestError::UnknownDelivery),
         }
         Ok(())
     }
 
-    /// Gives a queue's delivery back untried, if it is in flight.
-    pub fn release_hidden(&mut self, id: u64, sequence: u64, context: &mut CursorContext) {
+    /// Gives a queue's delivery back untried. Says whether it was in flight.
+    pub fn release_hidden(&mut self, id: u64, sequence: u64, context: &mut CursorContext) -> bool {
         let leases = self.leases.select(MemberId::NOBODY);
-        if let Some(at) = leases.find(id, sequence) {
-            let lease = leases.end(at);
-            self.give_back(&lease, MemberId::NOBODY, context);
-        }
+        let lease = leases.find(id, sequence).map(|at| leases.end(at));
+        lease.map(|lease| self.give_back(&lease, MemberId::NOBODY, context)).is_some()
     }
 
     fn give_back(&mut self, lease: &Lease, holder: MemberId, context: &mut CursorContext) {

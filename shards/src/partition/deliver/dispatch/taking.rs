@@ -33,16 +33,18 @@ impl Dispatcher {
         seen_ms.is_some_and(|seen_ms| self.context.now.ms() < seen_ms + POLLED_MS)
     }
 
-    /// Readies the cursors for a take, which has to follow the next review.
-    pub fn prepare_take(&mut self, take: &Take, state: &ShardState) -> Result<(), RequestError> {
+    /// Readies the cursors for a take, which has to follow the next review. If it repeats an earlier
+    /// one, what that got is given back. Returns how many messages those are.
+    pub fn prepare_take(&mut self, take: &Take, state: &ShardState) -> Result<u32, RequestError> {
+        let mut count = 0;
         self.open_queue(take.group, state)?;
         let lost = take.retry_id.and_then(|id| self.pollers(take.group)?.recall(id));
         for (partition, id, sequence) in lost.into_iter().flatten() {
             if let Some(cursor) = self.cursors.touch(CursorKey { partition, group: take.group }) {
-                cursor.release_hidden(id, sequence, &mut self.context);
+                count += u32::from(cursor.release_hidden(id, sequence, &mut self.context));
             }
         }
-        Ok(())
+        Ok(count)
     }
 
     pub fn take(&mut self, take: &Take, state: &ShardState, out: &mut Outgoing) -> Taken {
