@@ -28,6 +28,7 @@ mod keys;
 mod log_repair;
 mod majority;
 mod members;
+mod memory;
 mod model;
 mod names;
 mod night;

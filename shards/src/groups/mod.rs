@@ -23,6 +23,7 @@ mod group;
 pub(crate) mod idle;
 mod membership;
 pub mod messages;
+pub(crate) mod offset_budget;
 mod owners;
 mod roll_call;
 pub mod slots;

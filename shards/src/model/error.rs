@@ -203,4 +203,6 @@ pub enum Limit {
     Groups,
     #[error("partitions summed over all groups (262144)")]
     GroupPartitions,
+    #[error("the metadata of committed offsets (an eighth of memory_max_bytes)")]
+    OffsetMetadata,
 }

@@ -27,6 +27,7 @@ use crate::messages::{
 use crate::model::{ConnectionId, GroupName, RequestError, ShardId};
 use crate::reports::{Filter, Report};
 use crate::rpc::RpcClient;
+use crate::shard::Pool;
 
 /// Connection keys from this one up identify the reports that an executor itself waits for. No real
 /// connection's key comes near.
@@ -94,6 +95,7 @@ pub struct CoreState {
     reports: RefCell<BTreeMap<usize, oneshot::Sender<Result<AdminAnswer, RequestError>>>>,
     last_report: Cell<u32>,
     background: TaskQueueHandle,
+    pub(super) pool: Rc<Pool>,
 }
 
 impl Core {
@@ -104,6 +106,7 @@ impl Core {
         let core = Self(Rc::new(CoreState {
             index,
             router: router.into(),
+            pool: Pool::new(shared.settings.policy.shard_bytes(shared.settings.cores.len() as u16)),
             shared,
             outlets: channels.iter().map(|_| Inbox::default()).collect(),
             replica_slots: RefCell::default(),

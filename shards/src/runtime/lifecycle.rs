@@ -36,8 +36,14 @@ async fn carry_out(core: &Core, id: ShardId, command: LifecycleCommand) -> Resul
             let (disk, shards) = (data_dir.disk(group)?, core.shared.shard_count());
             let options = ReplicaOptions { members, ..replica_options(core, group, shards) };
             let (policy, cpu) = (settings.policy, settings.cores[usize::from(core.index())]);
-            let shard =
-                ReplicatedShard::open(disk.clone(), options, (id, shards), policy, cpu).await?;
+            let shard = ReplicatedShard::open(
+                disk.clone(),
+                options,
+                (id, shards),
+                policy,
+                (cpu, core.pool.share()),
+            )
+            .await?;
             peers::dial_all(core, LinkKind::Group(group));
             drive(core, &core.replica_slot(id).inputs, &shard.into()).await?;
             // Wait for its background work, which must not touch the next log in the directory.

@@ -11,6 +11,7 @@
 //! |---|---|
 //! | `leadership` | Whether the shard can commit, and if not, which error says why |
 //! | `waitlist` | Messages that have to wait for a command or for disk space |
+//! | `pool` | The memory that an executor's shards share |
 //! | `upkeep` | Paces retention, compaction, repacking and scrubbing |
 
 mod effects;
@@ -19,6 +20,7 @@ pub(crate) mod fixtures;
 mod leadership;
 mod machine;
 mod outgoing;
+mod pool;
 mod record;
 mod replicated;
 mod state;
@@ -33,6 +35,7 @@ mod waitlist;
 pub use self::leadership::Leadership;
 pub use self::machine::Shard;
 pub use self::outgoing::Outgoing;
+pub use self::pool::Pool;
 pub use self::record::{Command, ControlRecord, CursorKey, GroupReading};
 pub use self::replicated::ReplicatedShard;
 pub use self::state::{Change, ShardGroup, ShardState, ShardTopic, Tally};

@@ -55,6 +55,10 @@ impl Upkeep {
     }
 
     pub fn set_budget(&mut self, bytes: u64) {
+        self.windows.share_bytes = bytes;
+    }
+
+    pub fn allow_producers(&mut self, bytes: u64) {
         self.windows.budget_bytes = bytes;
     }
 
@@ -201,7 +205,7 @@ impl Upkeep {
                 UpkeepResult::Compacted(found) => self.compactor.found(replica.tolerate(found)?),
             }
         }
-        let Some(work) = self.compactor.poll(shard, replica.log(), self.windows.budget_bytes, now)
+        let Some(work) = self.compactor.poll(shard, replica.log(), self.windows.share_bytes, now)
         else {
             return Ok(false);
         };

@@ -24,7 +24,7 @@ use crate::messages::remote::{Reply, RpcClientMessage};
 use crate::messages::{ControllerMessage, Event, ToConnection, ToController, ToShard};
 use crate::model::{ConnectionId, GroupName, Now, ShardId};
 use crate::replication::{Background, Replica, ReplicaOptions, Task, create_log, found_log};
-use crate::shard::{ReplicatedShard, Shard};
+use crate::shard::{Pool, ReplicatedShard, Shard};
 use crate::stored::superblock::Superblock;
 
 /// Small enough that a short run rotates, reclaims and repacks, and reads from the disk.
@@ -44,6 +44,7 @@ pub struct Node {
     /// One disk for each Raft group of which it has a directory.
     pub disks: BTreeMap<GroupName, SimDisk>,
     life: Life,
+    pool: Rc<Pool>,
     /// It is down, or frozen, until this time.
     pub paused_until_ms: u64,
     /// When it was told to stop.
@@ -91,6 +92,7 @@ impl Node {
             id: superblock.node_id,
             incarnation: superblock.node_id << 32,
             superblock,
+            pool: Pool::new(policy().shard_bytes(1)),
             ..Self::default()
         }
     }
@@ -365,7 +367,14 @@ impl Node {
                     let disk = Rc::new(self.disk(group, rng));
                     let options = ReplicaOptions { members, ..self.options(rng) };
                     let id = (id, self.shard_count());
-                    Work::Opening(Box::pin(ReplicatedShard::open(disk, options, id, policy(), 0)))
+                    let host = (0, self.pool.share());
+                    Work::Opening(Box::pin(ReplicatedShard::open(
+                        disk,
+                        options,
+                        id,
+                        policy(),
+                        host,
+                    )))
                 }
                 LifecycleCommand::Found(voters) => {
                     self.disks.remove(&group);

@@ -1,5 +1,7 @@
 //! Kafka's primitive types, in their classic and their flexible forms.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use bytes::BufMut;
 use mortarmq_shards::content::kafka::{put_varint, take_varint};
 
@@ -7,6 +9,9 @@ use super::fault::Outcome;
 
 /// The most array elements in one request. Each takes more memory than it does on the wire.
 const ELEMENTS_MAX: usize = 262_144;
+
+/// About how much of a long list is written in one turn of the executor.
+const TURN_BYTES: usize = 16 << 10;
 
 /// What a response says of authorized operations when they are not known.
 pub const NO_OPERATIONS: i32 = i32::MIN;
@@ -157,6 +162,17 @@ pub fn partitions<N, T>(topics: &[(N, Vec<(i32, T)>)]) -> impl Iterator<Item = &
     topics.iter().flat_map(|(_, partitions)| partitions).map(|(_, fields)| fields)
 }
 
+/// Keeps only the last entry for each partition, so that naming one again costs nothing.
+pub fn drop_repeats<T>(topics: &mut ByTopic<'_, T>) {
+    let mut by_topic = BTreeMap::<_, BTreeSet<_>>::new();
+    for (name, partitions) in topics.iter_mut().rev() {
+        let seen = by_topic.entry(*name).or_default();
+        partitions.reverse();
+        partitions.retain(|(number, _)| seen.insert(*number));
+        partitions.reverse();
+    }
+}
+
 /// Replaces what each partition has, given its topic's name and its number.
 pub fn map_partitions<'a, T, U>(
     topics: ByTopic<'a, T>,
@@ -270,6 +286,22 @@ impl Writer {
         mut write: impl FnMut(&mut Self, T) -> &mut Self,
     ) -> &mut Self {
         self.array(items, |w, item| write(w, item).tags())
+    }
+
+    /// As [`Writer::structs`], for a list that can be long. It lets other tasks run meanwhile.
+    pub async fn many_structs<T>(
+        &mut self,
+        items: Vec<T>,
+        mut write: impl FnMut(&mut Self, T) -> &mut Self,
+    ) {
+        self.length(Some(items.len()), 4);
+        for item in items {
+            let turns = self.out.len() / TURN_BYTES;
+            write(self, item).tags();
+            if self.out.len() / TURN_BYTES > turns {
+                futures_lite::future::yield_now().await;
+            }
+        }
     }
 
     /// Topics by name, each with its partitions by number.

@@ -131,6 +131,7 @@ impl Fault {
             RequestError::NotOwner => Code::GroupAuthorizationFailed,
             RequestError::StaleEpoch => Code::IllegalGeneration,
             RequestError::OtherProtocol => Code::InconsistentGroupProtocol,
+            RequestError::Quota(Limit::OffsetMetadata) => Code::OffsetMetadataTooLarge,
             RequestError::Quota(_) => Code::PolicyViolation,
             _ => Code::CoordinatorLoadInProgress,
         };

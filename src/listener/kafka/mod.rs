@@ -6,6 +6,7 @@
 
 mod apis;
 pub mod codec;
+mod decompress;
 mod epochs;
 pub mod fault;
 #[cfg(any(test, fuzzing))]

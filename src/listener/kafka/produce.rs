@@ -10,6 +10,7 @@ use mortarmq_shards::partition::publish::{Op, Publish, Requests};
 
 use super::apis::message_max_bytes;
 use super::codec::{ByName, ByTopic, Parsed, Reader, partitions};
+use super::decompress::decompress;
 use super::fault::{Code, Fault, Outcome};
 use super::partitions::{check_leader, granted_topic, location};
 use super::request::Header;
@@ -118,7 +119,7 @@ impl Checked {
             return Err(Code::MessageTooLarge.because(reason));
         }
         let batch = RecordBatch::parse(bytes)?;
-        let plain = batch.decompress().await?;
+        let plain = decompress(port, batch).await?;
         let mut sample = Sample::default();
         let max_time_ms = batch.check_records(&plain, |key| sample.add(key))?;
         if is_compacted {
@@ -146,6 +147,7 @@ impl Checked {
             checked = keys::check(topic, partition.number(), &sample, keys);
         };
         drop(plain);
+        port.held_bytes.set(0);
         // From its first write, a dead-letter topic stands alone, and so outlives its source.
         if !topic.stands_alone {
             let keep = AdminRequest::KeepDlq(partition.topic());

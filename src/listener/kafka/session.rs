@@ -16,7 +16,8 @@ use super::receipts::Receipts;
 use super::request::{Api, Header, api_versions};
 use super::sasl::Sasl;
 use crate::listener::session::{
-    Account, Context, IDLE_MS, LINGER, LOGIN_MS, Login, Port, ReadBuffer, Session, WriteBuffer,
+    Account, Context, Holding, IDLE_MS, LINGER, LOGIN_MS, Login, Port, ReadBuffer, Session,
+    WriteBuffer,
 };
 
 const REQUEST_MAX_BYTES: usize = 32 << 20;
@@ -80,6 +81,7 @@ impl KafkaSession {
             tracing::debug!(client = self.port.address, "closing a Kafka connection: {reason}");
         }
         (self.task, self.is_held) = (None, false);
+        self.port.held_bytes.set(0);
     }
 
     /// Returns how many bytes it has used.
@@ -301,9 +303,13 @@ impl Session for KafkaSession {
             self.close("the node is stopping");
         }
         self.port.flush(&mut context.outbox);
-        let working = self.task.as_ref().map_or(0, |task| task.bytes + self.port.held_bytes.get());
-        let bytes = self.input.shrink() + self.output.shrink() + self.receipts.bytes + working;
-        context.budget.charge(&mut self.account, bytes);
+        let task_bytes = self.task.as_ref().map_or(0, |task| task.bytes);
+        let holding = Holding {
+            input_bytes: self.input.shrink() + self.receipts.bytes + task_bytes,
+            partial_bytes: if self.is_held { 0 } else { self.input.unparsed_bytes() },
+            output_bytes: self.output.shrink() + self.port.held_bytes.get(),
+        };
+        context.budget.charge(&mut self.account, holding);
     }
 
     fn read_limit(&mut self, context: &mut Context) -> usize {
@@ -313,7 +319,10 @@ impl Session for KafkaSession {
         let is_ahead = self.is_held && unparsed >= READ_AHEAD_BYTES.min(most);
         let limit = match self.is_closing || self.input.has_ended() || is_ahead {
             true => 0,
-            false => context.budget.read_limit(&mut self.account, queued, unparsed).min(most),
+            false => context
+                .budget
+                .read_limit(&mut self.account, (queued, unparsed), context.now_ms)
+                .min(most),
         };
         self.is_paused = limit == 0;
         limit
@@ -355,12 +364,12 @@ impl Session for KafkaSession {
         // A client that has gone needs no answer to a long poll or a join.
         let is_abandoned =
             self.input.has_ended() && self.task.as_ref().is_some_and(|task| !task.writes);
-        is_done || is_abandoned || now_ms >= self.deadline_ms()
+        is_done || is_abandoned || self.account.is_evicted() || now_ms >= self.deadline_ms()
     }
 
     fn end(&mut self, context: &mut Context) -> Duration {
         self.port.close(&mut context.outbox);
-        context.budget.charge(&mut self.account, 0);
+        context.budget.charge(&mut self.account, Holding::default());
         LINGER
     }
 }

@@ -22,8 +22,8 @@ use super::replies::{Replies, error_frame};
 use super::subscription::{of_ack, of_nack};
 use crate::commands::{self, Rejected};
 use crate::listener::session::{
-    Account, Activity, Context, Framing, IDLE_MS, LINGER, Login, Port, ReadBuffer, Session,
-    Timeout, Timeouts, Withdrawn,
+    Account, Activity, Context, Framing, Holding, IDLE_MS, LINGER, Login, Port, ReadBuffer,
+    Session, Timeout, Timeouts, Withdrawn,
 };
 
 /// Reading pauses while the unanswered requests, or the unsent output, take this much memory.
@@ -143,9 +143,12 @@ impl Session for NativeSession {
         {
             self.replies.output.end().append(&mut closing.last_frame);
         }
-        let buffered = self.input.shrink() + self.replies.output.shrink();
-        let expected = self.replies.unanswered_bytes() + self.consumer.granted_bytes();
-        context.budget.charge(&mut self.account, buffered + expected);
+        let holding = Holding {
+            input_bytes: self.input.shrink() + self.replies.unanswered_bytes(),
+            partial_bytes: if self.wait.is_some() { 0 } else { self.input.unparsed_bytes() },
+            output_bytes: self.replies.output.shrink() + self.consumer.granted_bytes(),
+        };
+        context.budget.charge(&mut self.account, holding);
     }
 
     fn read_limit(&mut self, context: &mut Context) -> usize {
@@ -162,7 +165,11 @@ impl Session for NativeSession {
             MAX_FRAME_BYTES_BEFORE_CONNECT
         } else {
             let unparsed = self.input.unparsed_bytes();
-            context.budget.read_limit(&mut self.account, unanswered + unsent, unparsed)
+            context.budget.read_limit(
+                &mut self.account,
+                (unanswered + unsent, unparsed),
+                context.now_ms,
+            )
         };
         if limit == 0 || self.wait.is_some() {
             self.timeouts.restart_input(context.now_ms);
@@ -228,10 +235,11 @@ impl Session for NativeSession {
     }
 
     fn is_over(&self, now_ms: u64) -> bool {
-        self.closing.as_ref().is_some_and(|closing| match self.unsent() {
-            [] => self.is_all_answered() && closing.last_frame.is_empty(),
-            _ => self.timeouts.is_abandoned(now_ms),
-        })
+        self.account.is_evicted()
+            || self.closing.as_ref().is_some_and(|closing| match self.unsent() {
+                [] => self.is_all_answered() && closing.last_frame.is_empty(),
+                _ => self.timeouts.is_abandoned(now_ms),
+            })
     }
 
     fn blames_client(&self) -> bool {
@@ -245,7 +253,7 @@ impl Session for NativeSession {
             context.outbox.tell_shard(shard, ToShard::Closed(self.id));
         }
         self.consumer.end(self.id, &mut context.outbox);
-        context.budget.charge(&mut self.account, 0);
+        context.budget.charge(&mut self.account, Holding::default());
         if may_be_behind { CONSUMER_LINGER } else { LINGER }
     }
 }

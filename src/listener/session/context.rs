@@ -36,6 +36,8 @@ pub struct Context {
     pub destinations: Destinations,
     /// A permit for each task that may sample a topic's stored keys.
     pub key_samplers: Rc<Semaphore>,
+    /// The permit to write a long listing.
+    pub listers: Rc<Semaphore>,
     pub round_robin: RoundRobin,
     pub budget: Budget,
     pub outbox: Outbox,
@@ -53,6 +55,7 @@ impl Context {
             catalog: Rc::default(),
             destinations: Destinations::default(),
             key_samplers: Semaphore::new(KEY_SAMPLERS).into(),
+            listers: Semaphore::new(1).into(),
             round_robin: RoundRobin::default(),
             budget: Budget::new(shared.buffer_bytes / usize::from(executors)),
             outbox: Outbox::default(),

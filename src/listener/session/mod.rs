@@ -23,7 +23,7 @@ mod random;
 mod shared;
 mod table;
 
-pub use self::budget::{Account, RESERVE_BYTES};
+pub use self::budget::{Account, Holding, RESERVE_BYTES};
 pub use self::buffers::{ReadBuffer, SCRATCH_BYTES, WriteBuffer};
 pub use self::context::Context;
 pub use self::destinations::Destination;

@@ -21,7 +21,7 @@ use mortarmq_shards::messages::{
 use mortarmq_shards::model::{ConnectionId, PartitionId, RequestError, Route, ShardId, TopicId};
 use mortarmq_shards::partition::query::{Query, QueryAnswer};
 use mortarmq_shards::reports::{Filter, Report};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::budget::Account;
 use super::catalog::LocalCatalog;
@@ -34,12 +34,17 @@ use crate::auth::Token;
 /// The longest wait for a shard to read from its disk, or to commit, for a query.
 const QUERY_MS: u64 = 10_000;
 const ELECTION_MS: u64 = 300;
+/// A listing of more things than this waits for its turn. It is expected to take so much for each.
+const SHORT_LISTING: usize = 500;
+const LISTED_BYTES: usize = 100;
+const LISTING_RETRY_MS: u64 = 5;
 
 pub struct Port {
     pub id: ConnectionId,
     pub address: String,
     pub shared: Arc<Shared>,
     pub key_samplers: Rc<Semaphore>,
+    listers: Rc<Semaphore>,
     pub token: RefCell<Arc<Token>>,
     pub now_ms: Cell<u64>,
     pub unix_ns: Cell<u64>,
@@ -103,6 +108,7 @@ impl Port {
             address,
             shared: context.shared.clone(),
             key_samplers: context.key_samplers.clone(),
+            listers: context.listers.clone(),
             token: RefCell::default(),
             now_ms: context.now_ms.into(),
             unix_ns: context.unix_ns.into(),
@@ -347,6 +353,21 @@ impl Port {
         self.outgoing.borrow_mut().push(Outbound::Listing(filter, request));
         until(|| self.answer.take()).await?;
         Ok(written.take().expect("the reply is written before the answer is sent"))
+    }
+
+    /// Waits until the handler may list so many things. An executor writes one long listing at a
+    /// time, while the permit is kept, and only once it has memory for the answer.
+    pub async fn begin_listing(&self, count: usize) -> Option<SemaphorePermit<'_>> {
+        if count <= SHORT_LISTING {
+            return None;
+        }
+        self.reserve(count * LISTED_BYTES, u64::MAX).await;
+        loop {
+            match self.listers.try_acquire() {
+                Ok(permit) => return Some(permit),
+                Err(_) => self.wait(self.now_ms.get() + LISTING_RETRY_MS, || false).await,
+            };
+        }
     }
 
     /// Waits for the memory budget to grant `bytes`. Returns `false` if the deadline comes first.

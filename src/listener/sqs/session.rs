@@ -12,7 +12,7 @@ use mortarmq_shards::model::ConnectionId;
 
 use super::http::{HttpClient, RequestStage, UNSENT_MAX_BYTES};
 use super::pipe::{Buffers, Pipe};
-use crate::listener::session::{Account, Context, LINGER, Port, Session, WriteBuffer};
+use crate::listener::session::{Account, Context, Holding, LINGER, Port, Session, WriteBuffer};
 
 /// The limit on a request's line and headers, and on what is read ahead of a request that runs.
 const HEAD_MAX_BYTES: usize = 16 << 10;
@@ -154,17 +154,28 @@ impl Session for SqsSession {
 
         let input = &mut self.client.buffers.borrow_mut().input;
         input.shrink_to(2 * input.len());
-        let buffered = input.capacity() + self.output.shrink();
-        let working = self.client.body_bytes.get() + self.port.held_bytes.get();
-        context.budget.charge(&mut self.account, STANDING_BYTES + buffered + working);
+        let (body_bytes, stage) = (self.client.body_bytes.get(), self.client.stage.get());
+        let holding = Holding {
+            input_bytes: input.capacity() + body_bytes,
+            partial_bytes: if stage == RequestStage::Reading {
+                input.len() + body_bytes
+            } else {
+                0
+            },
+            output_bytes: STANDING_BYTES + self.output.shrink() + self.port.held_bytes.get(),
+        };
+        context.budget.charge(&mut self.account, holding);
     }
 
     fn read_limit(&mut self, context: &mut Context) -> usize {
         let Buffers { input, has_ended, .. } = &*self.client.buffers.borrow();
         let is_reading = self.client.stage.get() == RequestStage::Reading;
         let unparsed = input.len() + if is_reading { self.client.body_bytes.get() } else { 0 };
-        let limit =
-            context.budget.read_limit(&mut self.account, self.output.unsent().len(), unparsed);
+        let limit = context.budget.read_limit(
+            &mut self.account,
+            (self.output.unsent().len(), unparsed),
+            context.now_ms,
+        );
         let limit = match is_reading {
             _ if *has_ended || self.server.is_none() || input.len() >= HEAD_MAX_BYTES => 0,
             true => limit,
@@ -216,12 +227,14 @@ impl Session for SqsSession {
     }
 
     fn is_over(&self, now_ms: u64) -> bool {
-        (self.server.is_none() && self.output.unsent().is_empty()) || now_ms >= self.deadline_ms()
+        (self.server.is_none() && self.output.unsent().is_empty())
+            || self.account.is_evicted()
+            || now_ms >= self.deadline_ms()
     }
 
     fn end(&mut self, context: &mut Context) -> Duration {
         self.port.close(&mut context.outbox);
-        context.budget.charge(&mut self.account, 0);
+        context.budget.charge(&mut self.account, Holding::default());
         // A client that is idle reads nothing, and so would never close its side.
         let is_idle = self.port.is_closing.get() && self.request_due_ms.is_none();
         if is_idle { Duration::ZERO } else { LINGER }

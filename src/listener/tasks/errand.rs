@@ -7,7 +7,7 @@ use std::task::Poll;
 use mortarmq_shards::model::ConnectionId;
 
 use super::executor::Executor;
-use crate::listener::session::{Account, Port};
+use crate::listener::session::{Account, Holding, Port};
 
 /// No connection has this key.
 const KEY: usize = usize::MAX - 1;
@@ -27,7 +27,8 @@ pub async fn run_errand(executor: Rc<Executor>, work: impl AsyncFnOnce(&Port)) {
             if executor.is_stopping() || port.run(work.as_mut(), &mut account, context).is_some() {
                 return Poll::Ready(());
             }
-            context.budget.charge(&mut account, port.held_bytes.get());
+            let holding = Holding { output_bytes: port.held_bytes.get(), ..Holding::default() };
+            context.budget.charge(&mut account, holding);
             executor.alarms.clear(alarm_ms, KEY);
             let latest_ms = account.retry_ms(context.now_ms).unwrap_or(context.now_ms + 1000);
             alarm_ms = port.due_ms(context.now_ms).min(latest_ms);

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use mortarmq_storage::record::Batch;
 
 use super::compression;
-use super::error::BadBatch;
+use super::error::{BATCH_MAX_BYTES, BadBatch};
 use super::record::{Record, Records};
 
 pub(super) const MARKER: [u8; 2] = [0x80, 0];
@@ -117,7 +117,12 @@ impl<'a> RecordBatch<'a> {
 
     /// The bytes of its records. It yields to other tasks while it decompresses many.
     pub async fn decompress(self) -> Result<Cow<'a, [u8]>, BadBatch> {
-        compression::expand(self.attributes() & 7, &self.0[RECORDS..]).await
+        self.decompress_within(BATCH_MAX_BYTES).await
+    }
+
+    /// The same, with a lower limit. Under 128 KiB it never yields.
+    pub async fn decompress_within(self, max_bytes: usize) -> Result<Cow<'a, [u8]>, BadBatch> {
+        compression::expand(self.attributes() & 7, &self.0[RECORDS..], max_bytes).await
     }
 
     /// Walks its records, given their bytes.

@@ -26,19 +26,22 @@ enum Warning {
 
 #[derive(Default)]
 pub struct WindowKeeper {
+    /// The limit on the number of producers, as the memory that their shortened windows take.
     pub budget_bytes: u64,
+    /// Windows are shortened as they near this, which is the shard's even part of the memory.
+    pub share_bytes: u64,
     /// When it may next give each [`Warning`].
     quiet_until_ms: [u64; 3],
 }
 
 impl WindowKeeper {
     pub fn new(budget_bytes: u64) -> Self {
-        Self { budget_bytes, quiet_until_ms: [0; 3] }
+        Self { budget_bytes, share_bytes: budget_bytes, quiet_until_ms: [0; 3] }
     }
 
     /// Shortens the windows of the partitions where they take most, if that is due.
     pub fn tick(&mut self, state: &ShardState, now: Now) -> Vec<ControlRecord> {
-        let (all, limit_bytes) = (state.producers, self.budget_bytes / 8 * 7);
+        let (all, limit_bytes) = (state.producers, self.share_bytes / 8 * 7);
         if all.is_over(self.budget_bytes) && self.may_warn(Warning::Refusing, now) {
             tracing::warn!(
                 windows = all.windows,

@@ -33,6 +33,10 @@ impl DedupIds {
         self.count
     }
 
+    pub fn bytes(&self) -> u64 {
+        self.count * ID_BYTES
+    }
+
     /// Whether it has room for more, counting `pending` ids that are not applied yet.
     pub fn has_room(&self, pending: usize, budget_bytes: u64) -> bool {
         (self.count + pending as u64) * ID_BYTES < budget_bytes

@@ -35,8 +35,13 @@ impl Footprint {
 
     /// Whether there is no room for another producer, even if all windows are shortened.
     pub fn is_over(self, budget_bytes: u64) -> bool {
+        budget_bytes <= self.least_bytes()
+    }
+
+    /// What they would take once they are shortened.
+    pub fn least_bytes(self) -> u64 {
         // The windows of scheduled messages cannot be shortened, which shows in the total.
-        budget_bytes <= (self.windows * (WINDOW_BYTES + SHORT_BYTES)).max(self.bytes() / 2)
+        (self.windows * (WINDOW_BYTES + SHORT_BYTES)).max(self.bytes() / 2)
     }
 
     /// Updates this total after one of its parts has changed.

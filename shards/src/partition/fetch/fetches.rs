@@ -20,15 +20,25 @@ const FOLLOWED_TICKS: u8 = 10;
 
 #[derive(Debug, Default)]
 pub struct Fetches {
-    /// Those that wait for the disk, each with the number of its reads. A connection has one at
-    /// most.
-    reading: BTreeMap<ConnectionId, (ReplyTo, Slices, usize)>,
-    reads: VecDeque<Read>,
+    /// Those that wait for the disk. A connection has one at most.
+    reading: BTreeMap<ConnectionId, ReadingFetch>,
+    /// Those of them that have reads to start, oldest first.
+    queue: VecDeque<ConnectionId>,
     watchers: BTreeSet<(PartitionId, ConnectionId)>,
     watches: BTreeMap<ConnectionId, Vec<(PartitionId, u64)>>,
     /// For how many more ticks each partition is followed.
     followed: FnvHashMap<PartitionId, u8>,
     pub readers: Readers,
+}
+
+#[derive(Debug)]
+struct ReadingFetch {
+    reply_to: ReplyTo,
+    slices: Slices,
+    unstarted: VecDeque<Read>,
+    in_flight: usize,
+    /// What its reads may yet bring. Each brings a whole batch, however little it asked for.
+    room_bytes: usize,
 }
 
 /// What a fetch may use of its shard.
@@ -59,7 +69,7 @@ impl Fetches {
         let with_data =
             partitions.iter().filter(|(id, from, _)| next(*id, *from).is_some()).count();
         let share = (room / with_data.max(1)).max(READ_MIN_BYTES);
-        let (mut slices, reads) = (Vec::with_capacity(partitions.len()), self.reads.len());
+        let (mut slices, mut unstarted) = (Vec::with_capacity(partitions.len()), VecDeque::new());
         for (id, from, max_bytes) in partitions {
             let known = on.state.partitions.get(&id).ok_or(RequestError::UnknownTopic);
             let mut slice = on.error.map_or(known, Err).map(|known| Slice {
@@ -87,7 +97,7 @@ impl Fetches {
                     } else if bytes == 0 {
                         let (stream, at) = (id.stream(), slices.len());
                         let purpose = Purpose::Fetch(connection, at);
-                        self.reads.push_back(Read { stream, from, max_bytes, purpose });
+                        unstarted.push_back(Read { stream, from, max_bytes, purpose });
                         bytes = max_bytes;
                     } else {
                         break;
@@ -98,14 +108,25 @@ impl Fetches {
             slices.push((id, slice));
         }
         let reply_to = ReplyTo::new(connection, correlation_id);
-        match self.reads.len() - reads {
-            0 => out.reply(reply_to, self.answer(connection, slices, on.state)),
-            reads => _ = self.reading.insert(connection, (reply_to, slices, reads)),
+        if unstarted.is_empty() {
+            return out.reply(reply_to, self.answer(connection, slices, on.state));
         }
+        let room_bytes = room + unstarted.iter().map(|read| read.max_bytes).sum::<usize>();
+        let fetch = ReadingFetch { reply_to, slices, unstarted, in_flight: 0, room_bytes };
+        self.reading.insert(connection, fetch);
+        self.queue.push_back(connection);
     }
 
     pub fn poll_read(&mut self) -> Option<Read> {
-        self.reads.pop_front()
+        loop {
+            if let Some(fetch) = self.reading.get_mut(self.queue.front()?)
+                && let Some(read) = fetch.unstarted.pop_front()
+            {
+                fetch.in_flight += 1;
+                return Some(read);
+            }
+            self.queue.pop_front();
+        }
     }
 
     pub fn loaded(
@@ -115,8 +136,14 @@ impl Fetches {
         state: &ShardState,
         out: &mut Outgoing,
     ) {
-        let Some((_, slices, reads)) = self.reading.get_mut(&connection) else { return };
-        let (id, slice) = &mut slices[at];
+        let Some(fetch) = self.reading.get_mut(&connection) else { return };
+        let bytes = result.iter().flatten().map(|batch| batch.record().len()).sum();
+        (fetch.in_flight, fetch.room_bytes) =
+            (fetch.in_flight - 1, fetch.room_bytes.saturating_sub(bytes));
+        if fetch.room_bytes == 0 {
+            fetch.unstarted.clear();
+        }
+        let (id, slice) = &mut fetch.slices[at];
         match (result, slice.as_mut(), state.partitions.get(id)) {
             // The partition may have moved on at both ends.
             (Ok(batches), Ok(slice), Some(known)) => {
@@ -125,9 +152,9 @@ impl Fetches {
             (Err(error), ..) => *slice = Err(error),
             _ => *slice = Err(RequestError::Busy),
         }
-        *reads -= 1;
-        if *reads == 0
-            && let Some((reply_to, slices, _)) = self.reading.remove(&connection)
+        if fetch.in_flight == 0
+            && fetch.unstarted.is_empty()
+            && let Some(ReadingFetch { reply_to, slices, .. }) = self.reading.remove(&connection)
         {
             out.reply(reply_to, self.answer(connection, slices, state));
         }

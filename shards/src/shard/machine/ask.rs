@@ -121,14 +121,13 @@ impl Shard {
         }
     }
 
-    /// A redrive cannot be staged behind a command. That could delete the partition, or create a
-    /// group that would see the copy before it is addressed to another.
+    /// A redrive cannot be staged behind a command for its topic. That could delete the partition, or
+    /// create a group that would see the copy before it is addressed to another.
     pub(super) fn may_redrive(&self, dlq: PartitionId) -> Result<(), RequestError> {
+        let is_unsettled = self.waitlist.is_unsettled(dlq.topic(), self.state.serial);
         match self.leadership.write_error() {
             Some(error) => Err(error),
-            None if self.awaits_command() || self.leadership.at_watermark => {
-                Err(RequestError::Busy)
-            }
+            None if is_unsettled || self.leadership.at_watermark => Err(RequestError::Busy),
             None => self.quotas.check(self.state.source_of(dlq).topic()),
         }
     }
@@ -145,6 +144,7 @@ impl Shard {
             return Err(RequestError::UnknownGroup);
         }
         let last = state.last_of(cursor.partition).ok_or(RequestError::UnknownTopic)?;
+        self.offset_budget.admit(cursor, &offset, state)?;
         let generation = self.commit_fences.pass(cursor, committer.generation, state)?;
         let offset = state.timelines.forks(cursor.partition).correct(offset, last);
         let reading = readers.reading(cursor, committer, &offset, state);

@@ -10,11 +10,13 @@ use mortarmq_storage::{Log, Range};
 
 use super::leadership::Leadership;
 use super::outgoing::Outgoing;
+use super::pool::{PoolShare, Remembered};
 use super::record::ControlRecord;
 use super::state::ShardState;
 use super::waitlist::Waitlist;
 use crate::groups::coordinator::Coordinator;
 use crate::groups::fences::CommitFences;
+use crate::groups::offset_budget::OffsetBudget;
 use crate::messages::{FromShard, ShardAnswer, ShardMessage};
 use crate::model::{ConnectionId, Now, Policy, RequestError, ShardId, TopicId};
 use crate::partition::compact::Step;
@@ -49,6 +51,7 @@ pub struct Shard {
     exclusive: Exclusive,
     coordinator: Coordinator,
     commit_fences: CommitFences,
+    offset_budget: OffsetBudget,
     /// Whose turn it is to read from the disk.
     fetches_first: bool,
     pub(super) out: Outgoing,
@@ -89,9 +92,21 @@ impl Shard {
     }
 
     pub fn set_budget(&mut self, bytes: u64) {
-        self.intake.set_budget(bytes);
         self.coordinator.set_budget(bytes);
         self.dispatcher.set_budget(bytes);
+    }
+
+    /// Tells the pool what it remembers, and keeps to the allowance that it gets.
+    pub fn draw_on(&mut self, share: &mut PoolShare) -> Remembered {
+        self.offset_budget.tick(&self.state, self.now.ms());
+        let allowance = share.allowance(Remembered {
+            producers: self.state.producers.least_bytes(),
+            dedup_ids: self.state.ids.bytes(),
+            offsets: self.offset_budget.used_bytes(),
+        });
+        self.intake.set_budgets(allowance.producers, allowance.dedup_ids);
+        self.offset_budget.limit_bytes = allowance.offsets;
+        allowance
     }
 
     /// Says whether it delivers what it knows to be committed, while its Raft group has no leader.

@@ -21,6 +21,7 @@ use self::snapshots::PinnedSnapshots;
 use self::status::StatusReporter;
 use self::timekeeper::{Timekeeper, to_wall_time};
 use super::machine::Shard;
+use super::pool::PoolShare;
 use super::upkeep::Upkeep;
 use crate::cluster::Lead;
 use crate::messages::driver::{Arrival, Driver, Outbox};
@@ -61,6 +62,7 @@ pub struct ReplicatedShard {
     handover: Handover<ShardMessage>,
     timekeeper: Timekeeper,
     upkeep: Upkeep,
+    pool_share: PoolShare,
     disk: DiskUse,
     snapshots: PinnedSnapshots,
     /// The CPU that runs it.
@@ -85,7 +87,7 @@ impl ReplicatedShard {
         options: ReplicaOptions,
         (id, shards): (ShardId, u16),
         policy: Policy,
-        core: usize,
+        (core, pool_share): (usize, PoolShare),
     ) -> Result<Self> {
         let mut shard = Shard::new(id, policy, policy.shard_bytes(shards), options.seed);
         let replica =
@@ -99,6 +101,7 @@ impl ReplicatedShard {
             upkeep: Upkeep::new(policy, shards),
             replica,
             core,
+            pool_share,
             policy,
             term: None,
             node: NodeStatus { shards, ..NodeStatus::default() },
@@ -121,6 +124,7 @@ impl ReplicatedShard {
         self.tick_ms = now.next_tick_ms();
         replica.tick(node_now);
         self.timekeeper.record_step(shard, replica);
+        self.upkeep.allow_producers(shard.draw_on(&mut self.pool_share).producers);
         self.upkeep.tick(shard, replica, self.node.early_trim_bytes, now);
         replica.review_damage(shard);
         shard.quotas.tick();

@@ -37,8 +37,13 @@ impl Cluster {
 
     fn open(&self, id: u64) -> ReplicatedShard {
         let (disk, nodes) = (Rc::new(self.disks[id as usize - 1].clone()), self.disks.len() as u64);
-        let opening =
-            ReplicatedShard::open(disk, options(id, nodes), (ShardId(0), 1), Policy::default(), 0);
+        let opening = ReplicatedShard::open(
+            disk,
+            options(id, nodes),
+            (ShardId(0), 1),
+            Policy::default(),
+            (0, crate::shard::Pool::new(1 << 20).share()),
+        );
         let mut shard = block_on(opening).unwrap();
         let status = NodeStatus { tier: Tier::Healthy, disk_limit_bytes: u64::MAX, ..shard.node };
         shard.handle(ShardMessage::NodeStatus(status), at(self.now_ms));

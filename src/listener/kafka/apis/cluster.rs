@@ -76,6 +76,10 @@ pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
     };
     let asked: Option<BTreeSet<Result<&str, u128>>> =
         asked.map(|all| all.into_iter().map(by_name).collect());
+    let _turn = match &asked {
+        Some(names) => port.begin_listing(names.len()).await,
+        None => port.begin_listing(recovered_catalog(port).await?.topics.size()).await,
+    };
     let (catalog, token, offsets) = (recovered_catalog(port).await?, port.token(), offsets_topic());
     let is_visible = |topic: &&Topic| token.allows(Grant::See, &topic.route.name);
     let named = |name| match name {
@@ -105,14 +109,14 @@ pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
     let shards = BTreeSet::from_iter(routes.flat_map(|route| route.shards.iter().copied()));
     port.await_leaders(shards.iter().copied()).await;
 
-    let (members, map) = (port.shared.addresses.get(), port.map.borrow());
+    let (members, map) = (port.shared.addresses.get(), port.map.borrow().clone());
     let is_listed = |id: &u64| catalog.kafka_addresses.contains_key(id);
     w.throttle(3).structs(&catalog.kafka_addresses, |w, broker| {
         node(w, Some(broker)).since(1, |w| w.nullable_string(None))
     });
     w.since(2, |w| w.string(&cluster_id(&catalog)));
     w.since(1, |w| w.i32(controller_id(port, &catalog)));
-    w.structs(topics, |w, (asked, route)| {
+    w.many_structs(topics, |w, (asked, route)| {
         let found = route.as_ref().ok();
         let unnamed = (w.version < 12).then_some("");
         let name = found.map(|route| &*route.name).or(asked.ok()).or(unnamed);
@@ -134,7 +138,8 @@ pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
                 .since(5, Writer::empty_array)
         })
         .since(8, |w| w.i32(NO_OPERATIONS))
-    });
+    })
+    .await;
     if (8..=10).contains(&w.version) {
         w.i32(NO_OPERATIONS);
     }

@@ -57,6 +57,7 @@ pub async fn describe(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
     r.finish()?;
     let (mut results, mut seen) = (Vec::new(), BTreeSet::new());
     resources.retain(|(kind, name, _)| seen.insert((*kind, *name)));
+    let _turn = port.begin_listing(resources.len()).await;
     for (kind, name, keys) in resources {
         let mut shown = match kind {
             TOPIC => listed(port, name, Grant::See).await.map(|topic| show(&topic, &port.shared)),
@@ -69,17 +70,19 @@ pub async fn describe(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
         }
         results.push((kind, name, shown));
     }
-    w.throttle(0).structs(results, |w, (kind, name, shown)| {
-        w.code(&shown).reason(&shown).i8(kind).string(name);
-        w.structs(shown.unwrap_or_default(), |w, setting| {
-            let value_type = if matches!(setting.takes, Takes::Number) { 5 } else { 2 };
-            setting.write(w, kind == BROKER);
-            w.structs(wants_synonyms.then_some(&setting), |w, setting| {
-                w.string(setting.name).string(&setting.value).i8(setting.source())
-            });
-            w.since(3, |w| w.i8(value_type).nullable_string(None))
+    w.throttle(0)
+        .many_structs(results, |w, (kind, name, shown)| {
+            w.code(&shown).reason(&shown).i8(kind).string(name);
+            w.structs(shown.unwrap_or_default(), |w, setting| {
+                let value_type = if matches!(setting.takes, Takes::Number) { 5 } else { 2 };
+                setting.write(w, kind == BROKER);
+                w.structs(wants_synonyms.then_some(&setting), |w, setting| {
+                    w.string(setting.name).string(&setting.value).i8(setting.source())
+                });
+                w.since(3, |w| w.i8(value_type).nullable_string(None))
+            })
         })
-    });
+        .await;
     Ok(())
 }
 

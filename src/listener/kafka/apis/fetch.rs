@@ -6,7 +6,7 @@ use mortarmq_shards::model::{PartitionId, RequestError};
 use mortarmq_shards::partition::fetch::Slice;
 
 use crate::auth::Grant;
-use crate::listener::kafka::codec::{Parsed, Reader, Writer, partitions};
+use crate::listener::kafka::codec::{Parsed, Reader, Writer, drop_repeats, partitions};
 use crate::listener::kafka::epochs;
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
 use crate::listener::kafka::partitions::{
@@ -63,6 +63,7 @@ pub async fn fetch(port: &Port, client: u64, r: &mut Reader<'_>, w: &mut Writer)
         return Ok(());
     }
 
+    drop_repeats(&mut topics);
     // The first partitions can fill the response, so their order is rotated on every fetch.
     let turn = port.turn.replace(port.turn.get().wrapping_add(1));
     let rounds = turn / rotate(&mut topics, turn);

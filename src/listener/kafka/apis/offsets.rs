@@ -6,6 +6,7 @@ use mortarmq_shards::partition::query::{Query, QueryAnswer};
 
 use crate::auth::Grant;
 use crate::listener::kafka::codec::{ByTopic, Parsed, Reader, Writer, map_partitions};
+use crate::listener::kafka::decompress::decompress;
 use crate::listener::kafka::epochs;
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
 use crate::listener::kafka::partitions::{Located, Location, confirm, locate, located, read};
@@ -108,7 +109,7 @@ async fn search(
             };
             match foreign {
                 Some(kafka_batch) => (batch.header.first..)
-                    .zip(kafka_batch.records(&kafka_batch.decompress().await?))
+                    .zip(kafka_batch.records(&decompress(port, kafka_batch).await?))
                     .for_each(|(at, record)| consider(at, &record)),
                 None => slice.converter.each_record(batch, consider),
             }

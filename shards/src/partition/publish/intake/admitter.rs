@@ -53,7 +53,9 @@ impl PublishTarget<'_> {
 #[derive(Debug, Default)]
 pub struct Admitter {
     /// No new producer is taken once the dedup windows weigh this much.
-    pub budget_bytes: u64,
+    pub producer_bytes: u64,
+    /// The same for dedup ids.
+    pub id_bytes: u64,
     /// The dedup ids that are staged or proposed, each with its sequence.
     pub pending_ids: foldhash::HashMap<(PartitionId, DedupId), u64>,
     /// Kafka's producers that have batches staged or proposed, as they will be after those.
@@ -102,7 +104,7 @@ impl Admitter {
                 first_outcome(&state.partitions[&id], origin).map(Some)
             }
             Some(_) => Ok(Some(repeat_of(0))),
-            None if state.producers.is_over(self.budget_bytes) => {
+            None if state.producers.is_over(self.producer_bytes) => {
                 Err(RequestError::TooManyProducers)
             }
             None => Ok(None),
@@ -133,7 +135,7 @@ impl Admitter {
                     return Ok(Outcome::Scheduled { deduplicated: true });
                 }
                 Some(sequence) => return Ok(repeat_of(sequence)),
-                None if state.ids.has_room(self.pending_ids.len(), self.budget_bytes) => {}
+                None if state.ids.has_room(self.pending_ids.len(), self.id_bytes) => {}
                 None => return Err(RequestError::TooManyIds),
             }
         }
@@ -198,7 +200,7 @@ impl Admitter {
         let committed = |producer: i64| partition.producer_states.get(&producer);
         if let Some(producer) = producer {
             let known = self.pending_producers.get(&(id, producer.id)).or(committed(producer.id));
-            if known.is_none() && state.producers.is_over(self.budget_bytes) {
+            if known.is_none() && state.producers.is_over(self.producer_bytes) {
                 return Err(RequestError::TooManyProducers);
             }
             if let Some(known) = known

@@ -36,7 +36,9 @@ pub struct Intake {
 
 impl Intake {
     pub fn new(budget_bytes: u64) -> Self {
-        Self { admitter: Admitter { budget_bytes, ..Admitter::default() }, ..Self::default() }
+        let mut intake = Self::default();
+        intake.set_budgets(budget_bytes, budget_bytes);
+        intake
     }
 
     /// Adds the publishes to the proposal, unless there is an `error` for them, and has `settle`
@@ -55,7 +57,9 @@ impl Intake {
         let (mut fenced, mut repeats) = (self.fences.has(connection), false);
         // Publishes mostly come in runs of one topic, which then share a lookup.
         let (mut topic, mut is_compacted) = (TopicId(0), false);
+        let mut partitions = Vec::with_capacity(ops.len());
         for op in &ops {
+            partitions.push(op.partition());
             let outcome = match op {
                 Op::Disposition(disposition) => {
                     settle(disposition, None).map(|()| Outcome::Recorded)
@@ -98,7 +102,7 @@ impl Intake {
         }
         assert!(contents.is_empty(), "every byte belongs to a publish");
         let reply_to = ReplyTo { connection, correlation_id };
-        Waiter::Connection(Executed { reply_to, ops, outcomes, repeats })
+        Waiter::Connection(Executed { reply_to, ops, partitions, outcomes, repeats })
     }
 
     /// Answers once everything that is staged or proposed is committed, which may be at once.
@@ -121,13 +125,13 @@ impl Intake {
         appended_us: u64,
         append: impl FnOnce(Bytes) -> u64,
     ) {
-        for Executed { ops, outcomes, .. } in self.waiters.staged() {
+        for Executed { partitions, outcomes, .. } in self.waiters.staged() {
             // Publishes mostly come in runs of one partition, which then share a lookup.
             let mut last = (None, None);
-            for (op, outcome) in ops.iter().zip(outcomes) {
+            for (&id, outcome) in partitions.iter().zip(outcomes) {
                 if let Outcome::Stored { commit_sequence, deduplicated: false, .. } = outcome {
-                    if last.0 != Some(op.partition()) {
-                        last = (Some(op.partition()), proposal.last_of(op.partition()));
+                    if last.0 != Some(id) {
+                        last = (Some(id), proposal.last_of(id));
                     }
                     *commit_sequence = last.1.unwrap_or(*commit_sequence);
                 }
@@ -145,8 +149,8 @@ impl Intake {
 
     /// Refuses all that is unanswered, since it may yet commit or may not.
     pub fn step_down(&mut self, error: RequestError, out: &mut Outgoing) {
-        self.admitter =
-            Admitter { budget_bytes: self.admitter.budget_bytes, ..Admitter::default() };
+        let Admitter { producer_bytes, id_bytes, .. } = self.admitter;
+        self.admitter = Admitter { producer_bytes, id_bytes, ..Admitter::default() };
         for waiter in std::mem::take(&mut self.waiters).into_all() {
             match waiter {
                 Waiter::Connection(answer) => self.refuse(answer, error, out),
@@ -212,8 +216,8 @@ impl Intake {
         self.fences.connections().chain(waiting)
     }
 
-    pub fn set_budget(&mut self, bytes: u64) {
-        self.admitter.budget_bytes = bytes;
+    pub fn set_budgets(&mut self, producer_bytes: u64, id_bytes: u64) {
+        (self.admitter.producer_bytes, self.admitter.id_bytes) = (producer_bytes, id_bytes);
     }
 
     pub fn forget_partition(&mut self, partition: PartitionId) {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::messages::{ReplyTo, ShardAnswer};
-use crate::model::ConnectionId;
+use crate::model::{ConnectionId, PartitionId};
 use crate::partition::publish::messages::{Op, Outcome};
 use crate::queues::Taken;
 
@@ -12,6 +12,8 @@ use crate::queues::Taken;
 pub struct Executed {
     pub reply_to: ReplyTo,
     pub ops: Vec<Op>,
+    /// The partition of each op. The ops are ten times as large, and cold by the time of the seal.
+    pub partitions: Vec<PartitionId>,
     pub outcomes: Vec<Outcome>,
     /// Whether some publish repeats an earlier one.
     pub repeats: bool,
