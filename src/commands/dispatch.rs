@@ -27,7 +27,7 @@ async fn dispatch(port: &Port, command: Command) -> Outcome {
     use AdminAnswer as A;
     use AdminRequest as R;
     let node = port.shared.facts(port.health.get(), port.now_ms.get() / 1000);
-    let pause = |paused| RulesChange { paused, ..RulesChange::default() };
+    let pause = |paused| RulesChange { paused: Some(paused), ..RulesChange::default() };
     let deleted = || reply(&json!({ "result": "deleted" }));
     match command {
         Command::LeaderGet {} => replies::leader(&node, &port.shared.addresses, &port.map.borrow()),
@@ -81,9 +81,9 @@ async fn dispatch(port: &Port, command: Command) -> Outcome {
         Command::GroupsDelete(GroupRef { group, topic }) => {
             ask!(port, R::DeleteGroup { topic, group }, A::Done => deleted())
         }
-        Command::GroupsRules(group) => groups::change_rules(port, group, pause(None)).await,
-        Command::GroupsPause(group) => groups::change_rules(port, group, pause(Some(true))).await,
-        Command::GroupsResume(group) => groups::change_rules(port, group, pause(Some(false))).await,
+        Command::GroupsRules(group) => groups::rules(port, group).await,
+        Command::GroupsPause(group) => groups::change_rules(port, group, pause(true)).await,
+        Command::GroupsResume(group) => groups::change_rules(port, group, pause(false)).await,
         Command::GroupsConfigure(configure) => groups::configure(port, configure).await,
         Command::GroupsSeek(seek) => replay::seek(port, seek).await,
         Command::Top {} => {

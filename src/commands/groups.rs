@@ -1,6 +1,6 @@
 //! `groups create`, and the commands that show or change a group's rules and its owner.
 
-use mortarmq_shards::catalog::{AdminAnswer, AdminRequest, OwnerRequest};
+use mortarmq_shards::catalog::{AdminAnswer, AdminRequest, GroupKey, OwnerRequest};
 use mortarmq_shards::model::RequestError;
 use mortarmq_shards::partition::deliver::{GroupKind, GroupRules, RulesChange, Start};
 use serde_json::json;
@@ -36,6 +36,22 @@ pub async fn create(port: &Port, command: CreateGroup) -> Outcome {
     let request = AdminRequest::Owner(OwnerRequest::Create { topic, group, start, owner });
     let existed = ask!(port, request, AdminAnswer::Group { existed } => existed);
     replies::reply(&json!({ "result": replies::creation(existed) }))
+}
+
+/// Every consumer asks this now and then, ahead of its ACKs. So where it can, it does not queue behind
+/// the changes that the catalog's leader has in hand.
+pub async fn rules(port: &Port, named: GroupRef) -> Outcome {
+    let catalog = port.catalog().await;
+    if let Ok(topic) = catalog.named(&named.topic)
+        && let Ok(group) = topic.group(&named.group)
+        && !group.rules.is_kafka()
+    {
+        let owner = catalog.owners.get(&GroupKey::native(topic.route.topic, &named.group));
+        if port.token().principal.has_group(&named.group, owner.map(String::as_str)) {
+            return replies::reply(&stats::rules(&port.shared.policy.rules(group.rules)));
+        }
+    }
+    change_rules(port, named, RulesChange::default()).await
 }
 
 pub async fn change_rules(port: &Port, named: GroupRef, change: RulesChange) -> Outcome {

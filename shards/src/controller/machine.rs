@@ -311,6 +311,10 @@ impl Driver for Controller {
         self.now = now;
         if now.ms() >= self.tick_ms && self.life != ControllerLife::Closing {
             self.tick();
+        } else if now.ms() >= self.tick_ms {
+            // Its last writes may be waiting for room on the disk.
+            self.tick_ms = now.next_tick_ms();
+            self.log.replica.log().retry_spare();
         }
         self.apply_committed(context)?;
         let mut has_more = false;

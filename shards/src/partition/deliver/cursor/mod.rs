@@ -13,6 +13,7 @@ mod held_copy;
 mod holders;
 mod keys;
 mod lease_log;
+mod lease_records;
 mod leases;
 mod ownership;
 mod read_ahead;

@@ -13,6 +13,7 @@ mod pollers;
 mod pool;
 mod requests;
 mod resuming;
+mod resumption;
 mod roster;
 mod taking;
 #[cfg(test)]
@@ -28,7 +29,7 @@ use self::dead_lettering::move_dead_letters;
 use self::held_budget::HeldBudget;
 use self::members::Assignees;
 use self::pool::Pool;
-use self::resuming::Resumption;
+use self::resumption::Resumption;
 use self::roster::Roster;
 use super::ack_state::AckState;
 use super::cursor::{Cursor, CursorContext, Ended, ReadResult, Target};

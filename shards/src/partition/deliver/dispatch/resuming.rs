@@ -3,8 +3,6 @@
 //! A leader writes them to the log. The next one restores them, and keeps each member's for a
 //! moment, until that member's connection resumes them.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use super::Dispatcher;
 use crate::messages::{Subscriber, ToConnection};
 use crate::model::{MemberId, TICK_MS};
@@ -13,47 +11,8 @@ use crate::shard::{CursorKey, Outgoing, ShardState};
 
 /// A member's lease is written once it is between one and two of these old.
 const AGING_TICKS: u64 = 250 / TICK_MS;
-/// How long a member has to resume. One that the controller no longer knows has only the time for
-/// its last ACKs to arrive.
+/// How long a member has to resume.
 const RESUME_MS: u64 = 2000;
-const DISMISSED_MS: u64 = 200;
-
-#[derive(Debug, Default)]
-pub struct Resumption {
-    /// The members that have yet to resume, each with its cursors and its deadline.
-    awaited: BTreeMap<MemberId, (Vec<CursorKey>, u64)>,
-    /// Those of them that the controller no longer knows.
-    dismissed: BTreeSet<MemberId>,
-    ticks: u64,
-    /// The last delivery id at the last aging.
-    aging_id: u64,
-}
-
-impl Resumption {
-    pub fn awaits(&self, member: MemberId) -> bool {
-        self.awaited.contains_key(&member)
-    }
-
-    /// Stops waiting for a member, and returns its cursors.
-    fn remove(&mut self, member: MemberId) -> Option<Vec<CursorKey>> {
-        self.dismissed.remove(&member);
-        self.awaited.remove(&member).map(|(keys, _)| keys)
-    }
-
-    pub fn due_ms(&self) -> Option<u64> {
-        self.awaited.values().map(|(_, until_ms)| *until_ms).min()
-    }
-
-    /// Waits only a little longer for the members that `is_gone` picks.
-    pub fn dismiss(&mut self, is_gone: impl Fn(MemberId) -> bool, now_ms: u64) {
-        for (member, (_, until_ms)) in
-            self.awaited.iter_mut().filter(|(member, _)| is_gone(**member))
-        {
-            self.dismissed.insert(*member);
-            *until_ms = (now_ms + DISMISSED_MS).min(*until_ms);
-        }
-    }
-}
 
 impl Dispatcher {
     /// Has the changes to leases written now, if no entry has taken them along.
