@@ -25,8 +25,9 @@ const REACHED: &str = "\
     deleted by its handle, replica deleted, ended compacted, RPC link lost, \
     lost a shard's leader, ended spread, ended with more shards, ended on nine nodes";
 
-/// In these, a salvage loses a topic's name, and the topic comes back under a made-up one.
-const RENAMING_SEEDS: [u64; 2] = [1204, 2290];
+/// In the first, a node stops with a full disk. In the second, a stand-in is asked for a change that
+/// its catalog has, and the shards do not.
+const RARE_SEEDS: [u64; 2] = [621, 2043];
 
 pub type ClientFuture<'a> = Pin<Box<dyn Future<Output = ()> + 'a>>;
 
@@ -117,7 +118,7 @@ pub fn run_all(
 
 #[test]
 fn no_fault_breaks_a_promise() {
-    let total = run_all((0..500).chain(RENAMING_SEEDS), run);
+    let total = run_all((0..500).chain(RARE_SEEDS), run);
     for what in REACHED.split(", ") {
         assert!(total.contains_key(what), "no run had {what}");
     }

@@ -119,7 +119,7 @@ impl Checked {
             return Err(Code::MessageTooLarge.because(reason));
         }
         let batch = RecordBatch::parse(bytes)?;
-        let plain = decompress(port, batch).await?;
+        let (plain, permit) = decompress(port, batch).await?;
         let mut sample = Sample::default();
         let max_time_ms = batch.check_records(&plain, |key| sample.add(key))?;
         if is_compacted {
@@ -146,7 +146,7 @@ impl Checked {
             let topic = granted_topic(port, &catalog, name, Grant::Publish)?;
             checked = keys::check(topic, partition.number(), &sample, keys);
         };
-        drop(plain);
+        drop((plain, permit));
         port.held_bytes.set(0);
         // From its first write, a dead-letter topic stands alone, and so outlives its source.
         if !topic.stands_alone {

@@ -305,7 +305,8 @@ impl Session for KafkaSession {
         self.port.flush(&mut context.outbox);
         let task_bytes = self.task.as_ref().map_or(0, |task| task.bytes);
         let holding = Holding {
-            input_bytes: self.input.shrink() + self.receipts.bytes + task_bytes,
+            spare_bytes: self.input.shrink() - self.input.unparsed_bytes(),
+            input_bytes: self.input.unparsed_bytes() + self.receipts.bytes + task_bytes,
             partial_bytes: if self.is_held { 0 } else { self.input.unparsed_bytes() },
             output_bytes: self.output.shrink() + self.port.held_bytes.get(),
         };

@@ -144,7 +144,8 @@ impl Session for NativeSession {
             self.replies.output.end().append(&mut closing.last_frame);
         }
         let holding = Holding {
-            input_bytes: self.input.shrink() + self.replies.unanswered_bytes(),
+            spare_bytes: self.input.shrink() - self.input.unparsed_bytes(),
+            input_bytes: self.input.unparsed_bytes() + self.replies.unanswered_bytes(),
             partial_bytes: if self.wait.is_some() { 0 } else { self.input.unparsed_bytes() },
             output_bytes: self.replies.output.shrink() + self.consumer.granted_bytes(),
         };
@@ -254,7 +255,12 @@ impl Session for NativeSession {
         }
         self.consumer.end(self.id, &mut context.outbox);
         context.budget.charge(&mut self.account, Holding::default());
-        if may_be_behind { CONSUMER_LINGER } else { LINGER }
+        match may_be_behind {
+            // A WebSocket keeps its unfinished message for as long as it lingers.
+            _ if self.account.is_evicted() => Duration::ZERO,
+            true => CONSUMER_LINGER,
+            false => LINGER,
+        }
     }
 }
 

@@ -55,6 +55,8 @@ pub struct Holding {
     pub input_bytes: usize,
     /// The part of those that waits for more bytes from the client.
     pub partial_bytes: usize,
+    /// Room in its input buffer, which is charged but keeps no lane.
+    pub spare_bytes: usize,
     /// Answers and deliveries, and the work on them.
     pub output_bytes: usize,
 }
@@ -122,7 +124,7 @@ impl Budget {
     /// Records what a connection now holds. With little left, it gives up its lanes.
     pub fn charge(&mut self, account: &mut Account, holding: Holding) {
         assert!(account.bytes <= self.used_bytes, "the budget counts every account");
-        let bytes = holding.input_bytes + holding.output_bytes;
+        let bytes = holding.input_bytes + holding.spare_bytes + holding.output_bytes;
         self.used_bytes = self.used_bytes - std::mem::replace(&mut account.bytes, bytes) + bytes;
         if holding.output_bytes < 2 * RESERVE_BYTES {
             self.answering.take_if(|holder| *holder == account.connection);
@@ -178,7 +180,7 @@ mod tests {
     const MIB: usize = 1 << 20;
 
     fn partial(bytes: usize) -> Holding {
-        Holding { input_bytes: bytes, partial_bytes: bytes, output_bytes: 0 }
+        Holding { input_bytes: bytes, partial_bytes: bytes, ..Holding::default() }
     }
 
     /// A budget that two unfinished requests have spent.

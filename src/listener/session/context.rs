@@ -38,6 +38,8 @@ pub struct Context {
     pub key_samplers: Rc<Semaphore>,
     /// The permit to write a long listing.
     pub listers: Rc<Semaphore>,
+    /// The permit to decompress a large batch while the budget is spent.
+    pub expanders: Rc<Semaphore>,
     pub round_robin: RoundRobin,
     pub budget: Budget,
     pub outbox: Outbox,
@@ -56,6 +58,7 @@ impl Context {
             destinations: Destinations::default(),
             key_samplers: Semaphore::new(KEY_SAMPLERS).into(),
             listers: Semaphore::new(1).into(),
+            expanders: Semaphore::new(1).into(),
             round_robin: RoundRobin::default(),
             budget: Budget::new(shared.buffer_bytes / usize::from(executors)),
             outbox: Outbox::default(),

@@ -37,7 +37,7 @@ const ELECTION_MS: u64 = 300;
 /// A listing of more things than this waits for its turn. It is expected to take so much for each.
 const SHORT_LISTING: usize = 500;
 const LISTED_BYTES: usize = 100;
-const LISTING_RETRY_MS: u64 = 5;
+const PERMIT_RETRY_MS: u64 = 5;
 
 pub struct Port {
     pub id: ConnectionId,
@@ -45,6 +45,7 @@ pub struct Port {
     pub shared: Arc<Shared>,
     pub key_samplers: Rc<Semaphore>,
     listers: Rc<Semaphore>,
+    pub expanders: Rc<Semaphore>,
     pub token: RefCell<Arc<Token>>,
     pub now_ms: Cell<u64>,
     pub unix_ns: Cell<u64>,
@@ -109,6 +110,7 @@ impl Port {
             shared: context.shared.clone(),
             key_samplers: context.key_samplers.clone(),
             listers: context.listers.clone(),
+            expanders: context.expanders.clone(),
             token: RefCell::default(),
             now_ms: context.now_ms.into(),
             unix_ns: context.unix_ns.into(),
@@ -362,10 +364,15 @@ impl Port {
             return None;
         }
         self.reserve(count * LISTED_BYTES, u64::MAX).await;
+        Some(self.acquire(&self.listers).await)
+    }
+
+    /// Waits for a permit. Nothing wakes a handler when one is returned, so it asks again and again.
+    pub async fn acquire<'a>(&self, permits: &'a Semaphore) -> SemaphorePermit<'a> {
         loop {
-            match self.listers.try_acquire() {
-                Ok(permit) => return Some(permit),
-                Err(_) => self.wait(self.now_ms.get() + LISTING_RETRY_MS, || false).await,
+            match permits.try_acquire() {
+                Ok(permit) => return permit,
+                Err(_) => self.wait(self.now_ms.get() + PERMIT_RETRY_MS, || false).await,
             };
         }
     }

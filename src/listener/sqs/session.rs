@@ -156,7 +156,8 @@ impl Session for SqsSession {
         input.shrink_to(2 * input.len());
         let (body_bytes, stage) = (self.client.body_bytes.get(), self.client.stage.get());
         let holding = Holding {
-            input_bytes: input.capacity() + body_bytes,
+            spare_bytes: input.capacity() - input.len(),
+            input_bytes: input.len() + body_bytes,
             partial_bytes: if stage == RequestStage::Reading {
                 input.len() + body_bytes
             } else {

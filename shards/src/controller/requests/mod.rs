@@ -17,6 +17,7 @@ pub use self::ages::log_ended_default_limits;
 use self::context::JobStage;
 pub use self::context::RequestContext;
 pub use self::keys::log_split_keys;
+use self::plan::Then;
 use super::envelopes::Envelopes;
 use crate::catalog::{AdminAnswer, AdminRequest};
 use crate::model::{ConnectionId, RequestError, ShardId};
@@ -164,6 +165,19 @@ impl AdminRequests {
                 JobStage::Done(answer) => break Ok(answer),
                 JobStage::Editing(index, plan) if on.log.replica.applied() >= index => {
                     on.applying(plan)
+                }
+                // The catalog has these settings from an earlier try, but a shard may not.
+                JobStage::Applying { ref plan, ref serials, .. }
+                    if !on.can_commit
+                        && !on.shards.have_applied(serials)
+                        && matches!(
+                            plan.then,
+                            Then::Answer(
+                                AdminAnswer::Rules(_) | AdminAnswer::Limits(_) | AdminAnswer::Done
+                            )
+                        ) =>
+                {
+                    break Err(RequestError::MetadataReadOnly);
                 }
                 // A stand-in makes no edit, and sends no command that it could wait for.
                 JobStage::Applying { plan, serials, index, tally }

@@ -109,7 +109,7 @@ async fn search(
             };
             match foreign {
                 Some(kafka_batch) => (batch.header.first..)
-                    .zip(kafka_batch.records(&decompress(port, kafka_batch).await?))
+                    .zip(kafka_batch.records(&decompress(port, kafka_batch).await?.0))
                     .for_each(|(at, record)| consider(at, &record)),
                 None => slice.converter.each_record(batch, consider),
             }

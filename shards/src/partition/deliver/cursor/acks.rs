@@ -109,17 +109,19 @@ impl Cursor {
                 self.hide(at, ms.into(), None, context);
                 context.leases_are_due = true;
             }
-            (AckKind::Release, Some(_)) => _ = self.release_hidden(delivery_id, sequence, context),
+            (AckKind::Release, Some(_)) => self.release_hidden(delivery_id, sequence, context),
             _ => return Err(RequestError::UnknownDelivery),
         }
         Ok(())
     }
 
-    /// Gives a queue's delivery back untried. Says whether it was in flight.
-    pub fn release_hidden(&mut self, id: u64, sequence: u64, context: &mut CursorContext) -> bool {
+    /// Gives a queue's delivery back untried, if it is in flight.
+    pub fn release_hidden(&mut self, id: u64, sequence: u64, context: &mut CursorContext) {
         let leases = self.leases.select(MemberId::NOBODY);
-        let lease = leases.find(id, sequence).map(|at| leases.end(at));
-        lease.map(|lease| self.give_back(&lease, MemberId::NOBODY, context)).is_some()
+        if let Some(at) = leases.find(id, sequence) {
+            let lease = leases.end(at);
+            self.give_back(&lease, MemberId::NOBODY, context);
+        }
     }
 
     fn give_back(&mut self, lease: &Lease, holder: MemberId, context: &mut CursorContext) {
@@ -347,17 +349,19 @@ impl Cursor {
         }
     }
 
-    /// Takes back, untried, what a member was given up to this leader epoch.
+    /// Takes back, untried, what a member was given up to this leader epoch. Says whether there was any.
     pub fn recall_through(
         &mut self,
         member: MemberId,
         leader_epoch: u64,
         context: &mut CursorContext,
-    ) {
+    ) -> bool {
         let is_void = |lease: &Lease| lease.id >> LEADER_EPOCH_SHIFT <= leader_epoch;
-        for lease in self.leases.select(member).end_if(is_void) {
-            self.give_back(&lease, member, context);
+        let void = self.leases.select(member).end_if(is_void);
+        for lease in &void {
+            self.give_back(lease, member, context);
         }
+        !void.is_empty()
     }
 
     /// Settles a message whose dead letter is in the next entry.

@@ -91,13 +91,13 @@ impl Pollers {
         let deliveries = runs
             .iter()
             .flat_map(|run| run.deliveries().map(|(id, sequence)| (run.partition, id, sequence)));
+        self.recent.retain(|(known, _)| *known != id);
         self.recent.truncate(RETRIES_MAX - 1);
         self.recent.push_front((id, deliveries.collect()));
     }
 
-    /// Forgets what the take with this id got, and returns that.
-    pub fn recall(&mut self, id: DedupId) -> Option<Vec<TakenMessage>> {
-        let at = self.recent.iter().position(|(known, _)| *known == id)?;
-        self.recent.remove(at).map(|(_, deliveries)| deliveries)
+    /// What the take with this id got.
+    pub fn recall(&self, id: DedupId) -> Option<Vec<TakenMessage>> {
+        self.recent.iter().find(|(known, _)| *known == id).map(|(_, deliveries)| deliveries.clone())
     }
 }

@@ -5,10 +5,12 @@ use std::collections::BTreeSet;
 use super::pool::Pool;
 use super::{Dispatcher, granting};
 use crate::messages::{Assignment, Disconnect, Subscriber, ToConnection};
-use crate::model::{ConnectionId, GroupId, MemberId, PartitionId, RequestError};
+use crate::model::{
+    ConnectionId, GroupId, LEADER_EPOCH_SHIFT, MemberId, PartitionId, RequestError,
+};
 use crate::partition::deliver::cursor::{Cursor, Round, Target};
 use crate::partition::deliver::messages::{CreditGrant, Next};
-use crate::partition::publish::Disposition;
+use crate::partition::publish::{AckKind, Disposition};
 use crate::shard::{CursorKey, Outgoing, ShardState};
 
 impl Dispatcher {
@@ -194,6 +196,17 @@ impl Dispatcher {
         }
         let key = CursorKey { partition: disposition.partition, group: disposition.group };
         let cursor = self.cursors.touch(key).ok_or(error.unwrap_or(RequestError::StaleOwner))?;
+        // Until a member has resumed, its leases from before this delivery's leader may be of messages
+        // that never reached it. They go back, so the ACK has not done all that was asked.
+        let epoch = disposition.delivery_id >> LEADER_EPOCH_SHIFT;
+        let is_partial = disposition.ack_kind == AckKind::Ack { cumulative: true }
+            && self.resumption.awaits(disposition.member)
+            && cursor.recall_through(
+                disposition.member,
+                epoch.saturating_sub(1),
+                &mut self.context,
+            );
+        let error = error.or(is_partial.then_some(RequestError::ReadOnly));
         cursor.handle_disposition(disposition, &mut self.context)?;
         if let Some(detail) = detail {
             cursor.explain(disposition.sequence, detail, &mut self.context);

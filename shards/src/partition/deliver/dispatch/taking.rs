@@ -41,7 +41,8 @@ impl Dispatcher {
         let lost = take.retry_id.and_then(|id| self.pollers(take.group)?.recall(id));
         for (partition, id, sequence) in lost.into_iter().flatten() {
             if let Some(cursor) = self.cursors.touch(CursorKey { partition, group: take.group }) {
-                count += u32::from(cursor.release_hidden(id, sequence, &mut self.context));
+                cursor.release_hidden(id, sequence, &mut self.context);
+                count += u32::from(!cursor.ack_state().is_settled(sequence));
             }
         }
         Ok(count)
