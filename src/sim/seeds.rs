@@ -26,8 +26,9 @@ const REACHED: &str = "\
     lost a shard's leader, ended spread, ended with more shards, ended on nine nodes";
 
 /// In the first, a node stops with a full disk. In the second, a stand-in is asked for a change that
-/// its catalog has, and the shards do not.
-const RARE_SEEDS: [u64; 2] = [621, 2043];
+/// its catalog has, and the shards do not. In the third, a connection closes while its publishes are
+/// bounced.
+const RARE_SEEDS: [u64; 3] = [621, 2043, 4414];
 
 pub type ClientFuture<'a> = Pin<Box<dyn Future<Output = ()> + 'a>>;
 

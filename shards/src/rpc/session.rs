@@ -266,6 +266,8 @@ impl RpcSession {
                 RpcRequest::Shard(_, ToShard::GrantCredit(_)) => {
                     self.in_flight.refuse(from, RequestError::ReadOnly, out)
                 }
+                // Its connection has closed, and with it the fence behind any earlier batch.
+                RpcRequest::Shard(_, ToShard::Requests(_)) if !self.in_flight.is_batch(from) => {}
                 // The next session begins with a report of its own.
                 RpcRequest::Controller(ToController::Rejoin(..) | ToController::Rejoined(..)) => {}
                 request => {
