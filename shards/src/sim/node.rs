@@ -52,6 +52,8 @@ pub struct Node {
     /// Rises at each crash, which ends every connection. It is unique across nodes.
     pub incarnation: u64,
     pub health: Health,
+    /// Whether its map has a leader for every shard.
+    pub knows_leaders: bool,
     started_ms: u64,
     pub now: Now,
     /// How far its wall clock is ahead.
@@ -308,6 +310,7 @@ impl Node {
                 self.events.push(Event::Health(health));
             }
             Envelope::Map(map) => {
+                self.knows_leaders = map.shards.iter().all(Option::is_some);
                 rpc_client.push_back(RpcClientMessage::Map(map.clone()));
                 self.events.push(Event::Map(map));
             }

@@ -210,7 +210,9 @@ impl World {
     }
 
     pub fn is_healthy(&self) -> bool {
-        self.nodes.iter().all(|node| node.health.tier == Tier::Healthy && node.is_whole())
+        // A shard that was just added does not show in the health until it has a leader.
+        let is_well = |node: &Node| node.health.tier == Tier::Healthy && node.knows_leaders;
+        self.nodes.iter().all(|node| is_well(node) && node.is_whole())
             && self.is_active()
             && is_at_rest(&self.nodes, &self.members())
     }
