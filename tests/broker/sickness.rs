@@ -19,7 +19,8 @@ fn a_follower_whose_data_dir_is_removed_stops_and_the_others_go_on() {
     until("it is removed", || std::fs::remove_dir_all(cluster.nodes[follower].data_dir()).is_ok());
     assert_eq!(cluster.nodes[follower].exit_code(), 1);
     cluster.nodes[follower].logs("while this node was using it");
-    cluster.ok("pub t goes-on --retry-for 0s");
+    // The shards that it led have to elect another first.
+    cluster.ok("pub t goes-on");
     assert!(!cluster.nodes[leader].log().contains("storage_full"));
 }
 
