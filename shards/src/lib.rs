@@ -15,6 +15,7 @@ pub mod cluster;
 pub mod content;
 mod controller;
 pub mod groups;
+pub mod memory;
 pub mod messages;
 pub mod model;
 pub mod partition;

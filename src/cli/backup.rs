@@ -120,6 +120,15 @@ impl Source for BlockingClient {
         Ok((cut, snapshot))
     }
 
+    fn state(
+        &mut self,
+        cut: u64,
+        shard: ShardId,
+        from: usize,
+    ) -> Result<Vec<u8>, Failed<client::Error>> {
+        self.bytes(Command::BackupState { cut, shard: shard.0, from })
+    }
+
     fn read(
         &mut self,
         snapshot_id: u64,

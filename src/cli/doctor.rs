@@ -19,6 +19,8 @@ use crate::auth::{Credentials, near_misses};
 use crate::config::{self, Config, cpu_quota};
 
 const KERNEL_MIN: (u32, u32) = (5, 8);
+/// What a node can take beyond `memory_max_bytes`, as the manual states it.
+const OUTSIDE_BUDGET_MIB: u64 = 192;
 const SLOW_SYNC: Duration = Duration::from_millis(5);
 
 /// The result of one check: `ok`, `warn` or `fail`, and its detail, which includes any fix.
@@ -66,6 +68,7 @@ pub fn run(args: &ConfigArgs, style: Style) -> Outcome {
         ("file_system", file_system(directory)),
         ("join", join(&config)),
         ("grants", credentials.map_or_else(unknown, |read| grants(&config, read))),
+        ("memory", memory(config.policy.memory_max_bytes, machine_bytes())),
     ];
     report(&checks, style)
 }
@@ -191,6 +194,26 @@ fn descriptors(config: &Config) -> Check {
             "{limit} leave room for {room} connections, below max_connections; raise `ulimit -n` \
              or LimitNOFILE"
         )),
+    }
+}
+
+/// The machine's memory, or its container's limit if that is less.
+fn machine_bytes() -> u64 {
+    let physical = nix::sys::sysinfo::sysinfo().map_or(u64::MAX, |info| info.ram_total());
+    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+    let read = |path| std::fs::read_to_string(path).ok()?.trim().parse().ok();
+    limits.into_iter().filter_map(read).fold(physical, u64::min)
+}
+
+fn memory(budget_bytes: u64, machine_bytes: u64) -> Check {
+    let (budget, machine) = (budget_bytes >> 20, machine_bytes >> 20);
+    let detail = format!("memory_max_bytes is {budget} MiB of this machine's {machine} MiB");
+    if budget + OUTSIDE_BUDGET_MIB > machine {
+        warn(format!("{detail}, and a node takes up to {OUTSIDE_BUDGET_MIB} MiB more; lower it"))
+    } else if machine >= 8 * budget {
+        warn(format!("{detail}; if the broker has it to itself, raise that to {}MiB", machine / 2))
+    } else {
+        ok(detail)
     }
 }
 

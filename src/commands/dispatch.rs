@@ -3,6 +3,7 @@
 use mortarmq_shards::FORMAT;
 use mortarmq_shards::catalog::{AdminAnswer, AdminRequest};
 use mortarmq_shards::cluster::{BackupRequest, Order};
+use mortarmq_shards::model::ShardId;
 use mortarmq_shards::partition::deliver::RulesChange;
 use serde_json::json;
 
@@ -54,6 +55,9 @@ async fn dispatch(port: &Port, command: Command) -> Outcome {
         Command::BackupBegin {} => backup::step(port, BackupRequest::Begin).await,
         Command::BackupImage { cut, from } => {
             backup::step(port, BackupRequest::ClusterSnapshot(cut, from)).await
+        }
+        Command::BackupState { cut, shard, from } => {
+            backup::step(port, BackupRequest::State(cut, ShardId(shard), from)).await
         }
         Command::BackupRead { cut, shard, ranges, bytes } => {
             backup::step(port, backup::read(cut, shard, ranges, bytes)).await

@@ -14,18 +14,19 @@ use super::rejected::Outcome;
 use super::replies;
 use crate::auth::Grant;
 use crate::listener::Port;
+
+/// A row of JSON takes the memory of so many lines of a listing.
+const ROW_WEIGHT: usize = 8;
 use crate::observe::stats;
 
 pub async fn message(port: &Port, topic: &str, partition: u16, sequence: u64) -> Outcome {
     let shows_failures = port.token().allows(Grant::Consume, topic);
-    let (route, catalog) = (port.topic(topic).await?.route, port.catalog().await);
-    let pair = [catalog.source_of(route.topic), catalog.topics.get(&route.topic.dlq())];
+    let (Topic { route, groups, .. }, catalog) = (port.topic(topic).await?, port.catalog().await);
+    let _turn = port.begin_listing(ROW_WEIGHT * groups.size()).await;
     let answer = query(port, &route, partition, Query::Explain(sequence)).await?;
     let QueryAnswer::Standings(standings) = answer else { return Err(mismatch()) };
     let row = |(id, standing): &(_, Standing)| {
-        let (topic, name) = pair.into_iter().flatten().find_map(|topic| {
-            Some((topic, topic.groups.iter().find(|(_, group)| group.id == *id)?.0))
-        })?;
+        let (topic, name) = catalog.group(*id)?;
         is_visible(&catalog, &port.token().principal, topic, name).then_some(())?;
         let mut row = stage(standing.stage);
         (row["group"], row["attempts"]) = (json!(name), json!(standing.attempts));
@@ -53,8 +54,8 @@ fn is_visible(catalog: &Catalog, principal: &Principal, topic: &Topic, name: &st
     let (key, topics) = match topic.filter(|topic| topic.groups.contains_key(&group)) {
         None => return principal.is_anonymous(),
         Some(topic) if topic.kafka_group(&group).is_some() => {
-            let all = catalog.kafka_groups().filter(|(name, ..)| **name == group);
-            (GroupKey::kafka(&group), all.map(|(_, topic, _)| topic.route.name.clone()).collect())
+            let all = catalog.kafka_topics(&group);
+            (GroupKey::kafka(&group), all.map(|(topic, _)| topic.route.name.clone()).collect())
         }
         Some(topic) => {
             (GroupKey::native(topic.route.topic, &group), vec![topic.route.name.clone()])

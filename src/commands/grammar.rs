@@ -91,6 +91,8 @@ pub enum Command {
     BackupBegin {},
     #[serde(rename = "backup image")]
     BackupImage { cut: u64, from: usize },
+    #[serde(rename = "backup state")]
+    BackupState { cut: u64, shard: u16, from: usize },
     #[serde(rename = "backup read")]
     BackupRead { cut: u64, shard: u16, ranges: Vec<[u64; 3]>, bytes: usize },
     #[serde(rename = "backup end")]

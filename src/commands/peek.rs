@@ -18,6 +18,8 @@ use crate::listener::Port;
 const LIMIT_MAX: usize = 5000;
 /// A longer value is truncated, so that it fits a frame however it has to be escaped.
 const VALUE_MAX_BYTES: usize = 2 << 20;
+/// The memory for a page, as batches and as JSON.
+const PAGE_BYTES: usize = 8 << 20;
 
 /// Without the consume grant, it shows only where each message is, and a dead letter's labels.
 pub async fn page(port: &Port, peek: &ReadPage) -> Outcome {
@@ -38,6 +40,7 @@ pub async fn page(port: &Port, peek: &ReadPage) -> Outcome {
             _ => return Err(mismatch()),
         },
     };
+    port.make_room(PAGE_BYTES).await;
     let QueryAnswer::Page(page) = ask(Query::Read(from)).await? else { return Err(mismatch()) };
     render(peek, &route, &page, token.allows(Grant::Consume, topic))
 }

@@ -58,6 +58,7 @@ pub fn check(command: &Command, topic: Option<&str>, principal: &Principal) -> R
         // A backup holds every message.
         Command::BackupBegin {}
         | Command::BackupImage { .. }
+        | Command::BackupState { .. }
         | Command::BackupRead { .. }
         | Command::BackupEnd { .. } => {
             principal.check_all(Grant::Admin).and(principal.check_all(Grant::Consume))

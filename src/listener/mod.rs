@@ -8,6 +8,9 @@ pub mod session;
 #[expect(clippy::disallowed_types, reason = "it gives the sessions the time")]
 mod tasks;
 
+#[cfg(any(test, fuzzing))]
+mod mock_node;
+
 mod native;
 
 mod websocket;

@@ -81,7 +81,6 @@ pub fn start(config: &Config, rescue: Rescue) -> Result<(RunningNode, Reloader),
         poll_max_wait_ms: config.poll_max_wait_ms,
         kafka_auto_create: config.kafka_auto_create,
         policy: config.policy,
-        buffer_bytes: config.policy.connection_bytes() as usize,
         connections: ConnectionTable::new(cores.len(), config.max_connections.min(room)),
     });
     let reloader = Reloader { config: config.clone(), listeners: shared.clone(), peer_secrets };

@@ -52,7 +52,7 @@ pub fn error_code(error: RequestError) -> ErrorCode {
         RequestError::Quota(_) | RequestError::TooManyMembers | RequestError::TooManyBackups => {
             ErrorCode::QUOTA_EXCEEDED
         }
-        RequestError::StorageFull | RequestError::TopicFull => ErrorCode::STORAGE_HIGH_WATERMARK,
+        RequestError::StorageFull(_) | RequestError::TopicFull => ErrorCode::STORAGE_HIGH_WATERMARK,
         RequestError::ReadOnly => ErrorCode::READ_ONLY_DEGRADED,
     }
 }

@@ -166,6 +166,7 @@ pub fn shard(shard: &ShardReport) -> Value {
         "core": shard.core,
         "role": shard.role.name(),
         "stalled": shard.stalled,
+        "lacks_room": shard.lacks_room,
         "commit_index": shard.commit_index,
         "produced": shard.produced,
         "followers": shard.followers,
@@ -176,6 +177,10 @@ pub fn shard(shard: &ShardReport) -> Value {
         "disk_free_bytes": shard.disk_free_bytes,
         "refusals": refusals(shard),
         "dedup": shard.dedup,
+        "memory": {
+            "pool_bytes": shard.memory.bytes,
+            "used_bytes": BTreeMap::from_iter(shard.memory.uses()),
+        },
     })
 }
 

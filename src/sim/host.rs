@@ -9,6 +9,7 @@ use std::sync::Arc;
 use futures_lite::future::block_on;
 use mortarmq_shards::catalog::{AdminAnswer, AdminRequest};
 use mortarmq_shards::cluster::Health;
+use mortarmq_shards::memory::Pool;
 use mortarmq_shards::messages::{ToConnection, ToController};
 use mortarmq_shards::model::ConnectionId;
 use mortarmq_shards::runtime::MemberList;
@@ -56,7 +57,8 @@ impl Host {
             ..sample_shared()
         };
         let seed = digest(&node.incarnation.to_le_bytes());
-        let context = Context::new(Arc::new(shared), Health::STARTING, 1, seed);
+        let context =
+            Context::new(Arc::new(shared), Health::STARTING, &Pool::new(256 << 20, 1), seed);
         Self { context, connections: BTreeMap::new(), last_key: 0 }
     }
 

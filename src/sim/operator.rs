@@ -148,6 +148,11 @@ pub async fn back_up(cluster: &Cluster) -> Result<(), Lost> {
         let cut = client.admin(json!({ "command": "backup begin" })).await??["cut"].take();
         let image = json!({ "command": "backup image", "cut": cut, "from": 0 });
         let mut backup = Backup::new(before, &client.admin_bytes(image).await??);
+        while let Some(shard) = backup.stateless() {
+            let state =
+                json!({ "command": "backup state", "cut": cut, "shard": shard.0, "from": 0 });
+            backup.add_state(client.admin_bytes(state).await??.into());
+        }
         while let Some((shard, range)) = backup.wanted() {
             let read = json!({
                 "command": "backup read", "cut": cut, "shard": shard.0, "bytes": 1 << 20,

@@ -5,6 +5,7 @@
 mod access;
 mod backups;
 mod catalog;
+mod catching_up;
 mod cli;
 mod client;
 mod clocks;

@@ -6,11 +6,17 @@ use std::time::Duration;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use mortarmq::protocol::{MAX_VALUE_BYTES, Publish, PublishOptions, Request};
+use serde_json::json;
 
 use crate::rig::kafka::{self, Kafka, batch};
-use crate::rig::{Node, message};
+use crate::rig::sqs::{self, Sqs};
+use crate::rig::{Node, message, until};
 
 const OFFSET_METADATA_TOO_LARGE: i16 = 12;
+const GROUP_MAX_SIZE_REACHED: i16 = 81;
+/// The budget, and what the manual allows beyond it.
+const CAP_MIB: u64 = 64 + 192;
+const IDLE_MIB: u64 = 50;
 
 fn start(settings: &[&str]) -> Node {
     Node::start(&[&[kafka::LISTEN, "memory_max_bytes=64 MiB", "cores=[0]"], settings].concat())
@@ -88,7 +94,7 @@ fn requests_that_stop_halfway_hold_up_no_large_publish() {
     let mut wire = node.wire();
     let topic = wire.declare("t", 1);
     wire.fill(topic, 2, &vec![7; MAX_VALUE_BYTES]);
-    takes_a_large_publish_and_stays_under(&node, 300);
+    takes_a_large_publish_and_stays_under(&node, CAP_MIB);
 }
 
 #[test]
@@ -157,4 +163,101 @@ fn a_partition_remembers_as_much_with_36_shards_as_with_one() {
     for first in (1..35_000).step_by(5000) {
         wire.all_ok((first..first + 5000).map(|id| Request::Publish(message(topic, id, 1, b""))));
     }
+}
+
+#[test]
+fn an_idle_node_is_small_whatever_its_budget_and_stats_show_the_pool() {
+    let node = start(&["memory_max_bytes=64 GiB"]);
+    node.wire().declare("t", 1);
+    assert!(node.peak_rss_mib() < IDLE_MIB, "{} MiB", node.peak_rss_mib());
+    let memory = node.json("/stats?shard=0")["shards"][0]["memory"].take();
+    assert_eq!(memory["pool_bytes"], 64_u64 << 30);
+    assert!(memory["used_bytes"]["definitions"].as_u64() > Some(0), "{memory}");
+}
+
+#[test]
+fn requests_that_name_very_many_things_take_turns() {
+    let node = start(&[]);
+    let mut clients = Vec::from_iter((0..30).map(|_| Kafka::connect(&node)));
+    clients[0].create_topic("t", 1, &[]).unwrap();
+    clients[0].commit("g", "t", 0, 0).unwrap();
+    let (many, long) = (vec![0; 250_000], "g".repeat(32_000));
+    let send = |client: &mut Kafka, kind| match kind {
+        // ListOffsets, OffsetFetch and LeaveGroup.
+        0 => client.send(2, 1, |w| {
+            w.i32(-1).i32(1).string("t").array(&many, |w, number| w.i32(*number).i64(-1))
+        }),
+        1 => client.send(9, 1, |w| w.string("g").i32(1).string("t").array(&many, |w, _| w.i32(0))),
+        _ => client.send(13, 3, |w| w.string(&long).array(&many, |w, _| w.string("").i16(-1))),
+    };
+    std::thread::scope(|scope| {
+        for (at, client) in clients.iter_mut().enumerate() {
+            scope.spawn(move || {
+                send(client, at % 3);
+                assert!(client.receive().is_some());
+            });
+        }
+    });
+    takes_a_large_publish_and_stays_under(&node, CAP_MIB);
+}
+
+#[test]
+fn large_joins_leave_room_for_small_groups() {
+    let node = start(&[]);
+    let (mut client, metadata) = (Kafka::connect(&node), vec![0; 256 << 10]);
+    client.create_topic("t", 1, &[]).unwrap();
+    let mut join = |group: &usize| {
+        let mut r = client.call(11, 1, |w| {
+            w.string(&group.to_string()).i32(600_000).i32(0).string("");
+            w.string("other").i32(1).string("p").bytes(&metadata)
+        });
+        r.i16()
+    };
+    let refused = (0..64).find(|group| join(group) == GROUP_MAX_SIZE_REACHED);
+    assert!(refused.is_some_and(|group| group >= 16), "{refused:?}");
+    client.join_group("small", &["t"]).unwrap();
+    takes_a_large_publish_and_stays_under(&node, CAP_MIB);
+}
+
+#[test]
+fn a_topic_takes_more_kafka_groups_than_native_ones() {
+    let mut node = start(&[]);
+    Kafka::connect(&node).create_topic("t", 1, &[]).unwrap();
+    std::thread::scope(|scope| {
+        for first in 0..20 {
+            let mut client = Kafka::connect(&node);
+            let names = (first..2000).step_by(20).map(|number| format!("g{number}"));
+            scope.spawn(move || names.for_each(|name| client.commit(&name, "t", 0, 0).unwrap()));
+        }
+    });
+    node.restart();
+    let mut client = Kafka::connect(&node);
+    assert_eq!(client.list_groups().unwrap().len(), 2000);
+    assert_eq!(client.committed("g1999", "t", 0), Ok(0));
+    node.ok("groups create t native");
+    takes_a_large_publish_and_stays_under(&node, CAP_MIB);
+}
+
+#[test]
+fn a_busy_fifo_message_group_hides_no_other() {
+    let node = start(&[sqs::LISTEN, "shards=36"]);
+    let (sqs, body) = (Sqs::new(&node), "b".repeat(200_000));
+    sqs.create("q.fifo", json!({ "FifoQueue": "true" }));
+    let send = |group: &str, id: usize, body: &str| {
+        let id = id.to_string();
+        let request =
+            json!({ "MessageBody": body, "MessageGroupId": group, "MessageDeduplicationId": id });
+        sqs.call("SendMessage", "q.fifo", request).unwrap();
+    };
+    (0..400).for_each(|id| send("busy", id, &body));
+    send("quiet", 400, "quiet");
+    let mut received = Vec::new();
+    until("both groups are seen", || {
+        received.extend(sqs.receive("q.fifo", 600));
+        received.len() == 2
+    });
+    assert_eq!(received[1]["Body"], "quiet");
+    sqs.delete("q.fifo", &received[0]).unwrap();
+    until("the busy group goes on", || sqs.receive("q.fifo", 600).len() == 1);
+    takes_a_large_publish_and_stays_under(&node, CAP_MIB);
 }

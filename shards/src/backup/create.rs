@@ -34,6 +34,13 @@ pub trait Source: Send {
     type Error: Send;
     /// Asks the cluster to pin a snapshot. Returns its id and its encoded description.
     fn begin(&mut self) -> Result<(u64, Vec<u8>), Failed<Self::Error>>;
+    /// A page of a shard's state, from this offset on. The page after the last is empty.
+    fn state(
+        &mut self,
+        snapshot_id: u64,
+        shard: ShardId,
+        from: usize,
+    ) -> Result<Vec<u8>, Failed<Self::Error>>;
     /// Reads about `bytes` of batches, from the start of these ranges on.
     fn read(
         &mut self,
@@ -71,7 +78,8 @@ pub fn create<S: Source>(
     loop {
         let before = fetched.load(Relaxed);
         let copied = sources[0].begin().and_then(|(snapshot_id, snapshot)| {
-            let states = adopt(&mut manifest, &snapshot, path).map_err(Failed::Backup);
+            let states = with_states(&snapshot, snapshot_id, &mut sources[0])
+                .and_then(|snapshot| Ok(adopt(&mut manifest, snapshot, path)?));
             let copied = states.and_then(|states| {
                 BackupJob { folder, snapshot_id, states, fetched, progress }
                     .run(&mut manifest, sources)
@@ -93,11 +101,31 @@ pub fn create<S: Source>(
     Ok((Summary::of(&manifest), fetched.load(Relaxed)))
 }
 
-/// Moves the manifest on to a new snapshot, and keeps the parts that are still of use.
-fn adopt(manifest: &mut Manifest, snapshot: &[u8], path: &Path) -> Result<States, BackupError> {
+/// Decodes a snapshot, and fetches its shards' states.
+fn with_states<S: Source>(
+    snapshot: &[u8],
+    snapshot_id: u64,
+    source: &mut S,
+) -> Result<ClusterSnapshot, Failed<S::Error>> {
     let newer =
         || BackupError("the broker runs a newer release than this; use that release".to_owned());
-    let snapshot: ClusterSnapshot = decode(snapshot).ok_or_else(newer)?;
+    let mut snapshot: ClusterSnapshot = decode(snapshot).ok_or_else(newer)?;
+    for (id, shard) in (0..).map(ShardId).zip(&mut snapshot.shards) {
+        let mut state = Vec::new();
+        while let page @ [_, ..] = &source.state(snapshot_id, id, state.len())?[..] {
+            state.extend_from_slice(page);
+        }
+        shard.state = state.into();
+    }
+    Ok(snapshot)
+}
+
+/// Moves the manifest on to a new snapshot, and keeps the parts that are still of use.
+fn adopt(
+    manifest: &mut Manifest,
+    snapshot: ClusterSnapshot,
+    path: &Path,
+) -> Result<States, BackupError> {
     let old = &manifest.snapshot;
     if !old.shards.is_empty() && old.cluster_id != snapshot.cluster_id {
         let problem = "holds a backup of another cluster; give this one a folder of its own";

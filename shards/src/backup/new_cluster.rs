@@ -34,7 +34,7 @@ pub async fn force(
         let state = match group {
             GroupName::Catalog => keep_all(Catalog::default(), &recovered, &log),
             GroupName::Shard(id) => {
-                keep_all(Shard::new(id, Policy::default(), 0, 0), &recovered, &log)
+                keep_all(Shard::new(id, Policy::default(), 0), &recovered, &log)
             }
         }?;
         drop(log.take_fetched());

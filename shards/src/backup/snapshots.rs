@@ -18,6 +18,7 @@ use crate::cluster::BackupRequest;
 use crate::controller::{Envelopes, ShardViews};
 use crate::messages::{ShardMessage, SnapshotMessage};
 use crate::model::{ConnectionId, Now, RequestError, ShardId};
+use crate::replication::page;
 use crate::stored::encode;
 
 const SNAPSHOTS_MAX: usize = 4;
@@ -101,19 +102,23 @@ impl BackupSnapshots {
         let answer = match request {
             BackupRequest::Begin if self.is_full() => Err(RequestError::TooManyBackups),
             BackupRequest::Begin => return self.waiting.push_back((asker, now_ms + CHOOSING_MS)),
-            BackupRequest::ClusterSnapshot(id, from) => self.renew(id, now_ms).map(|snapshot| {
-                let rest = snapshot.slice(from.min(snapshot.len())..);
-                AdminAnswer::Bytes(vec![rest.slice(..rest.len().min(PAGE_BYTES))])
-            }),
-            BackupRequest::Read(id, shard, ranges, bytes) => match self.renew(id, now_ms) {
-                Ok(_) if shard.0 < on.shards.count() => {
-                    let correlation_id = on.out.correlation_id();
-                    self.reads.insert(correlation_id, asker);
-                    let read = SnapshotMessage::Read(correlation_id, ranges, bytes.min(PAGE_BYTES));
-                    return on.out.tell_shard(shard, ShardMessage::PinnedSnapshot(id, read));
-                }
-                known => known.and(Err(RequestError::UnknownPartition)),
-            },
+            BackupRequest::ClusterSnapshot(id, from) => {
+                let snapshot = self.renew(id, now_ms);
+                snapshot.map(|snapshot| AdminAnswer::Bytes(vec![page(snapshot, from, PAGE_BYTES)]))
+            }
+            BackupRequest::State(id, shard, from) => {
+                return self.ask_shard(
+                    asker,
+                    id,
+                    shard,
+                    |read| SnapshotMessage::State(read, from),
+                    on,
+                );
+            }
+            BackupRequest::Read(id, shard, ranges, bytes) => {
+                let read = |read| SnapshotMessage::Read(read, ranges, bytes.min(PAGE_BYTES));
+                return self.ask_shard(asker, id, shard, read, on);
+            }
             BackupRequest::End(id) => {
                 if self.open.remove(&id).is_some() {
                     on.tell_shards(id, || SnapshotMessage::Release);
@@ -122,6 +127,25 @@ impl BackupSnapshots {
             }
         };
         on.out.answer(asker, answer);
+    }
+
+    /// `message` is given the correlation id.
+    fn ask_shard(
+        &mut self,
+        asker: ConnectionId,
+        id: u64,
+        shard: ShardId,
+        message: impl FnOnce(u64) -> SnapshotMessage,
+        on: &mut SnapshotContext<'_>,
+    ) {
+        match self.renew(id, on.now.ms()) {
+            Ok(_) if shard.0 < on.shards.count() => {
+                let correlation_id = on.out.correlation_id();
+                self.reads.insert(correlation_id, asker);
+                on.out.tell_shard(shard, ShardMessage::PinnedSnapshot(id, message(correlation_id)));
+            }
+            known => on.out.answer(asker, known.and(Err(RequestError::UnknownPartition))),
+        }
     }
 
     /// Whether nobody waits for an answer.

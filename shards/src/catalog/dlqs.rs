@@ -28,8 +28,12 @@ impl Catalog {
             self.last_dlq = (id, wanted.wire_id);
             self.list(wanted.clone(), epoch);
         }
-        let dlq = self.topics.get_mut(&id).expect("it was there, or was just listed");
-        dlq.route.shards = before.iter().chain(added).copied().collect();
+        // Its groups are counted by their partitions.
+        let groups = self.topics[&id].groups.clone();
+        groups.keys().for_each(|name| _ = self.take_group(id, name));
+        self.update(id, |dlq| dlq.route.shards = before.iter().chain(added).copied().collect());
+        groups.iter().for_each(|(name, group)| self.put_group(id, name, *group));
+        let dlq = &self.topics[&id];
         let mut settings = vec![Command::ConfigureTopic(id, dlq.limits)];
         for (name, group) in &dlq.groups {
             let (start, name) = (Start::after_loss(name), name.clone());

@@ -3,6 +3,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `state`, `dlqs`, `stored` | The list, its edits, and their bytes |
+//! | `groups` | Finds groups by name and by id, and limits their number |
 //! | `settings` | What can be set on a topic |
 //! | `messages` | The requests that its leader answers |
 //! | `log` | The list together with its Raft group |
@@ -12,6 +13,7 @@
 
 mod dlqs;
 mod feed;
+mod groups;
 mod leases;
 mod log;
 mod messages;

@@ -17,6 +17,10 @@ pub struct CatalogSnapshot {
     creating: Arc<[TopicId]>,
     /// The groups that their shards may not yet know to be shared.
     sharing: Arc<[GroupId]>,
+    /// See [`Catalog::bytes`].
+    pub bytes: u64,
+    /// How many partitions there are, without those of dead-letter topics.
+    pub partitions: usize,
     /// That entry's index.
     pub index: u64,
     pub cluster_id: u64,
@@ -36,6 +40,7 @@ pub struct CatalogSnapshot {
 impl CatalogSnapshot {
     /// Takes the catalog's state after the entry at `index`, without copying its topics.
     pub fn set_catalog(&mut self, catalog: &mut Catalog, index: u64) {
+        (self.bytes, self.partitions) = (catalog.bytes(), catalog.partition_count());
         // The shards' pending commands are left out, because a clone would copy them all.
         let queues = std::mem::take(&mut catalog.queues);
         let pending = queues.values().flat_map(|queue| &queue.pending);
@@ -66,11 +71,8 @@ impl CatalogSnapshot {
 
     /// Whether a shard may still call this topic, or one of its groups, unknown.
     pub fn is_being_created(&self, topic: TopicId) -> bool {
-        let is_its_own = |id: &GroupId| {
-            self.topics
-                .get(&topic)
-                .is_some_and(|it| it.groups.values().any(|group| group.id == *id))
-        };
+        let is_its_own =
+            |id: &GroupId| self.group(*id).is_some_and(|(it, _)| it.route.topic == topic);
         self.creating.contains(&topic.dlq()) || self.sharing.iter().any(is_its_own)
     }
 }

@@ -6,21 +6,18 @@ use std::sync::Arc;
 use mortarmq_storage::layout;
 use rpds::{RedBlackTreeMapSync, RedBlackTreeSetSync};
 
+use super::groups::GroupIndex;
 use super::settings::TopicLimits;
 use crate::cluster::Members;
 use crate::groups::slots::CoordinatorSlots;
 use crate::model::names::{DLQ_SUFFIX, is_reserved};
 use crate::model::{GroupId, Limit, MAX_PARTITIONS, RequestError, Route, ShardId, TopicId};
-use crate::partition::deliver::{GroupRules, Properties, Start};
+use crate::partition::deliver::{GroupRules, Properties};
 use crate::partition::publish::Keys;
-use crate::queues::QueueName;
 use crate::replication::Configuration;
 use crate::shard::Command;
 
 const PARTITIONS_MAX: usize = 131_072;
-const GROUPS_MAX: usize = 65_535;
-const TOPIC_GROUPS_MAX: usize = 1024;
-const GROUP_PARTITIONS_MAX: usize = 262_144;
 
 /// A map whose clones share all that has not changed, so that a snapshot copies no topic.
 pub type SharedMap<K, V> = RedBlackTreeMapSync<K, V>;
@@ -36,9 +33,11 @@ pub struct Topic {
     pub limits: TopicLimits,
     /// The settings that only a listener reads.
     pub properties: Properties,
-    pub groups: BTreeMap<String, Group>,
+    pub groups: SharedMap<String, Group>,
+    /// The names of those that are not Kafka's. It is not stored.
+    pub native_names: SharedSet<String>,
     /// Their settings that only a listener reads.
-    pub group_properties: BTreeMap<GroupId, Properties>,
+    pub group_properties: SharedMap<GroupId, Properties>,
     /// What decides where its keys go.
     pub keys: Keys,
     /// False for a dead-letter topic that comes and goes with its source.
@@ -53,21 +52,17 @@ layout! {
         created_epoch: u64,
         limits: TopicLimits,
         properties: Properties,
-        groups: BTreeMap<String, Group>,
-        group_properties: BTreeMap<GroupId, Properties>,
+        groups: SharedMap<String, Group>,
+        group_properties: SharedMap<GroupId, Properties>,
         keys: Keys,
         stands_alone: bool,
         sources: u16,
-    }
+    } skip { native_names }
 }
 
 impl Topic {
     pub fn group(&self, name: &str) -> Result<Group, RequestError> {
         self.groups.get(name).copied().ok_or(RequestError::UnknownGroup)
-    }
-
-    pub fn has_group(&self, id: GroupId) -> bool {
-        self.groups.values().any(|group| group.id == id)
     }
 
     /// Its group of this name, if that is Kafka's.
@@ -196,10 +191,8 @@ pub struct Catalog {
     pub members: Option<Members>,
     /// Likewise, the configuration of the catalog's own Raft group.
     pub configuration: Option<Configuration>,
-    /// Each dead-letter subscription's name and topic, so that finding a queue scans no topics. It is
-    /// not stored.
-    pub dlq_subscribers: SharedSet<(String, TopicId)>,
-    /// No entry after this one has changed anything that a request reads. It is not stored either.
+    pub(crate) group_index: GroupIndex,
+    /// No entry after this one has changed anything that a request reads. It is not stored.
     pub changed_at: u64,
 }
 
@@ -217,15 +210,14 @@ impl Catalog {
         self.wire_ids.get(&wire_id).map(|id| &self.topics[id]).ok_or(RequestError::UnknownTopic)
     }
 
-    pub fn kafka_groups(&self) -> impl Iterator<Item = (&String, &Topic, GroupId)> {
-        self.topics.values().flat_map(|topic| {
-            let groups = topic.groups.iter().filter(|(_, group)| group.rules.is_kafka());
-            groups.map(move |(name, group)| (name, topic, group.id))
-        })
+    /// The names of Kafka's groups that have an owner, in order, from `first` on.
+    pub fn owned_kafka_groups(&self, first: &str) -> impl Iterator<Item = &String> + use<'_> {
+        let keys = self.owners.range(GroupKey::kafka(first)..).map(|(key, _)| key);
+        keys.take_while(|key| key.topic.is_none()).map(|key| &key.name)
     }
 
-    pub fn owned_kafka_groups(&self) -> impl Iterator<Item = &String> {
-        self.owners.keys().take_while(|key| key.topic.is_none()).map(|key| &key.name)
+    pub(super) fn partition_count(&self) -> usize {
+        self.queues.values().map(|queue| queue.partitions).sum()
     }
 
     /// Gives a new topic its ids, and puts each partition on the shard that has the fewest. A
@@ -274,27 +266,6 @@ impl Catalog {
             .filter(|id| !self.wire_ids.contains_key(id) && !self.wire_ids.contains_key(&(id + 1)))
     }
 
-    /// The command that makes a group.
-    pub fn new_group(
-        &self,
-        topic: &Topic,
-        name: &str,
-        start: Start,
-    ) -> Result<(GroupId, Command), RequestError> {
-        let (mut groups, mut cursors) = (1, topic.route.shards.len());
-        for other in self.topics.values() {
-            groups += other.groups.len();
-            cursors += other.groups.len() * other.route.shards.len();
-        }
-        if groups > GROUPS_MAX || topic.groups.len() >= TOPIC_GROUPS_MAX {
-            return Err(RequestError::Quota(Limit::Groups));
-        } else if cursors > GROUP_PARTITIONS_MAX {
-            return Err(RequestError::Quota(Limit::GroupPartitions));
-        }
-        let (topic, group) = (topic.route.topic, GroupId(self.last_group.0 + 1));
-        Ok((group, Command::CreateGroup { topic, group, name: name.to_owned(), start }))
-    }
-
     /// The last command that each of these shards may not have applied yet.
     pub fn outstanding(&self, shards: impl Iterator<Item = ShardId>) -> Vec<(ShardId, u64)> {
         let last = |shard| Some((shard, self.queues.get(&shard)?.pending.back()?.0));
@@ -313,7 +284,7 @@ impl Catalog {
                 self.update(id, |topic| topic.properties = properties)
             }
             Edit::GroupProperties(id, group, properties) => {
-                self.update(id, |topic| _ = topic.group_properties.insert(group, properties))
+                self.update(id, |topic| topic.group_properties.insert_mut(group, properties))
             }
             Edit::Owner(key, Some(owner)) => self.owners.insert_mut(key, owner),
             Edit::Owner(key, None) => _ = self.owners.remove_mut(&key),
@@ -336,23 +307,7 @@ impl Catalog {
         }
     }
 
-    /// Builds what is not stored, after decoding.
-    pub(crate) fn indexed(mut self) -> Self {
-        for (id, topic) in &self.topics.clone() {
-            for name in topic.groups.keys() {
-                self.index_group(*id, name);
-            }
-        }
-        self
-    }
-
-    fn index_group(&mut self, topic: TopicId, name: &str) {
-        if QueueName::of_dlq_subscription(name).is_some() {
-            self.dlq_subscribers.insert_mut((name.to_owned(), topic));
-        }
-    }
-
-    fn update(&mut self, id: TopicId, change: impl FnOnce(&mut Topic)) {
+    pub(super) fn update(&mut self, id: TopicId, change: impl FnOnce(&mut Topic)) {
         if let Some(topic) = self.topics.get_mut(&id) {
             change(topic);
         }
@@ -402,11 +357,8 @@ impl Catalog {
 
     fn unlist(&mut self, id: TopicId) -> Option<Route> {
         let Topic { route, groups, .. } = self.topics.get(&id)?.clone();
+        groups.keys().for_each(|name| self.delete_group(id, name));
         self.topics.remove_mut(&id);
-        for name in groups.keys() {
-            self.owners.remove_mut(&GroupKey::native(id, name));
-            self.dlq_subscribers.remove_mut(&(name.clone(), id));
-        }
         self.names.remove_mut(&route.name);
         self.wire_ids.remove_mut(&route.wire_id);
         self.exclusive.remove_mut(&id);
@@ -432,34 +384,31 @@ impl Catalog {
     }
 
     fn command(&mut self, id: TopicId, command: Command) {
-        let Some(topic) = self.topics.get_mut(&id) else { return };
-        let route = topic.route.clone();
+        let Some(route) = self.topics.get(&id).map(|topic| topic.route.clone()) else { return };
+        let name_of = |group| {
+            let (topic, name) = self.group(group)?;
+            (topic.route.topic == id).then(|| name.clone())
+        };
         match command {
             Command::CreateGroup { group, ref name, .. } => {
-                let new = Group { id: group, rules: GroupRules::default() };
-                topic.groups.insert(name.clone(), new);
+                self.put_group(id, name, Group { id: group, rules: GroupRules::default() });
                 self.last_group = group;
-                self.index_group(id, name);
             }
-            Command::DeleteGroup(id) => {
-                for (name, _) in topic.groups.extract_if(.., |_, group| group.id == id) {
-                    self.owners.remove_mut(&GroupKey::native(route.topic, &name));
-                    self.dlq_subscribers.remove_mut(&(name, route.topic));
-                }
-                topic.group_properties.remove(&id);
+            Command::DeleteGroup(group) if let Some(name) = name_of(group) => {
+                self.delete_group(id, &name)
             }
-            Command::ConfigureTopic(_, limits) => topic.limits = limits,
-            Command::ConfigureGroup(id, rules) => {
-                if let Some(group) = topic.groups.values_mut().find(|group| group.id == id) {
-                    group.rules = rules;
-                }
+            Command::ConfigureGroup(group, rules) if let Some(name) = name_of(group) => {
+                self.put_group(id, &name, Group { id: group, rules })
             }
+            Command::ConfigureTopic(_, limits) => self.update(id, |topic| topic.limits = limits),
             Command::SetExclusive(topic, true) => self.exclusive.insert_mut(topic),
             Command::SetExclusive(topic, false) => _ = self.exclusive.remove_mut(&topic),
             Command::CreateTopic { .. }
             | Command::ExtendDlq { .. }
             | Command::DeleteTopic(_)
             | Command::DeleteSource(_)
+            | Command::DeleteGroup(_)
+            | Command::ConfigureGroup(..)
             | Command::Purge(_)
             | Command::PurgeUnread(_)
             | Command::PurgeGroup(_)

@@ -52,7 +52,7 @@ layout! {
         configuration: Option<Configuration>,
         exclusive: SharedSet<TopicId>,
         slots: CoordinatorSlots,
-    } skip { changed_at, dlq_subscribers }
+    } skip { changed_at, group_index }
 }
 
 impl Catalog {

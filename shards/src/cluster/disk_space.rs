@@ -74,6 +74,8 @@ struct Gauge {
     /// When space was last seen being reclaimed.
     reclaimed_ms: u64,
     is_full: bool,
+    /// The node that has the tightest disk.
+    node_id: u64,
 }
 
 impl DiskSpace {
@@ -105,6 +107,11 @@ impl DiskSpace {
     /// Whether publishes are refused.
     pub fn is_full(&self, group: GroupName) -> bool {
         self.gauges.get(&group).is_some_and(|gauge| gauge.is_full)
+    }
+
+    /// The node that refuses them.
+    pub fn full_node(&self, group: GroupName) -> u64 {
+        self.gauges.get(&group).map_or(0, |gauge| gauge.node_id)
     }
 
     /// Whether a node could take so many more bytes, as far as it has said.
@@ -146,6 +153,8 @@ impl DiskSpace {
         let has_warned = self.gauges.values().any(|gauge| gauge.is_full);
         let gauge =
             self.gauges.entry(group).or_insert(Gauge { reached_ms: now_ms, ..Gauge::default() });
+        let tightest = rooms.clone().min_by_key(|(_, room)| room.headroom_bytes);
+        gauge.node_id = tightest.map_or(self.node_id, |(id, _)| *id);
         if room.reclaiming {
             gauge.reclaimed_ms = now_ms;
         }

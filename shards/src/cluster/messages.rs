@@ -77,6 +77,8 @@ pub enum BackupRequest {
     Begin,
     /// A page of the encoded snapshot, from this offset. Answered with `Bytes`.
     ClusterSnapshot(u64, usize),
+    /// The same for a shard's state, which that leaves out. The page after the last is empty.
+    State(u64, ShardId, usize),
     /// A shard's batches, from the start of these ranges on: at least one, and about so many bytes.
     /// Answered with `Bytes`.
     Read(u64, ShardId, Vec<Range>, usize),

@@ -269,9 +269,10 @@ impl Agent {
                     ..=0 => 0,
                     headroom => status.disk_bytes + (headroom as u64).div_ceil(shards.into()),
                 },
+                headroom_bytes: room.headroom_bytes,
+                full_node: self.disk.full_node(group),
                 early_trim_bytes: room.early_trim_bytes,
                 busy,
-                shards,
             };
             all.push((shard, node));
         }

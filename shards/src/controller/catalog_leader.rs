@@ -170,7 +170,7 @@ impl CatalogLeader {
         let expelled = self.memberships.dissolve(|id, route| {
             // The members of a dead-letter topic that has grown join again, for all of it.
             let Ok(topic) = catalog.topic(route.topic) else { return true };
-            topic.route.shards.len() != route.shards.len() || !topic.has_group(id)
+            topic.route.shards.len() != route.shards.len() || catalog.group(id).is_none()
         });
         let owners = Owners { catalog, groups: &self.groups };
         let barred = self.memberships.bar(|principal, key| owners.check(principal, key).is_ok());
@@ -205,6 +205,7 @@ impl CatalogLeader {
             Vec::from_iter((!applied.is_empty()).then_some(Edit::Applied(applied)))
         });
         if self.ticks.is_multiple_of(UPKEEP_TICKS) {
+            self.groups.next_round(log.catalog());
             self.expire_offsets(log, *now);
             // Data of an earlier format, or a salvage, can have a group other than Kafka's on a
             // topic whose default age is still a limit.

@@ -74,7 +74,7 @@ pub fn log() -> CatalogLog {
         node_id: 1,
         members: members(1),
         segment_bytes: 1 << 16,
-        cache_bytes: 4096,
+        share_bytes: 64 << 20,
         open_files: 4,
         salvage: false,
         unused_term: 100,

@@ -5,24 +5,23 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::group::{GroupReply, GroupTurn, LiveGroup};
 use super::messages::{GenerationId, GroupAnswer, GroupError, GroupNews, GroupRequest};
-use super::slots::COORDINATOR_SHARDS_MAX;
-use super::state::{GroupChange, GroupState, GroupStates, OVERHEAD_BYTES, member_bytes};
+use super::state::{GroupChange, GroupState, GroupStates, member_bytes};
 use crate::messages::ReplyTo;
-use crate::model::{GroupId, Policy, ShardId, TICK_MS};
+use crate::model::{GroupId, ShardId, TICK_MS};
 
 /// A group that keeps committing is reported no more often than this.
 const COMMIT_NEWS_MS: u64 = 250;
+/// The last quarter of the memory is for groups up to this size.
+const SMALL_GROUP_BYTES: usize = 32 << 10;
 
 #[derive(Debug, Default)]
 pub struct Coordinator {
     shard: ShardId,
-    /// The memory that its groups may have: the shard's share, but no less than `least_bytes`. Few
-    /// shards have slots, so all of them together still keep to one share of the node's.
     budget_bytes: usize,
-    least_bytes: u64,
     groups: BTreeMap<String, LiveGroup>,
     last_number: u64,
-    /// The groups' memory when it was last counted, plus all that was added since.
+    /// Those that have members, or wait for some.
+    active: BTreeSet<String>,
     bytes: usize,
     due_ms: Option<u64>,
     /// The changes that the shard has yet to take for its log.
@@ -47,21 +46,23 @@ struct PendingNews {
 }
 
 impl Coordinator {
-    pub fn new(shard: ShardId, policy: &Policy, budget_bytes: u64) -> Self {
-        let least_bytes = policy.shard_bytes(COORDINATOR_SHARDS_MAX);
-        let mut coordinator = Self { shard, least_bytes, ..Self::default() };
-        coordinator.set_budget(budget_bytes);
-        coordinator
+    pub fn new(shard: ShardId) -> Self {
+        Self { shard, ..Self::default() }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
     }
 
     pub fn set_budget(&mut self, bytes: u64) {
-        self.budget_bytes = bytes.max(self.least_bytes) as usize;
+        self.budget_bytes = bytes as usize;
     }
 
     /// Takes over the groups that earlier leaders left in the shard's state.
     pub fn start_serving(&mut self, leader_epoch: u64, stored: &GroupStates, now_ms: u64) {
-        for (name, state) in &stored.0 {
-            self.bytes += state.bytes();
+        for (name, state) in &stored.by_name {
+            self.bytes += state.bytes(name);
+            self.active.extend((!state.is_empty()).then(|| name.clone()));
             self.groups.insert(name.clone(), LiveGroup::load(state.clone(), now_ms));
         }
         (self.last_number, self.due_ms) = (leader_epoch << 32, Some(now_ms));
@@ -70,8 +71,8 @@ impl Coordinator {
 
     /// Forgets all but what is stored, and returns those who wait for an answer.
     pub fn step_down(&mut self) -> impl Iterator<Item = ReplyTo> + use<> {
-        let Self { shard, budget_bytes, least_bytes, .. } = *self;
-        let fresh = Self { shard, budget_bytes, least_bytes, ..Self::default() };
+        let Self { shard, budget_bytes, .. } = *self;
+        let fresh = Self { shard, budget_bytes, ..Self::default() };
         let Self { answers, groups, .. } = std::mem::replace(self, fresh);
         let held = answers.into_iter().map(|(_, reply_to, _)| reply_to);
         held.chain(groups.into_values().flat_map(LiveGroup::into_waiting))
@@ -86,7 +87,7 @@ impl Coordinator {
     }
 
     fn reply(&mut self, reply_to: ReplyTo, request: GroupRequest, now_ms: u64) -> GroupReply {
-        self.make_room(self.growth(&request))?;
+        self.check_room(&request)?;
         match request {
             GroupRequest::Join(claim, profile) => {
                 return self.change(claim.group.clone(), now_ms, |group, turn| {
@@ -143,6 +144,7 @@ impl Coordinator {
         act: impl FnOnce(&mut LiveGroup, &mut GroupTurn<'_>) -> T,
     ) -> T {
         let mut group = self.groups.remove(&name).unwrap_or_default();
+        self.bytes -= group.state().bytes(&name);
         let last_number = &mut self.last_number;
         let mut turn = GroupTurn { now_ms, last_number, changes: Vec::new(), answers: Vec::new() };
         let result = act(&mut group, &mut turn);
@@ -152,49 +154,48 @@ impl Coordinator {
             self.answers.push_back((self.changes, reply_to, answer));
         }
         self.due_ms = self.due_ms.into_iter().chain(group.due_ms()).min();
+        self.bytes += group.state().bytes(&name);
+        match group.state().is_empty() {
+            true => self.active.remove(&name),
+            false => self.active.insert(name.clone()),
+        };
         if !group.state().is_blank() {
             self.groups.insert(name, group);
         }
         result
     }
 
-    /// The most memory that a request can add. One that only repeats what is stored adds none, so
-    /// that a full coordinator still serves the members that it has.
-    fn growth(&self, request: &GroupRequest) -> usize {
-        match request {
-            GroupRequest::Join(claim, profile) => {
-                let bytes = member_bytes(profile, claim.instance.as_deref());
-                let Some(group) = self.groups.get(&claim.group) else {
-                    return OVERHEAD_BYTES + bytes;
-                };
-                let former = group.state().members.get(group.subject(claim));
+    /// Refuses a request that would add too much memory. One that only repeats what is stored adds
+    /// none, so that a full coordinator still serves the members that it has.
+    fn check_room(&self, request: &GroupRequest) -> Result<(), GroupError> {
+        let (GroupRequest::Join(claim, _) | GroupRequest::Sync(claim, _)) = request else {
+            return Ok(());
+        };
+        let group = self.groups.get(&claim.group);
+        let growth = match request {
+            GroupRequest::Join(_, profile) => {
+                let former = group.and_then(|it| it.state().members.get(it.subject(claim)));
                 let former = former.map(|old| member_bytes(&old.profile, old.instance.as_deref()));
-                bytes.saturating_sub(former.unwrap_or(0))
+                member_bytes(profile, claim.instance.as_deref()).saturating_sub(former.unwrap_or(0))
             }
-            GroupRequest::Sync(_, assignments) => {
-                assignments.iter().map(|(_, assignment)| assignment.len()).sum()
-            }
-            GroupRequest::Heartbeat(_)
-            | GroupRequest::Leave(_)
-            | GroupRequest::Commit(..)
-            | GroupRequest::Forget(_)
-            | GroupRequest::Describe(_)
-            | GroupRequest::Summarize(_) => 0,
+            GroupRequest::Sync(_, assignments) => assignments.iter().map(|it| it.1.len()).sum(),
+            _ => 0,
+        };
+        let is_large = || {
+            growth + group.map_or(0, |group| group.state().bytes(&claim.group)) > SMALL_GROUP_BYTES
+        };
+        let total = self.bytes + growth;
+        if growth > 0
+            && total > self.budget_bytes / 4 * 3
+            && (total > self.budget_bytes || is_large())
+        {
+            tracing::warn!(
+                shard = self.shard.0,
+                group = claim.group,
+                "there is no memory for more of this Kafka group; raise memory_max_bytes"
+            );
+            return Err(GroupError::Full);
         }
-    }
-
-    fn make_room(&mut self, bytes: usize) -> Result<(), GroupError> {
-        if bytes > 0 && self.bytes + bytes > self.budget_bytes {
-            self.bytes = self.groups.values().map(|group| group.state().bytes()).sum();
-            if self.bytes + bytes > self.budget_bytes {
-                tracing::warn!(
-                    shard = self.shard.0,
-                    "this shard has no memory for more of Kafka's groups; raise memory_max_bytes"
-                );
-                return Err(GroupError::Full);
-            }
-        }
-        self.bytes += bytes;
         Ok(())
     }
 
@@ -209,12 +210,12 @@ impl Coordinator {
             return;
         }
         let is_due = |group: &LiveGroup| group.due_ms().is_some_and(|due_ms| due_ms <= now_ms);
-        let due = self.groups.iter().filter(|(_, group)| is_due(group));
-        for name in due.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
+        let due = self.active.iter().filter(|name| is_due(&self.groups[*name]));
+        for name in Vec::from_iter(due.cloned()) {
             self.change(name, now_ms, LiveGroup::tick);
         }
         // Each round looks at every member, so rounds are a tick apart at least.
-        let next_ms = self.groups.values().filter_map(LiveGroup::due_ms).min();
+        let next_ms = self.active.iter().filter_map(|name| self.groups[name].due_ms()).min();
         self.due_ms = next_ms.map(|due_ms| due_ms.max(now_ms + TICK_MS));
     }
 
@@ -244,7 +245,7 @@ impl Coordinator {
         let news = &mut self.news;
         let is_complete = std::mem::take(&mut news.knows_nothing);
         if is_complete {
-            news.changed = stored.0.keys().cloned().collect();
+            news.changed = stored.by_name.keys().cloned().collect();
         } else if news.changed.is_empty() && news.committed.is_empty() {
             return None;
         }
@@ -253,7 +254,7 @@ impl Coordinator {
             news.recent.clear();
         }
         let summarize = |name| {
-            let summary = stored.0.get(&name).map(GroupState::summary);
+            let summary = stored.by_name.get(&name).map(GroupState::summary);
             (name, summary)
         };
         let groups = std::mem::take(&mut news.changed).into_iter().map(summarize).collect();

@@ -302,6 +302,10 @@ impl LiveGroup {
     fn remove(&mut self, id: String, has_left: bool, turn: &mut GroupTurn<'_>) {
         let is_member = self.state.members.contains_key(&id);
         self.sessions.remove(&id);
+        if self.sessions.is_empty() {
+            // An emptied tree keeps its root.
+            self.sessions.clear();
+        }
         self.change(GroupChange::Removed { id, has_left }, turn);
         if is_member {
             self.rebalance(turn);

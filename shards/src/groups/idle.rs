@@ -4,9 +4,9 @@
 //! A group uses a topic while a member subscribes to it, and whenever it commits there. The catalog
 //! records when that ended; otherwise every restart and failover would begin the count again.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use crate::catalog::{Edit, Topic};
+use crate::catalog::{Catalog, Edit, Topic};
 use crate::model::GroupId;
 use crate::partition::deliver::Properties;
 use crate::shard::Command;
@@ -31,7 +31,10 @@ pub struct CatalogTime {
 #[derive(Debug, Default)]
 pub struct IdleClocks {
     uses: BTreeMap<GroupId, Use>,
-    has_news: bool,
+    /// The groups that have left or come back since they were last reviewed, or whose turn it is.
+    due: BTreeSet<GroupId>,
+    /// The last group that has had its turn.
+    turn: GroupId,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -75,14 +78,15 @@ impl Use {
 impl IdleClocks {
     pub fn used(&mut self, group: GroupId) {
         let before = self.uses.insert(group, Use { at_ms: None, phase: IdlePhase::Active });
-        self.has_news |= before.is_none_or(|last| last.phase == IdlePhase::Idle);
+        self.due.extend(before.is_none_or(|last| last.phase == IdlePhase::Idle).then_some(group));
     }
 
     /// The group's last member has left it.
     pub fn left(&mut self, group: GroupId) {
         if let Some(last) = self.uses.get_mut(&group).filter(|last| last.phase == IdlePhase::Active)
         {
-            (last.phase, self.has_news) = (IdlePhase::Idle, true);
+            last.phase = IdlePhase::Idle;
+            self.due.insert(group);
         }
     }
 
@@ -91,9 +95,23 @@ impl IdleClocks {
         self.uses.remove(&group);
     }
 
-    /// Whether a group has left or come back since the last round of reviews.
-    pub fn has_news(&self) -> bool {
-        self.has_news
+    pub fn has_due(&self) -> bool {
+        !self.due.is_empty()
+    }
+
+    /// Gives so many more groups their turn, and forgets those that are gone from among them.
+    pub fn next_round(&mut self, catalog: &Catalog, count: usize) {
+        let next = Vec::from_iter(catalog.groups_after(self.turn).take(count));
+        let last = next.get(count - 1).copied();
+        let passed = self.turn..=last.unwrap_or(GroupId(u64::MAX));
+        self.uses.extract_if(passed, |group, _| catalog.group(*group).is_none()).for_each(drop);
+        self.turn = last.unwrap_or_default();
+        self.due.extend(next);
+    }
+
+    /// The next group to review.
+    pub fn pop_due(&mut self) -> Option<GroupId> {
+        self.due.pop_first()
     }
 
     /// The edit that is due for one of a topic's groups, if any is.
@@ -135,18 +153,11 @@ impl IdleClocks {
         }
         Some(Edit::GroupProperties(id, group, properties))
     }
-
-    /// Ends a round of reviews, and forgets the groups that are gone.
-    pub fn end_round(&mut self, exists: impl Fn(GroupId) -> bool) {
-        self.uses.retain(|group, _| exists(*group));
-        self.has_news = false;
-    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::catalog::Catalog;
     use crate::model::{Route, ShardId, TopicId};
     use crate::partition::deliver::Start;
 

@@ -4,7 +4,7 @@ use crate::model::{Limit, RequestError};
 use crate::partition::deliver::CommittedOffset;
 use crate::shard::{CursorKey, ShardState};
 
-/// A count walks every group in every partition, so it is made only this often.
+/// A count walks every partition, so it is made only this often.
 const RECOUNT_MS: u64 = 2000;
 
 #[derive(Debug, Default)]
@@ -29,8 +29,8 @@ impl OffsetBudget {
 
     pub fn tick(&mut self, state: &ShardState, now_ms: u64) {
         if now_ms >= self.recount_ms {
-            let all = state.partitions.values().flat_map(|partition| partition.groups.values());
-            self.stored_bytes = all.map(|known| bytes_of(known.committed_offset.as_ref())).sum();
+            self.stored_bytes =
+                state.partitions.values().map(|it| it.groups.metadata_bytes()).sum();
             self.added_bytes = [0, self.added_bytes[0]];
             self.recount_ms = now_ms + RECOUNT_MS;
         }

@@ -1,7 +1,8 @@
 //! Finds the groups that a request concerns and who owns them, and puts that to the authoriser.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+
+use itertools::Itertools;
 
 use super::table::GroupTable;
 use crate::catalog::{AdminRequest, Catalog, GroupKey, OwnerRequest, Topic};
@@ -46,22 +47,10 @@ impl<'a> Owners<'a> {
         self.owner(&key?)
     }
 
-    /// The topics that some Kafka groups have committed in or subscribe to, in one pass.
-    pub fn kafka_topics<'n>(
-        self,
-        names: impl IntoIterator<Item = &'n str>,
-    ) -> BTreeMap<String, Vec<Arc<str>>> {
-        let subscribed =
-            |name: &str| (name.to_owned(), self.subscriptions(name).map(Arc::from).collect());
-        let mut all: BTreeMap<_, BTreeSet<_>> = names.into_iter().map(subscribed).collect();
-        if !all.is_empty() {
-            for (name, topic, _) in self.catalog.kafka_groups() {
-                if let Some(topics) = all.get_mut(name) {
-                    topics.insert(topic.route.name.clone());
-                }
-            }
-        }
-        all.into_iter().map(|(name, topics)| (name, Vec::from_iter(topics))).collect()
+    /// The topics that a Kafka group has committed in or subscribes to.
+    pub fn kafka_topics(self, name: &str) -> Vec<Arc<str>> {
+        let committed = self.catalog.kafka_topics(name).map(|(topic, _)| topic.route.name.clone());
+        committed.chain(self.subscriptions(name).map(Arc::from)).sorted().dedup().collect()
     }
 
     pub fn check(self, principal: &Principal, key: &GroupKey) -> Result<(), RequestError> {
@@ -71,7 +60,7 @@ impl<'a> Owners<'a> {
         }
         let topics = match key.topic {
             Some(id) => vec![self.catalog.topic(id)?.route.name.clone()],
-            None => self.kafka_topics([&*key.name]).into_values().flatten().collect(),
+            None => self.kafka_topics(&key.name),
         };
         let (group, owner) = (key.name.clone(), owner.map(str::to_owned));
         principal.check_group(&Ownership { group, owner, topics })

@@ -5,9 +5,8 @@ use std::hash::Hasher;
 use crate::model::ShardId;
 
 const SLOTS: u16 = 256;
-/// The slots lie on no more shards than this. So each has a fair part of the memory for groups,
-/// however many shards there are.
-pub const COORDINATOR_SHARDS_MAX: u16 = 8;
+/// The slots lie on no more shards than this. So few have to be asked for a list of all groups.
+const COORDINATOR_SHARDS_MAX: u16 = 8;
 
 /// The shard of each slot. It is empty until a coordinator is first needed, and does not change
 /// when shards are added: a slot that moved would leave its groups behind.
@@ -16,7 +15,7 @@ pub struct CoordinatorSlots(pub(super) Vec<ShardId>);
 
 impl CoordinatorSlots {
     /// Deals the slots out in a cluster of so many shards.
-    pub(crate) fn over(shards: u16) -> Self {
+    pub fn over(shards: u16) -> Self {
         Self((0..SLOTS).map(|slot| ShardId(slot % shards.min(COORDINATOR_SHARDS_MAX))).collect())
     }
 

@@ -9,12 +9,16 @@ use crate::model::MemberId;
 use crate::partition::deliver::Window;
 use crate::reports::MemberReport;
 
-/// The memory that a group or a member takes besides its strings.
-pub const OVERHEAD_BYTES: usize = 512;
+/// The memory that a group and a member take besides their strings.
+const GROUP_BYTES: usize = 320;
+const MEMBER_BYTES: usize = 1024;
 
 /// The groups that a shard coordinates, by name.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct GroupStates(pub(super) BTreeMap<String, GroupState>);
+pub struct GroupStates {
+    pub(super) by_name: BTreeMap<String, GroupState>,
+    pub(super) bytes: usize,
+}
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct GroupState {
@@ -25,7 +29,7 @@ pub struct GroupState {
     pub protocol_type: String,
     pub protocol: String,
     pub leader: String,
-    pub members: BTreeMap<String, GroupMember>,
+    pub members: BTreeMap<String, Box<GroupMember>>,
     /// The ids that were given out and have not joined yet, each with its session timeout.
     pub invited: BTreeMap<String, u64>,
     /// Whether the last member that went had left, and not just fallen silent.
@@ -63,11 +67,22 @@ pub enum GroupChange {
 
 impl GroupStates {
     pub fn apply(&mut self, name: String, change: GroupChange) {
-        let mut group = self.0.remove(&name).unwrap_or_default();
+        let mut group = self.by_name.remove(&name).unwrap_or_default();
+        self.bytes -= group.bytes(&name);
         group.apply(change);
+        self.bytes += group.bytes(&name);
         if !group.is_blank() {
-            self.0.insert(name, group);
+            self.by_name.insert(name, group);
         }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Counts their memory, after decoding.
+    pub fn recount(&mut self) {
+        self.bytes = self.by_name.iter().map(|(name, group)| group.bytes(name)).sum();
     }
 }
 
@@ -81,12 +96,16 @@ impl GroupState {
                     self.leader.clone_from(&id);
                 }
                 self.protocol_type.clone_from(&member.profile.protocol_type);
-                self.members.insert(id, *member);
+                self.members.insert(id, member);
             }
             GroupChange::Removed { id, has_left } => {
                 self.invited.remove(&id);
                 self.members.remove(&id);
                 self.was_left = has_left;
+                // An emptied tree keeps its root.
+                if self.is_empty() {
+                    (self.members, self.invited) = Default::default();
+                }
             }
             GroupChange::Rebalancing => self.phase = RebalancePhase::Joining,
             GroupChange::Generation { number, protocol, leader } => {
@@ -120,12 +139,15 @@ impl GroupState {
     }
 
     /// Its memory, which is more than it takes in a checkpoint.
-    pub fn bytes(&self) -> usize {
+    pub fn bytes(&self, name: &str) -> usize {
+        if self.is_blank() {
+            return 0;
+        }
         let members = self.members.values().map(|member| {
             member_bytes(&member.profile, member.instance.as_deref()) + member.assignment.len()
         });
-        let names = self.protocol_type.len() + self.protocol.len();
-        OVERHEAD_BYTES * (1 + self.invited.len()) + names + members.sum::<usize>()
+        let names = name.len() + self.protocol_type.len() + self.protocol.len();
+        GROUP_BYTES + MEMBER_BYTES * self.invited.len() + names + members.sum::<usize>()
     }
 
     /// The id of the member that has an instance id.
@@ -156,7 +178,7 @@ impl GroupState {
     }
 
     pub fn member_views(&self) -> Vec<MemberView> {
-        let view = |(id, member): (&String, &GroupMember)| MemberView {
+        let view = |id: &String, member: &GroupMember| MemberView {
             id: id.clone(),
             instance: member.instance.clone(),
             client_id: member.profile.client_id.clone(),
@@ -164,7 +186,7 @@ impl GroupState {
             metadata: member.metadata(&self.protocol).cloned().unwrap_or_default(),
             assignment: member.assignment.clone(),
         };
-        self.members.iter().map(view).collect()
+        self.members.iter().map(|(id, member)| view(id, member)).collect()
     }
 
     pub fn view(&self) -> GroupView {
@@ -178,7 +200,7 @@ impl GroupState {
             address: member.profile.address.clone(),
             window: Window::default(),
         };
-        let mut members: Vec<_> = self.members.values().map(report).collect();
+        let mut members: Vec<_> = self.members.values().map(Box::as_ref).map(report).collect();
         members.sort_by_key(|member| member.id);
         let topics = self.members.values().flat_map(|member| &member.profile.topics);
         GroupSummary {
@@ -203,7 +225,7 @@ impl GroupMember {
 /// The memory of a member, without its assignment.
 pub fn member_bytes(profile: &Profile, instance: Option<&str>) -> usize {
     let protocols = profile.protocols.iter().map(|(name, bytes)| 64 + name.len() + bytes.len());
-    OVERHEAD_BYTES
+    MEMBER_BYTES
         + 2 * profile.client_id.len()
         + instance.map_or(0, str::len)
         + profile.protocol_type.len()

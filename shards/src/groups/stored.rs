@@ -23,7 +23,7 @@ layout! { enum GroupChange {
     6 => Forgotten,
 } }
 
-layout! { struct GroupStates(BTreeMap<String, GroupState>) }
+layout! { struct GroupStates { by_name: BTreeMap<String, GroupState> } skip { bytes } }
 layout! {
     struct GroupState {
         phase: RebalancePhase,
@@ -32,7 +32,7 @@ layout! {
         protocol_type: String,
         protocol: String,
         leader: String,
-        members: BTreeMap<String, GroupMember>,
+        members: BTreeMap<String, Box<GroupMember>>,
         invited: BTreeMap<String, u64>,
         was_left: bool,
     }

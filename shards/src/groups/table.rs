@@ -1,15 +1,19 @@
 //! What the catalog's leader knows of Kafka's groups, from their coordinators' news. Reports, owners
 //! and expiry rest on it; no member does.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
 
 use super::idle::{CatalogTime, IdleClocks};
 use super::messages::{GroupNews, GroupSummary};
-use crate::catalog::{Catalog, Edit};
+use crate::catalog::{Catalog, Edit, Topic};
 use crate::model::ShardId;
 
 /// A group with no members and no offsets is forgotten after this long, and its name is free again.
 const UNUSED_MS: u64 = 600_000;
+/// Groups and names are looked at in turns, so many at a time.
+const ROUND: usize = 2000;
 
 #[derive(Debug, Default)]
 pub struct GroupTable {
@@ -18,6 +22,8 @@ pub struct GroupTable {
     idle: IdleClocks,
     /// Since when each unused name has been so. A new leader counts from when it first looks.
     unused_since_ms: BTreeMap<String, u64>,
+    /// The name whose turn is next.
+    next_name: String,
 }
 
 impl GroupTable {
@@ -42,9 +48,12 @@ impl GroupTable {
                 self.idle.used(group);
             }
             if summary.was_left && !news.is_complete {
-                for group in catalog.topics.values().filter_map(|topic| topic.kafka_group(&name)) {
+                for (_, group) in catalog.kafka_topics(&name) {
                     self.idle.left(group);
                 }
+            }
+            if !summary.is_empty {
+                self.unused_since_ms.remove(&name);
             }
             groups.insert(name, summary);
         }
@@ -60,7 +69,12 @@ impl GroupTable {
 
     /// Whether [`Self::expire_offsets`] has something to record that a stop must not lose.
     pub fn has_news(&self) -> bool {
-        self.idle.has_news()
+        self.idle.has_due()
+    }
+
+    /// Has [`Self::expire_offsets`] look at some more groups.
+    pub fn next_round(&mut self, catalog: &Catalog) {
+        self.idle.next_round(catalog, ROUND);
     }
 
     /// Whether it can tell if a group is in use.
@@ -76,11 +90,16 @@ impl GroupTable {
         retention_ms: u64,
         time: CatalogTime,
     ) -> Vec<Edit> {
-        let (mut edits, mut reviewed) = (Vec::new(), BTreeSet::new());
-        for (name, topic, group) in catalog.kafka_groups() {
-            if !self.is_heard(name, catalog) {
+        let mut edits = Vec::new();
+        for _ in 0..2 * ROUND {
+            let Some(group) = self.idle.pop_due() else { break };
+            let is_known = |(topic, name): &(&Topic, &String)| {
+                topic.kafka_group(name).is_some() && self.is_heard(name, catalog)
+            };
+            let Some((topic, name)) = catalog.group(group).filter(is_known) else {
+                self.idle.forget(group);
                 continue;
-            }
+            };
             // Members that are not consumers do not say what they read, so it may be anything.
             let reads_it = |GroupSummary { is_empty, subscriptions, .. }: &GroupSummary| {
                 !is_empty
@@ -90,9 +109,7 @@ impl GroupTable {
                 self.idle.used(group);
             }
             edits.extend(self.idle.review(topic, group, retention_ms, time));
-            reviewed.insert(group);
         }
-        self.idle.end_round(|group| reviewed.contains(&group));
         edits
     }
 
@@ -104,23 +121,27 @@ impl GroupTable {
         retention_ms: u64,
         now_ms: u64,
     ) -> Vec<String> {
-        let known = self.shards.values().flat_map(BTreeMap::keys);
-        let mut unused: BTreeSet<_> = catalog.owned_kafka_groups().chain(known).collect();
-        unused.retain(|name| {
-            self.is_heard(name, catalog)
-                && self.get(name, catalog).is_none_or(|group| group.is_empty)
-        });
-        if !unused.is_empty() {
-            for (name, ..) in catalog.kafka_groups() {
-                unused.remove(name);
+        let first = std::mem::take(&mut self.next_name);
+        let known = self.shards.values().map(|groups| groups.range(first.clone()..).map(|it| it.0));
+        let names = known.kmerge().merge(catalog.owned_kafka_groups(&first));
+        let mut names =
+            names.merge(self.unused_since_ms.range(first.clone()..).map(|it| it.0)).dedup();
+        let round = Vec::from_iter(names.by_ref().take(ROUND).cloned());
+        self.next_name = names.next().cloned().unwrap_or_default();
+        drop(names);
+        let mut expired = Vec::new();
+        for name in round {
+            let since_ms = self.unused_since_ms.remove(&name).unwrap_or(now_ms);
+            let is_unused = self.is_heard(&name, catalog)
+                && self.get(&name, catalog).is_none_or(|group| group.is_empty)
+                && catalog.kafka_topics(&name).next().is_none();
+            if is_unused && now_ms - since_ms >= UNUSED_MS.min(retention_ms) {
+                expired.push(name);
+            } else if is_unused {
+                self.unused_since_ms.insert(name, since_ms);
             }
         }
-        let since =
-            |name: &String| (name.clone(), *self.unused_since_ms.get(name).unwrap_or(&now_ms));
-        self.unused_since_ms = unused.into_iter().map(since).collect();
-        let is_due =
-            |_: &String, since_ms: &mut u64| now_ms - *since_ms >= UNUSED_MS.min(retention_ms);
-        self.unused_since_ms.extract_if(.., is_due).map(|(name, _)| name).collect()
+        expired
     }
 
     /// The shards whose coordinators know a name.

@@ -11,7 +11,7 @@ use super::state::GroupStates;
 use super::table::GroupTable;
 use crate::catalog::{Catalog, Edit};
 use crate::messages::ReplyTo;
-use crate::model::{ConnectionId, GroupId, Policy, RequestError, ShardId, TICK_MS, TopicId};
+use crate::model::{ConnectionId, GroupId, RequestError, ShardId, TICK_MS, TopicId};
 use crate::partition::deliver::{CommittedOffset, GroupKind, GroupRules, Start};
 use crate::shard::{Command, ControlRecord, CursorKey, ShardState};
 use crate::stored::{decode, encode};
@@ -31,9 +31,8 @@ struct Leader {
 
 impl Leader {
     fn new() -> Self {
-        let policy = Policy { memory_max_bytes: 0, ..Policy::default() };
-        let (coordinator, stored) =
-            (Coordinator::new(SHARD, &policy, 1 << 20), GroupStates::default());
+        let (mut coordinator, stored) = (Coordinator::new(SHARD), GroupStates::default());
+        coordinator.set_budget(1 << 20);
         let mut leader = Self { coordinator, stored, leader_epoch: 0, now_ms: 0, records: 0 };
         leader.fail_over();
         leader
@@ -223,7 +222,7 @@ fn a_rebalance_goes_on_across_a_failover_at_each_step() {
 fn a_full_coordinator_refuses_newcomers_and_serves_its_members() {
     let mut leader = Leader::new();
     let member = leader.sole_member(None);
-    leader.coordinator.set_budget(leader.stored.0[""].bytes() as u64);
+    leader.coordinator.set_budget(leader.stored.bytes() as u64);
     assert_eq!(leader.error(join(&Claim::default(), "range")), Some(GroupError::Full));
     let member = claim_of(&leader.ask(join(&member, "range"))[0], member);
     assert_eq!(leader.assignment(&member, &[(&member, "all")]), "all");
@@ -292,6 +291,7 @@ fn a_group_loses_no_offsets_while_its_coordinator_is_away() {
             table.on_news(SHARD, leader.coordinator.poll_news(&leader.stored).unwrap(), &catalog);
         }
         let time = CatalogTime { now_ms, ahead_ms: 0 };
+        table.next_round(&catalog);
         catalog.edit(Edit::All(table.expire_offsets(&catalog, 1000, time)));
         catalog.kafka_groups().count() == 1
     };

@@ -66,9 +66,10 @@ impl ShardMessage {
             Self::Assign(Assignment { correlation_id: id, .. }) => {
                 (id != ReplyTo::NO_ID).then_some(FromShard::Assigned(id))
             }
-            Self::PinnedSnapshot(_, SnapshotMessage::Read(id, ..)) => {
-                Some(FromShard::Batches(id, Err(RequestError::SnapshotEnded)))
-            }
+            Self::PinnedSnapshot(
+                _,
+                SnapshotMessage::Read(id, ..) | SnapshotMessage::State(id, _),
+            ) => Some(FromShard::Batches(id, Err(RequestError::SnapshotEnded))),
             Self::Client(..)
             | Self::NodeStatus(_)
             | Self::UsageElsewhere(_)
@@ -102,6 +103,8 @@ pub enum SnapshotMessage {
     Thaw,
     /// With its correlation id and size. Answered with [`FromShard::Batches`].
     Read(u64, Vec<Range>, usize),
+    /// A page of the state, with its correlation id and offset. Answered likewise.
+    State(u64, usize),
     /// The snapshot is no longer needed.
     Release,
 }
@@ -148,12 +151,14 @@ pub struct NodeStatus {
     pub election_policy: ElectionPolicy,
     /// Publishes wait once the shard's files reach this size.
     pub disk_limit_bytes: u64,
+    /// What all its shards together may still store. It is negative beyond the watermark.
+    pub headroom_bytes: i64,
+    /// The node whose disk refuses publishes, if the tier says that one does.
+    pub full_node: u64,
     /// How many bytes of settled messages to give up before their time.
     pub early_trim_bytes: u64,
     /// Whether clients keep any of its shards busy.
     pub busy: bool,
-    /// How many shards share its memory.
-    pub shards: u16,
 }
 
 /// A group member and its connection, as a shard knows them.

@@ -65,8 +65,10 @@ pub enum RequestError {
          `cluster status` shows as down, and retry"
     )]
     Leaderless(u16),
-    #[error("the disk is at its high watermark; consume or delete messages, or add space")]
-    StorageFull,
+    #[error(
+        "the disk of node {0} is at its high watermark; consume or delete messages, or add space"
+    )]
+    StorageFull(u64),
     #[error(
         "the topic is full: its unsettled messages are at its max_bytes; consume them, or raise it \
          with `topics configure`"
@@ -183,7 +185,7 @@ impl RequestError {
                 | Self::TooManyProducers
                 | Self::TooManyIds
                 | Self::Quota(_)
-                | Self::StorageFull
+                | Self::StorageFull(_)
                 | Self::TopicFull
                 | Self::ReadOnly
         )
@@ -203,6 +205,8 @@ pub enum Limit {
     Groups,
     #[error("partitions summed over all groups (262144)")]
     GroupPartitions,
+    #[error("Kafka's groups (as many as memory_max_bytes holds; delete some, or raise it)")]
+    KafkaGroups,
     #[error("the metadata of committed offsets (an eighth of memory_max_bytes)")]
     OffsetMetadata,
 }

@@ -66,15 +66,13 @@ impl Policy {
         }
     }
 
-    /// One shard's share of the memory budget for each of: the tail cache, read-ahead, entries for
-    /// followers, and dedup windows.
+    /// What one of so many shards may have under way: entries for a follower, or to replay.
     pub fn shard_bytes(&self, shards: u16) -> u64 {
-        (self.memory_max_bytes - self.connection_bytes()) / 4 / u64::from(shards)
+        self.memory_max_bytes / u64::from(shards)
     }
 
-    /// The share of the memory budget for all connections' input and output. The shards' caches
-    /// and dedup windows have the rest.
-    pub fn connection_bytes(&self) -> u64 {
-        self.memory_max_bytes / 2
+    /// The memory that the definitions of topics and groups may take.
+    pub fn definition_bytes(&self) -> u64 {
+        self.memory_max_bytes / 4 * 3
     }
 }

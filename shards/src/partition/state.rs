@@ -9,7 +9,7 @@ use roaring::RoaringTreemap;
 
 use super::compact::Step;
 use super::dedup::{Footprint, ProducerState, Producers};
-use super::deliver::{AckState, CommittedOffset, Start};
+use super::deliver::{AckState, AckStates, CommittedOffset, Start};
 use super::ranges::Ranges;
 use crate::content::kafka::RecordBatch;
 use crate::model::{GroupId, Origin};
@@ -40,7 +40,7 @@ pub struct Partition {
     pub producer_states: BTreeMap<i64, ProducerState>,
     /// The most that a record's own timestamp has been past the time of its appending.
     pub time_lead_ms: u64,
-    pub groups: BTreeMap<GroupId, AckState>,
+    pub groups: AckStates,
     // How messages above the floor were settled, until the floor passes and counts them. They are
     // bitmaps, so that a stalled group cannot fill memory.
     pub(crate) dead_lettered: RoaringTreemap,
@@ -69,7 +69,7 @@ layout! {
         ack_floor: u64,
         counters: Counters,
         producers: Producers,
-        groups: BTreeMap<GroupId, AckState>,
+        groups: AckStates,
         dead_lettered: RoaringTreemap,
         dropped: RoaringTreemap,
         orphaned: Ranges,
@@ -116,7 +116,9 @@ impl Partition {
             Some(floor) => self.settle(group, 0, floor, Fate::Acked),
             None => {}
         }
-        self.groups.entry(group).and_modify(|known| known.committed_offset = committed_offset);
+        if let Some(mut known) = self.groups.get_mut(&group) {
+            known.committed_offset = committed_offset;
+        }
     }
 
     /// Like [`Self::commit`], for a group that may not have read all that it commits.
@@ -126,13 +128,15 @@ impl Partition {
         committed_offset: CommittedOffset,
         reading: GroupReading,
     ) {
-        let Some(ack_state) = self.groups.get_mut(&group) else { return };
+        let Some(ack_state) = self.groups.get(&group) else { return };
         match reading.start.map(|start| start.clamp(self.trimmed, self.last)) {
             Some(start) if ack_state.committed_offset.is_none() && start > ack_state.floor => {
                 self.start_after(group, start)
             }
-            Some(start) => ack_state.start = ack_state.start.min(start),
-            None => {}
+            Some(start) if let Some(mut known) = self.groups.get_mut(&group) => {
+                known.start = known.start.min(start)
+            }
+            _ => {}
         }
         for (first, last) in reading.skipped {
             self.settle(group, first, last, Fate::Dropped);
@@ -142,7 +146,7 @@ impl Partition {
 
     /// Sets a Kafka group's committed offset to its floor, after a seek.
     pub fn commit_at_floor(&mut self, group: GroupId) {
-        if let Some(ack_state) = self.groups.get_mut(&group) {
+        if let Some(mut ack_state) = self.groups.get_mut(&group) {
             let (offset, metadata) = (ack_state.floor as i64, String::new());
             ack_state.committed_offset = Some(CommittedOffset { offset, epoch: -1, metadata });
         }
@@ -222,7 +226,8 @@ impl Partition {
 
     pub fn settle(&mut self, group: GroupId, first: u64, last: u64, fate: Fate) {
         self.reach(last);
-        let Some(ack_state) = self.groups.get_mut(&group) else { return };
+        let Some(ack_state) = &mut self.groups.get_mut(&group) else { return };
+        let ack_state = &mut **ack_state;
         let marks = match fate {
             Fate::Acked => None,
             Fate::DeadLettered => Some((&mut self.dead_lettered, &mut ack_state.dead_lettered)),
@@ -279,8 +284,11 @@ impl Partition {
     /// Hides a message from every group but one.
     pub fn address(&mut self, sequence: u64, group: GroupId) {
         self.addressed.entry(group).or_default().insert(sequence);
-        let others = self.groups.iter_mut().filter(|(other, _)| **other != group);
-        others.for_each(|(_, ack_state)| ack_state.settle(sequence, sequence));
+        self.groups.change_all(|other, ack_state| {
+            if other != group {
+                ack_state.settle(sequence, sequence)
+            }
+        });
     }
 
     /// The group that a message was redriven for.
@@ -302,15 +310,15 @@ impl Partition {
         let floor = next.saturating_sub(1).clamp(self.trimmed, self.last);
         self.settle(group, 0, floor, Fate::Dropped);
         let fresh = self.ack_state_after(group, floor);
-        if let Some(ack_state) = self.groups.get_mut(&group) {
+        if let Some(mut ack_state) = self.groups.get_mut(&group) {
             ack_state.forget_fates(floor + 1..=u64::MAX);
-            let old = std::mem::take(ack_state);
+            let old = std::mem::take(&mut *ack_state);
             *ack_state = AckState {
                 start: old.start.min(floor),
                 dropped: old.dropped,
                 dead_lettered: old.dead_lettered,
                 is_dlq_subscription: old.is_dlq_subscription,
-                passed_over: Ranges(old.passed_over.within(0, floor).collect()),
+                passed_over: old.passed_over.within(0, floor).collect(),
                 generation: old.generation,
                 ..fresh
             };
@@ -356,16 +364,16 @@ impl Partition {
 
     /// The last message that no group needs.
     pub fn trim_limit(&self) -> u64 {
-        self.groups.values().map(|ack_state| ack_state.floor).fold(self.ack_floor, u64::min)
+        self.groups.lowest_floor().map_or(self.ack_floor, |floor| floor.min(self.ack_floor))
     }
 
     pub fn trim(&mut self, through: u64) {
         self.trimmed = self.trimmed.max(through.min(self.trim_limit()));
         self.redriven.remove_range(..=self.trimmed);
-        for ack_state in self.groups.values_mut() {
+        self.groups.change_all(|_, ack_state| {
             ack_state.forget_fates(0..=self.trimmed);
-            ack_state.passed_over.0.retain(|_, last| *last > self.trimmed);
-        }
+            ack_state.passed_over.remove_through(self.trimmed);
+        });
         self.forget_addresses(self.trimmed);
         if self.abandoned.iter().all(|(_, last)| last <= self.trimmed) {
             self.abandoned = Ranges::default();
@@ -373,7 +381,7 @@ impl Partition {
     }
 
     pub fn advance_floor(&mut self) {
-        if let Some(floor) = self.groups.values().map(|ack_state| ack_state.floor).min() {
+        if let Some(floor) = self.groups.lowest_floor() {
             self.count_through(self.before_unread(self.before_unclaimed(floor)));
         }
     }
@@ -384,8 +392,7 @@ impl Partition {
         if floor <= self.ack_floor {
             return;
         }
-        let earliest_start =
-            self.groups.values().map(|ack_state| ack_state.start).min().unwrap_or(floor);
+        let earliest_start = self.groups.earliest_start().unwrap_or(floor);
         let mut next = self.ack_floor + 1;
         let unseen: Vec<_> = self.orphaned.gaps(next, earliest_start.min(floor)).collect();
         for (first, last) in unseen {

@@ -61,15 +61,14 @@ impl Timelines {
         let mut ends = BTreeMap::new();
         for (id, partition) in partitions {
             ends.extend((partition.last > 0).then_some((*id, partition.last)));
-            // Their holders are another cluster's, or their messages may be gone.
-            for ack_state in partition.groups.values_mut() {
+            partition.groups.change_all(|_, ack_state| {
+                // Their holders are another cluster's, or their messages may be gone.
                 (ack_state.leases, ack_state.owner) = Default::default();
-            }
-            // A salvage can keep a commit, and lose the messages that it counts.
-            let ack_states = partition.groups.values_mut();
-            for committed_offset in ack_states.flat_map(|known| &mut known.committed_offset) {
-                committed_offset.offset = committed_offset.offset.min(partition.last as i64);
-            }
+                // A salvage can keep a commit, and lose the messages that it counts.
+                if let Some(committed) = &mut ack_state.committed_offset {
+                    committed.offset = committed.offset.min(partition.last as i64);
+                }
+            });
         }
         self.0.push(Timeline { number, ends });
     }

@@ -2,12 +2,12 @@
 
 use super::name::QueueName;
 use crate::catalog::{Catalog, Group, Topic};
-use crate::model::{RequestError, TopicId};
+use crate::model::RequestError;
 
 impl Topic {
     /// Its queues, each with the name of its group.
     pub fn queues(&self) -> impl Iterator<Item = (&String, &Group)> {
-        self.groups.iter().filter(|(name, group)| is_queue(name, group))
+        self.native_groups().filter(|(name, group)| is_queue(name, group))
     }
 }
 
@@ -28,18 +28,11 @@ impl Catalog {
         &self,
         queue: &QueueName,
     ) -> impl Iterator<Item = (&Topic, Group)> + use<'_> {
-        let name = queue.dlq_subscription();
-        let all = (name.clone(), TopicId(0))..=(name, TopicId(u64::MAX));
-        self.dlq_subscribers.range(all).filter_map(|(name, id)| {
-            let dlq = self.topics.get(id)?;
-            Some((dlq, *dlq.groups.get(name)?))
-        })
+        self.groups_named(&queue.dlq_subscription())
     }
 
     /// The queue that gets a group's dead letters.
-    pub fn dead_letter_queue(&self, topic: &Topic, group: &Group) -> Option<QueueName> {
-        let dlq_subscription = group.rules.letters_to?;
-        let mut groups = self.topics.get(&topic.route.topic.dlq())?.groups.iter();
-        QueueName::of_dlq_subscription(groups.find(|(_, group)| group.id == dlq_subscription)?.0)
+    pub fn dead_letter_queue(&self, group: &Group) -> Option<QueueName> {
+        QueueName::of_dlq_subscription(self.group(group.rules.letters_to?)?.1)
     }
 }

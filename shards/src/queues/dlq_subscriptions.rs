@@ -11,12 +11,11 @@ use crate::shard::{Change, CursorKey};
 
 impl Partition {
     pub fn has_dlq_subscriptions(&self) -> bool {
-        self.groups.values().any(|ack_state| ack_state.is_dlq_subscription)
+        self.groups.dlq_subscriptions().next().is_some()
     }
 
     fn has_only_dlq_subscriptions(&self) -> bool {
-        !self.groups.is_empty()
-            && self.groups.values().all(|ack_state| ack_state.is_dlq_subscription)
+        !self.groups.is_empty() && self.groups.readers().next().is_none()
     }
 
     /// Makes every dead-letter subscription except `to` skip a dead letter.
@@ -27,11 +26,10 @@ impl Partition {
         to: Option<GroupId>,
         changes: &mut Vec<Change>,
     ) {
-        let offered = self.groups.iter_mut().filter(|(_, ack_state)| ack_state.is_dlq_subscription);
-        for (&group, ack_state) in offered {
+        for group in Vec::from_iter(self.groups.dlq_subscriptions().map(|(group, _)| group)) {
             if to == Some(group) {
                 self.claimed.insert(letter);
-            } else {
+            } else if let Some(mut ack_state) = self.groups.get_mut(&group) {
                 ack_state.settle(letter, letter);
                 changes.push(Change::Withdrawn(CursorKey { partition: id, group }, letter, letter));
             }
@@ -59,10 +57,9 @@ impl Partition {
 
     /// How many of its dead letters are still unhandled.
     pub fn waiting_letters(&self) -> u64 {
-        let dlq_subscriptions =
-            self.groups.values().filter(|ack_state| ack_state.is_dlq_subscription);
+        let dlq_subscriptions = self.groups.dlq_subscriptions();
         let offered: u64 =
-            dlq_subscriptions.map(|ack_state| ack_state.count_unsettled(0, self.last)).sum();
+            dlq_subscriptions.map(|(_, ack_state)| ack_state.count_unsettled(0, self.last)).sum();
         offered + self.unclaimed(0, self.last).len()
     }
 

@@ -128,7 +128,8 @@ impl ShardState {
         changes.push(Change::Settled { partition: id, first: letter, last: letter, except: None });
         changes.push(Change::FloorMoved(id));
         let source = self.partitions.get_mut(&cursor.partition);
-        if let Some(ack_state) = source.and_then(|source| source.groups.get_mut(&cursor.group)) {
+        if let Some(mut ack_state) = source.and_then(|source| source.groups.get_mut(&cursor.group))
+        {
             ack_state.dead_lettered.remove(sequence);
         }
     }

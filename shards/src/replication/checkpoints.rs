@@ -10,8 +10,9 @@ use super::repair::Repairs;
 use super::tasks::Tasks;
 use crate::model::{Now, TICK_MS};
 
-/// Bounds replay after a crash, unless the state is so large that saving it would cost more.
-const REPLAY_BYTES: u64 = 64 << 20;
+/// Bounds replay after a crash, unless the state is so large that saving it would cost more. All of
+/// it is in memory at once, so within this range it is the replica's share of that.
+const REPLAY_BYTES: (u64, u64) = (8 << 20, 64 << 20);
 /// A log that has been idle this long is checkpointed.
 const IDLE_MS: u64 = 2000;
 const RETRY_MS: u64 = 500;
@@ -40,6 +41,10 @@ impl Checkpoints {
 
     pub fn is_saving(&self) -> bool {
         !self.saving.is_empty()
+    }
+
+    pub fn saving_bytes(&self) -> u64 {
+        if self.is_saving() { self.state_bytes } else { 0 }
     }
 
     pub fn is_requested(&self) -> bool {
@@ -91,8 +96,9 @@ impl Checkpoints {
         machine: &impl Machine,
     ) -> Result<()> {
         loop {
+            let replay_bytes = node.options.share_bytes.clamp(REPLAY_BYTES.0, REPLAY_BYTES.1);
             self.requested |=
-                node.log().bytes_since_checkpoint() >= REPLAY_BYTES.max(4 * self.state_bytes);
+                node.log().bytes_since_checkpoint() >= replay_bytes.max(4 * self.state_bytes);
             if self.is_busy(node.now) && !self.is_saving() && !waits {
                 let state = machine.save();
                 (self.requested, self.saved_applied) = (false, node.applied());

@@ -6,6 +6,7 @@ use futures_util::future::join_all;
 use mortarmq_storage::record::Batch;
 use mortarmq_storage::{Damage, Error, Log, Pack, Range, Result};
 
+use super::disk_fit::Allowance;
 use super::fetcher::{Fetcher, Piece, add_through};
 use super::pace::FETCH_BYTES;
 
@@ -27,11 +28,12 @@ pub(super) struct SnapshotCopy {
     /// The peer, and the index of its snapshot.
     pub from: (u64, u64),
     pub budget_bytes: usize,
+    pub allowance: Allowance,
 }
 
 impl SnapshotCopy {
-    /// Copies `ranges`, and returns whether the peer kept answering to the end. The log keeps what
-    /// was fetched either way.
+    /// Copies `ranges`, and returns whether the peer and the disk lasted to the end. The log keeps
+    /// what was fetched either way.
     pub async fn all(&self, ranges: Vec<Range>, new_pack: impl Fn() -> Pack) -> Result<bool> {
         let workers = (self.budget_bytes / WORKER_BYTES).clamp(*WORKERS.start(), *WORKERS.end());
         let shares = Range::share_out(ranges, (workers * SHARES_PER_WORKER) as u64);
@@ -58,7 +60,13 @@ impl SnapshotCopy {
                     false => Piece::Batches(local),
                 };
                 (first, silences) = match piece {
-                    Piece::Batches(all) => (add_through(pack, &all, last).await?, 0),
+                    Piece::Batches(all) => {
+                        let bytes = all.iter().map(|batch| batch.record().len() as u64).sum();
+                        if !self.allowance.take(bytes).await {
+                            return Ok(false);
+                        }
+                        (add_through(pack, &all, last).await?, 0)
+                    }
                     // What the peer has lost is repaired later, like any other damage.
                     Piece::Lost(lost) => (next_local.min(lost.saturating_add(1)), 0),
                     Piece::Silence if silences < SILENCES_MAX => (first, silences + 1),

@@ -5,14 +5,14 @@ use std::task::Context;
 
 use bytes::Bytes;
 use mortarmq_storage::record::{Batch, StreamId};
-use mortarmq_storage::{Entry, Error, Log, Result, View};
+use mortarmq_storage::{Entry, Error, Log, Result};
 
 use super::followers::Followers;
 use super::machine::Machine;
 use super::node::{Packets, RaftNode};
 use super::offer::Offered;
 use super::pace::{FETCH_BYTES, Pace};
-use super::packet::{Packet, PeerMessage, PinnedHead, Want};
+use super::packet::{Packet, PeerMessage, Want};
 use super::recovery::ReplicaRecovery;
 use super::repair::Repairs;
 use super::tasks::{Task, Tasks};
@@ -52,6 +52,7 @@ impl FetchServer {
         &mut self,
         node: &mut RaftNode,
         recovery: &ReplicaRecovery,
+        followers: &mut Followers,
         machine: &impl Machine,
     ) {
         for (id, want) in std::mem::take(&mut self.asked) {
@@ -73,10 +74,14 @@ impl FetchServer {
                 },
                 // What is applied is committed, so a replica need not lead to give a snapshot.
                 Want::Snapshot => {
-                    let (index, index_term) = (node.applied(), node.applied_term());
-                    let head = PinnedHead { index, index_term, ranges: node.log().ranges() };
-                    self.pinned.insert(id.peer, Offered::new(node));
-                    at_once(vec![encode(&head), machine.save()])
+                    let offered = Offered::new(node, machine);
+                    let head = encode(&offered.head);
+                    self.pinned.insert(id.peer, offered);
+                    at_once(vec![head])
+                }
+                Want::State { offer, from } => {
+                    let offered = self.offered(id.peer, offer, followers);
+                    at_once(Vec::from_iter(offered.map(|it| it.state_page(from, node.now))))
                 }
             };
             self.answer(id, blobs, false, node);
@@ -88,16 +93,20 @@ impl FetchServer {
         self.tasks.push(node.options.background.run(served));
     }
 
-    /// The messages of the snapshot that a peer is fetching.
-    fn view<'a>(
+    /// The snapshot that a peer is fetching.
+    fn offered<'a>(
         &'a mut self,
         peer: u64,
         index: u64,
-        node: &RaftNode,
         followers: &'a mut Followers,
-    ) -> Option<&'a View> {
+    ) -> Option<&'a mut Offered> {
         let mut both = followers.offered(peer).into_iter().chain(self.pinned.get_mut(&peer));
-        Some(both.find(|offered| offered.index == index)?.fetch(node.now))
+        both.find(|offered| offered.head.index == index)
+    }
+
+    /// The memory of the snapshots for repairing peers.
+    pub fn pinned_bytes(&self) -> usize {
+        self.pinned.values().map(|offered| offered.head.state_bytes).sum()
     }
 
     pub fn tick(&mut self, node: &RaftNode, followers: &mut Followers, out: &mut Packets) {
@@ -107,7 +116,7 @@ impl FetchServer {
         // Fetches that are queued behind the limit on moves would time out otherwise.
         if move_rate.is_some() && node.ticks.is_multiple_of(1000 / TICK_MS) {
             for (FetchId { peer, serial }, index, _) in self.waiting.clone() {
-                self.view(peer, index, node, followers);
+                self.offered(peer, index, followers).map(|offered| offered.fetch(node.now));
                 out.push((peer, PeerMessage::Queued { serial }.into()));
             }
         }
@@ -122,13 +131,13 @@ impl FetchServer {
         {
             let (id, index, (stream, from)) =
                 self.waiting.remove(voter.unwrap_or(0)).expect("there is one");
-            let read = match self.view(id.peer, index, node, followers) {
-                Some(view) => records(view.read(stream, from, bytes)),
+            let read = match self.offered(id.peer, index, followers) {
+                Some(offered) => records(offered.fetch(node.now).read(stream, from, bytes)),
                 None => at_once(Vec::new()),
             };
             self.answer(id, read, true, node);
         }
-        let most = (node.options.cache_bytes / 4).clamp(FETCH_BYTES, 4 * FETCH_BYTES);
+        let most = (node.options.share_bytes as usize / 32).clamp(FETCH_BYTES, 4 * FETCH_BYTES);
         let wanted = &node.raw.store().wanted;
         // The follower that is nearest comes first, since it may be a voter.
         for low in wanted.take().into_iter().rev() {

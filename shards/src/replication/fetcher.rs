@@ -9,7 +9,7 @@ use bytes::Bytes;
 use mortarmq_storage::record::{Batch, StreamId, batches};
 use mortarmq_storage::{Pack, Range, Result};
 
-use super::packet::{Packet, PeerMessage, Want};
+use super::packet::{Packet, PeerMessage, PinnedHead, Want};
 use crate::model::TICK_MS;
 
 /// How long a peer may send nothing at all before a fetch is given up.
@@ -108,6 +108,17 @@ impl Fetcher {
             }
             Poll::Ready(fetches.open.remove(&(peer, serial)).and_then(|open| open.answer))
         })
+    }
+
+    /// The state of a peer's snapshot, unless the peer stops answering.
+    pub async fn state(&self, peer: u64, head: &PinnedHead) -> Option<Bytes> {
+        let mut state = Vec::new();
+        while state.len() < head.state_bytes {
+            let answer =
+                self.ask(peer, Want::State { offer: head.index, from: state.len() }).await?;
+            state.extend_from_slice(answer.blobs.first().filter(|page| !page.is_empty())?);
+        }
+        Some(state.into())
     }
 
     pub async fn piece(&self, peer: u64, offer: Option<u64>, stream: StreamId, from: u64) -> Piece {

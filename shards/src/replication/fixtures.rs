@@ -60,7 +60,7 @@ pub fn options(node_id: u64, nodes: u64) -> ReplicaOptions {
         node_id,
         members: Arc::new(Members { nodes, ..Members::default() }.completed(1).into_owned()),
         segment_bytes: 1 << 20,
-        cache_bytes: 1 << 20,
+        share_bytes: 64 << 20,
         open_files: 8,
         salvage: false,
         unused_term: 1 << 20,

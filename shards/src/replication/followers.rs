@@ -21,6 +21,8 @@ const LAG_MAX_MS: u64 = 1000;
 const CLOSE_MS: u64 = 30;
 /// Entries are kept on disk for a follower that has been away no longer than this.
 const AWAY_MAX_MS: u64 = 60_000;
+/// A follower counts as waiting for room for this long after it has said so.
+const NO_ROOM_MS: u64 = 1000;
 const SNAPSHOT_MIN_BYTES: u64 = 32 << 20;
 const SNAPSHOT_STREAMS_MAX: usize = 64;
 
@@ -40,6 +42,8 @@ struct Follower {
     mark: (u64, u64),
     admission: Option<Readmission>,
     offered: Option<Offered>,
+    /// While it waits for room: how many bytes of messages it could hold, and when it said so.
+    fitting: Option<(u64, u64)>,
 }
 
 /// How far a follower that lost its log has come in being admitted again.
@@ -84,6 +88,7 @@ impl Followers {
         let report = |(&node_id, follower): (_, &Follower)| FollowerReport {
             node_id,
             lag_entries: node.last_index() - node.matched(node_id),
+            lacks_room: follower.fitting.is_some(),
             lag_ms: node.now.ms() - follower.synced_ms.unwrap_or(follower.mark.1),
         };
         self.all.iter().map(report).collect()
@@ -104,7 +109,8 @@ impl Followers {
     /// The first entry that a follower is likely to ask for.
     pub fn needed_from(&self, node: &RaftNode) -> u64 {
         let needs = self.all.iter().filter_map(|(id, follower)| match &follower.offered {
-            Some(offered) => Some(offered.index + 1),
+            Some(offered) => Some(offered.head.index + 1),
+            None if follower.fitting.is_some() => None,
             None => {
                 (node.now.ms() - follower.heard_ms < AWAY_MAX_MS).then(|| node.matched(*id) + 1)
             }
@@ -114,6 +120,29 @@ impl Followers {
 
     pub fn offered(&mut self, id: u64) -> Option<&mut Offered> {
         self.all.get_mut(&id)?.offered.as_mut()
+    }
+
+    pub fn offered_bytes(&self) -> usize {
+        let offered = self.all.values().flat_map(|follower| &follower.offered);
+        offered.map(|offered| offered.head.state_bytes).sum()
+    }
+
+    /// How many bytes of messages it has beyond what a voter that waits for room could hold.
+    pub fn excess_bytes(&self, node: &RaftNode) -> u64 {
+        let voters = self.all.iter().filter(|(id, _)| node.is_voter(**id));
+        let least = voters.filter_map(|(_, follower)| follower.fitting).min();
+        least.map_or(0, |(fitting_bytes, _)| node.log().held_bytes().saturating_sub(fitting_bytes))
+    }
+
+    /// A follower has no room for what it lacks. It is offered a snapshot once one would fit.
+    pub fn handle_no_room(&mut self, id: u64, fitting_bytes: u64, node: &RaftNode) {
+        let Some(follower) = self.all.get_mut(&id) else { return };
+        follower.heard_ms = node.now.ms();
+        follower.fitting = Some((fitting_bytes, node.now.ms()));
+        follower.offered.take_if(|offered| offered.head.message_bytes > fitting_bytes);
+        if follower.offered.is_some() || node.log().held_bytes() <= fitting_bytes {
+            node.raw.store().stranded.borrow_mut().insert(id);
+        }
     }
 
     /// Starts afresh if leadership has come or gone, and returns whether it has.
@@ -130,7 +159,14 @@ impl Followers {
     /// Makes the followers match the other voters and learners.
     pub fn track_configuration(&mut self, node: &RaftNode) {
         let (heard_ms, mark) = (node.now.ms(), (node.last_index(), node.now.ms()));
-        let new = || Follower { heard_ms, synced_ms: None, mark, admission: None, offered: None };
+        let new = || Follower {
+            heard_ms,
+            synced_ms: None,
+            mark,
+            admission: None,
+            offered: None,
+            fitting: None,
+        };
         let others =
             node.configuration.all().filter(|id| *id != node.options.node_id && self.term != 0);
         self.all = others.map(|id| (id, self.all.remove(&id).unwrap_or_else(new))).collect();
@@ -146,7 +182,7 @@ impl Followers {
             follower.synced_ms = Some(if matched >= last { now_ms } else { follower.mark.1 });
             follower.mark = (last, now_ms);
         }
-        follower.offered.take_if(|offered| matched >= offered.index);
+        follower.offered.take_if(|offered| matched >= offered.head.index);
         if let Some(progress) = node.progress_mut(id) {
             // raft-rs 0.7 can step below what has matched, on a rejection that arrives late.
             progress.next_idx = progress.next_idx.max(matched + 1);
@@ -169,6 +205,7 @@ impl Followers {
     pub fn tick(&mut self, now: Now) {
         for follower in self.all.values_mut() {
             follower.offered.take_if(|offered| offered.is_abandoned(now));
+            follower.fitting.take_if(|(_, said_ms)| now.ms() > *said_ms + NO_ROOM_MS);
         }
     }
 
@@ -218,10 +255,11 @@ impl Followers {
         for id in stranded {
             if !self.awaits_admission(id)
                 && let Some(follower) = self.all.get_mut(&id)
+                && (follower.offered.is_some()
+                    || follower.fitting.is_none_or(|(bytes, _)| node.log().held_bytes() <= bytes))
             {
-                let offered =
-                    follower.offered.get_or_insert_with(|| Offered::by_leader(node, machine));
-                out.extend(offered.poll_packet(node.now).map(|packet| (id, packet)));
+                let offered = follower.offered.get_or_insert_with(|| Offered::new(node, machine));
+                out.extend(offered.poll_packet(node.term(), node.now).map(|packet| (id, packet)));
             }
         }
     }

@@ -6,6 +6,7 @@ mod appends;
 mod checkpoints;
 mod configuration;
 mod copy;
+mod disk_fit;
 mod election;
 mod fetch_server;
 mod fetcher;
@@ -33,6 +34,7 @@ mod voters;
 
 pub(crate) use self::election::ElectionPolicy;
 pub(crate) use self::machine::{Machine, replay, unknown_state};
+pub(crate) use self::offer::page;
 pub(crate) use self::open::{create_log, found_log, open_or_set_aside};
 pub(crate) use self::options::{ReplicaOptions, SALVAGE_TERMS};
 pub use self::packet::parse_untrusted;

@@ -45,8 +45,7 @@ impl RaftNode {
     ) -> Self {
         let Recovered { applied, terms, hard_state, entries, .. } = recovered;
         let configuration = options.configuration(machine);
-        let raw =
-            raw_node(options.node_id, &configuration, &log, hard_state, terms, applied, entries);
+        let raw = raw_node(&options, &configuration, &log, hard_state, terms, applied, entries);
         Self {
             options,
             raw,
@@ -258,14 +257,13 @@ impl RaftNode {
     /// Starts Raft afresh, with these `entries` after the last applied one.
     pub(super) fn restart(&mut self, hard_state: HardState, terms: Terms, entries: Vec<Entry>) {
         let Self { options, configuration, log, applied, .. } = self;
-        self.raw =
-            raw_node(options.node_id, configuration, log, hard_state, terms, *applied, entries);
+        self.raw = raw_node(options, configuration, log, hard_state, terms, *applied, entries);
         self.raw.skip_bcast_commit(!self.announces);
     }
 }
 
 fn raw_node(
-    id: u64,
+    options: &ReplicaOptions,
     configuration: &Configuration,
     log: &Log,
     hard_state: HardState,
@@ -281,7 +279,7 @@ fn raw_node(
     let mut store = Store::new(log.clone(), RaftState::new(hard, voters), terms, applied);
     entries.into_iter().for_each(|entry| store.push(entry));
     let config = Config {
-        id,
+        id: options.node_id,
         applied,
         election_tick: ELECTION_TICKS,
         heartbeat_tick: HEARTBEAT_TICKS,
@@ -289,7 +287,8 @@ fn raw_node(
         pre_vote: true,
         skip_bcast_commit: true,
         max_size_per_msg: 1 << 20,
-        max_inflight_msgs: 32,
+        // Both ends hold these, and one can be a few MiB.
+        max_inflight_msgs: (options.share_bytes >> 22).clamp(4, 32) as usize,
         ..Config::default()
     };
     let silent = slog::Logger::root(slog::Discard, slog::o!());

@@ -20,8 +20,8 @@ pub struct ReplicaOptions {
     /// The cluster's nodes, as the superblock has them.
     pub members: Arc<Members>,
     pub segment_bytes: u64,
-    /// The budget for applied entries that a follower still needs.
-    pub cache_bytes: usize,
+    /// Its even part of the node's memory, which sizes what it has under way.
+    pub share_bytes: u64,
     /// How many files stay open for reading.
     pub open_files: usize,
     /// Whether it may give up the entries that it can neither read nor get from a peer.

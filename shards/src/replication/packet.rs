@@ -18,14 +18,14 @@ use serde::{Deserialize, Serialize};
 use super::store::{from_raft, to_raft};
 use crate::cluster::Heartbeat;
 
-/// The cap on a frame. The largest is a snapshot's offer, which holds a shard's state.
+/// The cap on a frame. The largest are reports on all topics and groups.
 pub const MAX_FRAME_BYTES: usize = 1 << 30;
 
 /// A message, with the bulk that goes with it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Packet {
     pub message: PeerMessage,
-    /// Entries' payloads, a snapshot's state, or batches.
+    /// Entries' payloads, a page of a snapshot's state, or batches.
     pub blobs: Vec<Bytes>,
 }
 
@@ -39,9 +39,9 @@ pub enum PeerMessage {
     Rejoin { nonce: u64 },
     /// The leader of `term` has committed entry `index` without the rejoining node.
     Admit { nonce: u64, term: u64, index: u64 },
-    /// The leader of `term` no longer has the entries that the receiver needs, and offers the state
-    /// after entry `index` instead, as a blob.
-    Offer { term: u64, index: u64, index_term: u64, ranges: Vec<Range> },
+    /// The leader of `term` no longer has the entries that the receiver needs, and offers a snapshot
+    /// instead.
+    Offer { term: u64, head: PinnedHead },
     /// Asks for something stored.
     Fetch { serial: u64, want: Want },
     /// Answers a fetch, with blobs. If there is none, the sender has lost the items up to `lost`,
@@ -61,6 +61,9 @@ pub enum PeerMessage {
     Following(Following),
     /// The answer of the catalog's leader in `term`, at its own uptime `sent_ms`.
     Lease { term: u64, sent_ms: u64, lease: CatalogLease },
+    /// Takes the place of the answer to a heartbeat of `term`. The sender is behind, and can hold no
+    /// more messages than `fitting_bytes`.
+    NoRoom { term: u64, fitting_bytes: u64 },
 }
 
 /// What each node tells every other of its catalog. To the catalog's leader, it asks for a lease.
@@ -93,8 +96,10 @@ pub enum Want {
     Holdings { term: u64 },
     /// That entry's payload, as a blob, even if some of its batches are damaged.
     Entry { index: u64, term: u64 },
-    /// A snapshot of what is applied: a [`PinnedHead`] and the state, as two blobs.
+    /// A snapshot of what is applied: its [`PinnedHead`], as a blob.
     Snapshot,
+    /// A page of the state of the snapshot at `offer`, from this byte on, as a blob.
+    State { offer: u64, from: usize },
 }
 
 /// What a replica has, as it tells one that is repairing its log.
@@ -119,8 +124,8 @@ pub struct Holdings {
     pub voters: Vec<BTreeSet<u64>>,
 }
 
-/// A snapshot that a replica keeps for a while, for one that is repairing its log.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// A snapshot that a replica keeps for a while, for one that is behind or is repairing its log.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PinnedHead {
     /// The last entry that it includes.
     pub index: u64,
@@ -128,6 +133,9 @@ pub struct PinnedHead {
     pub index_term: u64,
     /// What it retains.
     pub ranges: Vec<Range>,
+    /// About how large that is.
+    pub message_bytes: u64,
+    pub state_bytes: usize,
 }
 
 /// What the leader needs to know of a node in order to change the members.

@@ -15,6 +15,7 @@ use raft::eraftpb::{Message, MessageType};
 use super::appends::Appends;
 use super::checkpoints::Checkpoints;
 use super::configuration::Reconfiguration;
+use super::disk_fit::DiskFit;
 use super::election::{Election, ElectionPolicy};
 use super::fetch_server::{FetchId, FetchServer};
 use super::fetcher::{FetchAnswer, Fetcher};
@@ -46,6 +47,7 @@ pub struct Replica {
     node: RaftNode,
     appends: Appends,
     checkpoints: Checkpoints,
+    disk_fit: DiskFit,
     election: Election,
     followers: Followers,
     reconfiguration: Reconfiguration,
@@ -53,6 +55,7 @@ pub struct Replica {
     repairs: Repairs,
     fetcher: Fetcher,
     server: FetchServer,
+    cache_bytes: u64,
     /// Until this entry is applied, stats may be lower than those shown before the restart.
     current_at: u64,
     /// Its term when it was opened, and whether it gave up entries then.
@@ -83,6 +86,7 @@ impl Replica {
         let mut replica = Self {
             appends: Appends::new(hard_state),
             checkpoints: Checkpoints::default(),
+            disk_fit: DiskFit::new(),
             election: Election::default(),
             followers: Followers::default(),
             reconfiguration: Reconfiguration::default(),
@@ -90,6 +94,7 @@ impl Replica {
             repairs: Repairs::default(),
             fetcher: Fetcher::new(node.options.seed),
             server: FetchServer::default(),
+            cache_bytes: 1 << 20,
             current_at: node.last_index(),
             opened: (hard_state.term, salvaged),
             clock: Clock::default(),
@@ -138,8 +143,41 @@ impl Replica {
         self.server.pace.node_is_busy = is_busy;
     }
 
-    pub fn set_cache_bytes(&mut self, bytes: usize) {
-        self.node.options.cache_bytes = bytes;
+    /// The memory of the entries that are not applied, or that a follower still needs.
+    pub fn entry_bytes(&self) -> u64 {
+        self.raw.store().recent_bytes
+    }
+
+    /// Sets how much that may be. A follower's others are read from disk.
+    pub fn set_cache_bytes(&mut self, bytes: u64) {
+        self.cache_bytes = bytes;
+        self.release_entries();
+    }
+
+    fn release_entries(&mut self) {
+        let (applied, replicated) = (self.applied(), self.followers.replicated(&self.node));
+        self.node.raw.mut_store().release(applied, replicated, self.cache_bytes);
+    }
+
+    /// The memory of the states that are on their way to the disk or to a peer.
+    pub fn snapshot_bytes(&self) -> u64 {
+        self.checkpoints.saving_bytes()
+            + (self.followers.offered_bytes() + self.server.pinned_bytes()) as u64
+    }
+
+    /// Sets how much more it may write while it catches up, and how much more its node may.
+    pub fn set_room(&mut self, own_bytes: u64, headroom_bytes: i64) {
+        self.disk_fit.set_room(own_bytes, headroom_bytes);
+    }
+
+    /// Whether it is behind, and waits for room on its disk.
+    pub fn lacks_room(&self) -> bool {
+        self.disk_fit.lacks_room()
+    }
+
+    /// How many bytes of messages have to go before a voter that waits for room can catch up.
+    pub fn excess_bytes(&self) -> u64 {
+        self.followers.excess_bytes(&self.node)
     }
 
     /// Sets a newer member list, which must already be in the node's superblock.
@@ -294,6 +332,9 @@ impl Replica {
             PeerMessage::Receiving { term } if term == self.term() => {
                 self.followers.mark_alive(from, &mut self.node)
             }
+            PeerMessage::NoRoom { term, fitting_bytes } if term == self.term() => {
+                self.followers.handle_no_room(from, fitting_bytes, &self.node)
+            }
             PeerMessage::Raft(message, time_us) => {
                 if let Some(time_us) = time_us {
                     self.clock.hear(time_us, now);
@@ -313,11 +354,11 @@ impl Replica {
                     rejoin.handle_admit(nonce, AdmittedBy { leader: from, term, index });
                 }
             }
-            PeerMessage::Offer { term, index, index_term, ranges } => {
-                let state = blobs.into_iter().next().unwrap_or_default();
-                let offer = Offer { from, term: Some(term), index, index_term, ranges, state };
+            PeerMessage::Offer { term, head } => {
+                let offer = Offer { from, term: Some(term), head, state: Bytes::new() };
                 if self.recovery.accepts_offer(&offer, &self.node, &mut self.outbox)
                     && self.needs(&offer)
+                    && self.disk_fit.admits_snapshot(offer.message_bytes, &self.node)
                 {
                     self.fetch_snapshot(offer, Vec::new());
                 }
@@ -330,6 +371,7 @@ impl Replica {
             }
             PeerMessage::Queued { serial } => self.fetcher.queued(from, serial),
             PeerMessage::Receiving { .. }
+            | PeerMessage::NoRoom { .. }
             | PeerMessage::Heartbeat(..)
             | PeerMessage::Message
             | PeerMessage::Following(_)
@@ -385,6 +427,7 @@ impl Replica {
         match message.msg_type {
             MessageType::MsgHeartbeat | MessageType::MsgAppend => {
                 self.recovery.accepts(message, &self.node, &mut self.outbox)
+                    && (message.entries.is_empty() || self.disk_fit.admits(message, &self.node))
             }
             MessageType::MsgTimeoutNow => {
                 self.election.asked_in = Some(message.term);
@@ -408,7 +451,8 @@ impl Replica {
     }
 
     fn fetch_snapshot(&mut self, offer: Offer, spares: Vec<Batch>) {
-        self.recovery.snapshot.fetch(offer, spares, &self.node, self.fetcher.clone());
+        let (fetcher, allowance) = (self.fetcher.clone(), self.disk_fit.allowance.clone());
+        self.recovery.snapshot.fetch(offer, spares, &self.node, fetcher, allowance);
         self.retire_dead(true);
     }
 
@@ -427,7 +471,13 @@ impl Replica {
                 MsgHeartbeat | MsgRequestPreVoteResponse | MsgRequestVoteResponse
             );
             let (to, time_us) = (message.to, self.clock.tell(self.now).filter(|_| tells_time));
-            if !self.followers.awaits_admission(to) {
+            if message.msg_type == MessageType::MsgHeartbeatResponse
+                && self.disk_fit.is_waiting(self.now.ms())
+                && self.recovery.snapshot.is_idle()
+            {
+                let (term, fitting_bytes) = (message.term, self.disk_fit.fitting_bytes(&self.node));
+                self.outbox.push((to, PeerMessage::NoRoom { term, fitting_bytes }.into()));
+            } else if !self.followers.awaits_admission(to) {
                 self.outbox.extend(RaftMessage::pack(message, time_us).map(|packet| (to, packet)));
             }
         }
@@ -438,6 +488,10 @@ impl Replica {
         (self.node.now, self.node.ticks) = (now, self.node.ticks + 1);
         self.reconfiguration.tick();
         self.fetcher.tick();
+        if self.disk_fit.tick(&self.node) {
+            // A majority has gone on without those files.
+            self.repairs.remove_aside(&self.node);
+        }
         if !self.recovery.snapshot.is_installing() {
             let (has_vote, idle_ms) = (self.recovery.has_vote(), self.appends.idle_ms(now));
             self.election.tick(&mut self.node, has_vote);
@@ -478,7 +532,7 @@ impl Replica {
                     self.repairs.remove_aside(&self.node);
                 }
             }
-            self.server.serve(&mut self.node, &self.recovery, machine);
+            self.server.serve(&mut self.node, &self.recovery, &mut self.followers, machine);
             while self.poll_transfers(context, machine)? {}
             if !self.raw.has_ready() {
                 return self.poll_checkpoints(context, machine);
@@ -519,10 +573,8 @@ impl Replica {
                 self.followers.track_configuration(&self.node);
             }
         }
-        let (applied, cache_bytes) = (self.applied(), self.options.cache_bytes);
-        self.node.raw.advance_apply_to(applied);
-        let replicated = self.followers.replicated(&self.node);
-        self.node.raw.mut_store().release(applied, replicated, cache_bytes);
+        self.node.raw.advance_apply_to(self.node.applied());
+        self.release_entries();
         Ok(())
     }
 

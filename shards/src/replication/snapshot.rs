@@ -9,6 +9,7 @@ use mortarmq_storage::record::{Batch, batches};
 use mortarmq_storage::{Entry, HardState, Packs, Range, Result, Run};
 
 use super::copy::SnapshotCopy;
+use super::disk_fit::Allowance;
 use super::fetcher::Fetcher;
 use super::machine::{Machine, restore};
 use super::node::RaftNode;
@@ -46,7 +47,14 @@ impl SnapshotReceiver {
     }
 
     /// `spares` are batches of the snapshot that lie here unapplied.
-    pub fn fetch(&mut self, offer: Offer, spares: Vec<Batch>, node: &RaftNode, fetcher: Fetcher) {
+    pub fn fetch(
+        &mut self,
+        mut offer: Offer,
+        spares: Vec<Batch>,
+        node: &RaftNode,
+        fetcher: Fetcher,
+        allowance: Allowance,
+    ) {
         let (log, term) = (node.log().clone(), offer.index_term);
         let (missing, local_log) = match may_differ(&offer, node) {
             true => (offer.ranges.clone(), None),
@@ -63,12 +71,21 @@ impl SnapshotReceiver {
         );
         let unapplied = node.unapplied_entries().take_while(|entry| entry.index <= offer.index);
         let unapplied: Vec<_> = unapplied.cloned().collect();
-        let (from, budget_bytes) = ((offer.from, offer.index), node.options.cache_bytes);
+        let (from, budget_bytes) =
+            ((offer.from, offer.index), node.options.share_bytes as usize / 8);
         self.0 = Some(SnapshotPhase::Fetching(Box::pin(async move {
             let mut spares = [spares, shared_batches(&fetcher, &offer, &unapplied).await].concat();
             spares.sort_by_key(|batch| (batch.header.stream, batch.header.first));
-            let copy = SnapshotCopy { fetcher, local_log, spares, from, budget_bytes };
-            (offer, copy.all(left, || log.pack_fetched(term)).await)
+            let copy = SnapshotCopy { fetcher, local_log, spares, from, budget_bytes, allowance };
+            let is_whole = copy.all(left, || log.pack_fetched(term)).await;
+            if !matches!(is_whole, Ok(true)) {
+                return (offer, is_whole);
+            }
+            let Some(state) = copy.fetcher.state(offer.from, &offer.head).await else {
+                return (offer, Ok(false));
+            };
+            offer.state = state;
+            (offer, Ok(true))
         })));
     }
 

@@ -16,7 +16,7 @@ pub(super) struct Store {
     last: u64,
     /// The entries up to `last`: all that are not applied, and some that followers still need.
     recent: VecDeque<Entry>,
-    recent_bytes: usize,
+    pub recent_bytes: u64,
     /// The result of a fetch, while Raft is given the chance to use it.
     pub fetched: Vec<Entry>,
     /// Where Raft wanted to read from disk.
@@ -25,8 +25,8 @@ pub(super) struct Store {
     pub stranded: RefCell<BTreeSet<u64>>,
 }
 
-fn weight(entry: &Entry) -> usize {
-    entry.payload.len() + 128
+fn weight(entry: &Entry) -> u64 {
+    entry.payload.len() as u64 + 128
 }
 
 impl Store {
@@ -66,7 +66,7 @@ impl Store {
     }
 
     /// Drops applied entries that every follower has, and more until the rest fit the budget.
-    pub fn release(&mut self, applied: u64, replicated: u64, budget_bytes: usize) {
+    pub fn release(&mut self, applied: u64, replicated: u64, budget_bytes: u64) {
         while let Some(old) = self.recent.pop_front_if(|old| {
             old.index <= applied && (old.index <= replicated || self.recent_bytes > budget_bytes)
         }) {
@@ -128,7 +128,7 @@ fn convert<'a>(
     let mut total = 0;
     let wanted = entries.take_while(|entry| {
         let first = total == 0;
-        total += weight(entry) as u64;
+        total += weight(entry);
         entry.index < high && (first || total <= max_bytes)
     });
     wanted.cloned().map(to_raft).collect()

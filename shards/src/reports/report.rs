@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::catalog::settings::TopicLimits;
 use crate::cluster::{Health, Role};
+use crate::memory::PoolReport;
 use crate::model::{MemberId, RequestError, ShardId};
 use crate::partition::deliver::{GroupRules, Window};
 use crate::partition::publish::Keys;
@@ -295,6 +296,8 @@ pub struct ShardReport {
     pub role: Role,
     /// Whether these are old figures, because it did not answer in time.
     pub stalled: bool,
+    /// Whether this replica is behind, and waits for room on its disk.
+    pub lacks_room: bool,
     pub commit_index: u64,
     /// On a leader, how far behind each follower is.
     pub followers: Vec<FollowerReport>,
@@ -311,6 +314,8 @@ pub struct ShardReport {
     /// first error.
     pub refusals: Vec<(RequestError, u64)>,
     pub dedup: DedupReport,
+    /// The pool of its executor.
+    pub memory: PoolReport,
 }
 
 /// The resources that a shard spends on deduplication. `/stats` shows the fields by these names.
@@ -334,6 +339,8 @@ pub struct FollowerReport {
     pub lag_entries: u64,
     /// How long ago it last had everything.
     pub lag_ms: u64,
+    /// Whether it is behind, and waits for room on its disk.
+    pub lacks_room: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -18,6 +18,7 @@ use super::random::random;
 use super::shared::NodeShared;
 use crate::catalog::{AdminAnswer, AdminRequest, CatalogSnapshot};
 use crate::cluster::{Health, Map, Members, Phase};
+use crate::memory::{Claim, Pool, Use};
 use crate::messages::driver::Driver;
 use crate::messages::internal::{Envelope, LifecycleCommand};
 use crate::messages::remote::{Reply, RpcClientMessage};
@@ -27,7 +28,6 @@ use crate::messages::{
 use crate::model::{ConnectionId, GroupName, RequestError, ShardId};
 use crate::reports::{Filter, Report};
 use crate::rpc::RpcClient;
-use crate::shard::Pool;
 
 /// Connection keys from this one up identify the reports that an executor itself waits for. No real
 /// connection's key comes near.
@@ -95,7 +95,9 @@ pub struct CoreState {
     reports: RefCell<BTreeMap<usize, oneshot::Sender<Result<AdminAnswer, RequestError>>>>,
     last_report: Cell<u32>,
     background: TaskQueueHandle,
-    pub(super) pool: Rc<Pool>,
+    pub pool: Rc<Pool>,
+    /// Its even part of what the catalog defines.
+    definitions: RefCell<Claim>,
 }
 
 impl Core {
@@ -103,10 +105,13 @@ impl Core {
         let (shares, latency) = (Shares::Static(100), Latency::NotImportant);
         let (executor, executors) = ((index, index == shared.admin), channels.len() as u16);
         let router = RpcClient::new(shared.settings.node_id, executor, executors, random());
+        let pool =
+            Pool::new(shared.settings.policy.memory_max_bytes, shared.settings.cores.len() as u16);
         let core = Self(Rc::new(CoreState {
             index,
             router: router.into(),
-            pool: Pool::new(shared.settings.policy.shard_bytes(shared.settings.cores.len() as u16)),
+            definitions: pool.claim(Use::Definitions).into(),
+            pool,
             shared,
             outlets: channels.iter().map(|_| Inbox::default()).collect(),
             replica_slots: RefCell::default(),
@@ -392,6 +397,8 @@ impl Core {
                 self.listener.borrow_mut()(event);
             }
             Parcel::Catalog(snapshot, index) => {
+                let bytes = snapshot.bytes.min(self.shared.settings.policy.definition_bytes());
+                self.definitions.borrow_mut().set(bytes / u64::from(self.shard_executors()));
                 self.catalog.replace(Some(snapshot.clone()));
                 self.listener.borrow_mut()(Event::Catalog(snapshot));
                 self.report_if_last(index);

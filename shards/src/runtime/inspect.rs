@@ -53,7 +53,7 @@ pub fn walk(path: &Path, visit: Visitor<'_>) -> Result<(), NodeError> {
         let (mut catalog, mut shards) = (Catalog::default(), Vec::new());
         open(data_dir.group(GroupName::Catalog), &mut catalog, visit).await?;
         for id in (0..identity.shards).map(ShardId).filter(holds) {
-            let mut shard = Shard::new(id, Policy::default(), 0, 0);
+            let mut shard = Shard::new(id, Policy::default(), 0);
             if let Some(log) = open(data_dir.group(GroupName::Shard(id)), &mut shard, visit).await?
             {
                 let bytes = log.ranges().iter().map(|range| log.stream_bytes(range.stream)).sum();

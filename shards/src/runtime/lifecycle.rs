@@ -16,6 +16,7 @@ use crate::replication::{Background, ReplicaOptions, found_log};
 use crate::shard::{ReplicatedShard, Shard};
 
 const CATALOG_SEGMENT_BYTES: u64 = 256 << 10;
+const CATALOG_SHARE_BYTES: u64 = 16 << 20;
 /// The start of 2026, before which no log was written, in minutes of Unix time.
 const MINUTE_ZERO: u64 = 29_453_760;
 
@@ -36,14 +37,9 @@ async fn carry_out(core: &Core, id: ShardId, command: LifecycleCommand) -> Resul
             let (disk, shards) = (data_dir.disk(group)?, core.shared.shard_count());
             let options = ReplicaOptions { members, ..replica_options(core, group, shards) };
             let (policy, cpu) = (settings.policy, settings.cores[usize::from(core.index())]);
-            let shard = ReplicatedShard::open(
-                disk.clone(),
-                options,
-                (id, shards),
-                policy,
-                (cpu, core.pool.share()),
-            )
-            .await?;
+            let shard =
+                ReplicatedShard::open(disk.clone(), options, id, policy, (cpu, core.pool.clone()))
+                    .await?;
             peers::dial_all(core, LinkKind::Group(group));
             drive(core, &core.replica_slot(id).inputs, &shard.into()).await?;
             // Wait for its background work, which must not touch the next log in the directory.
@@ -55,7 +51,7 @@ async fn carry_out(core: &Core, id: ShardId, command: LifecycleCommand) -> Resul
             // Any existing directory is from an earlier try, and has never run.
             data_dir.discard(group)?;
             let options = replica_options(core, group, id.0 + 1);
-            let mut state = Shard::new(id, Policy::default(), 0, 0);
+            let mut state = Shard::new(id, Policy::default(), 0);
             found_log(data_dir.disk(group)?, &options, voters, &mut state).await?;
             core.tell_controller(ControllerMessage::Bootstrapped(id));
         }
@@ -69,15 +65,15 @@ async fn carry_out(core: &Core, id: ShardId, command: LifecycleCommand) -> Resul
 
 pub(super) fn replica_options(core: &Core, group: GroupName, shards: u16) -> ReplicaOptions {
     let (shared, settings, queue) = (&core.shared, &core.shared.settings, core.background_queue());
-    let (segment_bytes, cache_bytes) = match group {
-        GroupName::Catalog => (CATALOG_SEGMENT_BYTES, 1 << 20),
+    let (segment_bytes, share_bytes) = match group {
+        GroupName::Catalog => (CATALOG_SEGMENT_BYTES, CATALOG_SHARE_BYTES),
         GroupName::Shard(_) => (shared.segment_bytes(shards), settings.policy.shard_bytes(shards)),
     };
     ReplicaOptions {
         node_id: settings.node_id,
         members: settings.members.of(&shared.superblock()).into(),
         segment_bytes,
-        cache_bytes: cache_bytes as usize,
+        share_bytes,
         open_files: settings.descriptors.shares(shards).open_files,
         salvage: settings.salvage,
         // A single node's term rises by one at each start, so it stays below this count of minutes.

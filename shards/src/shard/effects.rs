@@ -101,7 +101,9 @@ impl ShardState {
             }
             ControlRecord::Leased(CursorKey { partition, group }, leases) => {
                 let partition = self.partitions.get_mut(&partition);
-                if let Some(ack_state) = partition.and_then(|known| known.groups.get_mut(&group)) {
+                if let Some(mut ack_state) =
+                    partition.and_then(|known| known.groups.get_mut(&group))
+                {
                     ack_state.change_leases(leases);
                 }
             }
@@ -324,7 +326,7 @@ fn apply_to_partition(
     match record {
         ControlRecord::Acked(cursor, ranges) => partition.acknowledge(cursor.group, &ranges),
         ControlRecord::Tried(cursor, sequence, tries) => {
-            if let Some(ack_state) = partition.groups.get_mut(&cursor.group) {
+            if let Some(mut ack_state) = partition.groups.get_mut(&cursor.group) {
                 ack_state.record(sequence, tries);
             }
         }
@@ -339,7 +341,7 @@ fn apply_to_partition(
             changes.push(Change::Withdrawn(cursor, 0, last));
         }
         ControlRecord::CommitGeneration(cursor, generation) => {
-            if let Some(ack_state) = partition.groups.get_mut(&cursor.group) {
+            if let Some(mut ack_state) = partition.groups.get_mut(&cursor.group) {
                 ack_state.generation = Some(generation);
             }
         }
@@ -362,7 +364,7 @@ fn apply_to_partition(
             changes.push(Change::Settled { partition: id, first, last, except });
         }
         ControlRecord::Detail(cursor, sequence, detail) => {
-            if let Some(ack_state) = partition.groups.get_mut(&cursor.group) {
+            if let Some(mut ack_state) = partition.groups.get_mut(&cursor.group) {
                 ack_state.explain(sequence, detail);
             }
         }

@@ -17,6 +17,8 @@ enum LeaderPhase {
 pub struct Leadership {
     phase: LeaderPhase,
     pub tier: Tier,
+    /// The node whose disk is full, if the tier says that one is.
+    pub full_node: u64,
     pub stands_in: bool,
     /// Whether the shard has used up its share of the disk.
     pub at_watermark: bool,
@@ -63,7 +65,7 @@ impl Leadership {
     /// Why publishes are refused now, if so.
     pub fn write_error(&self) -> Option<RequestError> {
         self.commit_error().or(match self.tier {
-            Tier::ReadOnly(Reason::StorageFull) => Some(RequestError::StorageFull),
+            Tier::ReadOnly(Reason::StorageFull) => Some(RequestError::StorageFull(self.full_node)),
             Tier::ReadOnly(_) => Some(RequestError::ReadOnly),
             Tier::Healthy | Tier::Soft => None,
         })
@@ -95,7 +97,7 @@ mod tests {
     fn a_full_disk_refuses_publishes_and_still_commits_acks() {
         for (tier, commit, write, pauses) in [
             (Tier::Healthy, None, None, true),
-            (Tier::ReadOnly(Reason::StorageFull), None, Some(RequestError::StorageFull), false),
+            (Tier::ReadOnly(Reason::StorageFull), None, Some(RequestError::StorageFull(0)), false),
         ] {
             let mut leadership = serving();
             leadership.tier = tier;

@@ -11,7 +11,7 @@
 //! |---|---|
 //! | `leadership` | Whether the shard can commit, and if not, which error says why |
 //! | `waitlist` | Messages that have to wait for a command or for disk space |
-//! | `pool` | The memory that an executor's shards share |
+//! | `memory` | What each part holds of the executor's pool, and may hold |
 //! | `upkeep` | Paces retention, compaction, repacking and scrubbing |
 
 mod effects;
@@ -19,8 +19,8 @@ mod effects;
 pub(crate) mod fixtures;
 mod leadership;
 mod machine;
+mod memory;
 mod outgoing;
-mod pool;
 mod record;
 mod replicated;
 mod state;
@@ -35,7 +35,6 @@ mod waitlist;
 pub use self::leadership::Leadership;
 pub use self::machine::Shard;
 pub use self::outgoing::Outgoing;
-pub use self::pool::Pool;
 pub use self::record::{Command, ControlRecord, CursorKey, GroupReading};
 pub use self::replicated::ReplicatedShard;
 pub use self::state::{Change, ShardGroup, ShardState, ShardTopic, Tally};

@@ -229,8 +229,7 @@ impl ShardState {
     }
 
     /// Applies an `Acked` record, but leaves the partition's floor for
-    /// [`ShardState::advance_floor`]. That looks at every group, so the records of many groups
-    /// share one call.
+    /// [`ShardState::advance_floor`]. The records of many groups share one call.
     pub fn acknowledge(&mut self, cursor: CursorKey, ranges: &[(u64, u64)]) {
         if let Some(partition) = self.partitions.get_mut(&cursor.partition) {
             partition.acknowledge(cursor.group, ranges);

@@ -148,6 +148,7 @@ impl ShardState {
         for partition in state.partitions.values() {
             state.producers.replace(Default::default(), partition.footprint());
         }
+        state.coordinated.recount();
         Some(state)
     }
 }

@@ -7,9 +7,11 @@ use mortarmq_storage::{Entry, Error, Log, Range};
 
 use super::fixtures::{FROM, PARTITION, TOPIC, append, commands, empty_log, outcomes, publishes};
 use super::machine::Shard;
+use super::memory::ShardMemory;
 use super::record::Command;
 use crate::backup::new_cluster::TERM_MARGIN;
 use crate::catalog::settings::{TopicLimits, WhenFull};
+use crate::memory::Pool;
 use crate::messages::{ShardMessage, ToShard};
 use crate::model::{Policy, RequestError, ShardId};
 use crate::partition::publish::Outcome;
@@ -27,7 +29,8 @@ impl Rig {
     }
 
     fn serving_on(log: Log) -> Self {
-        let shard = Shard::new(ShardId(0), Policy::default(), 1 << 20, 0);
+        let mut shard = Shard::new(ShardId(0), Policy::default(), 0);
+        shard.draw_on(&mut ShardMemory::new(Pool::new(64 << 20, 1)));
         let mut rig = Self { shard, log, index: 0 };
         rig.shard.leadership.tier = crate::cluster::Tier::Healthy;
         rig.shard.lead(1);

@@ -6,11 +6,13 @@ use std::task::Context;
 use mortarmq_storage::Result;
 
 use super::machine::Shard;
+use super::memory::ShardMemory;
 use super::record::ControlRecord;
+use crate::memory::Use;
 use crate::messages::FromReplica;
 use crate::model::{Now, Policy, TICK_MS, TopicId};
 use crate::partition::compact::{Compactor, PassResult};
-use crate::partition::dedup::WindowKeeper;
+use crate::partition::dedup::{Footprint, WindowKeeper};
 use crate::partition::publish::Refinement;
 use crate::partition::retain::{Scrub, ScrubStep, retention};
 use crate::replication::{Replica, Tasks};
@@ -50,16 +52,17 @@ pub struct Upkeep {
 }
 
 impl Upkeep {
-    pub fn new(policy: Policy, shards: u16) -> Self {
-        Self { policy, windows: WindowKeeper::new(policy.shard_bytes(shards)), ..Self::default() }
+    pub fn new(policy: Policy) -> Self {
+        Self { policy, ..Self::default() }
     }
 
-    pub fn set_budget(&mut self, bytes: u64) {
-        self.windows.share_bytes = bytes;
-    }
-
-    pub fn allow_producers(&mut self, bytes: u64) {
-        self.windows.budget_bytes = bytes;
+    /// Tells the pool what windows and compaction hold, and has each keep to its allowance.
+    pub fn draw_on(&mut self, memory: &mut ShardMemory, producers: Footprint) {
+        let (least_bytes, windows) = (producers.least_bytes(), &mut self.windows);
+        windows.budget_bytes = memory.renew(Use::Producers, least_bytes);
+        windows.share_bytes =
+            least_bytes + memory.renew(Use::Windows, producers.bytes().saturating_sub(least_bytes));
+        self.compactor.budget_bytes = memory.renew(Use::Compaction, self.compactor.bytes());
     }
 
     /// Counts the size of an entry, so that compaction keeps up.
@@ -205,8 +208,7 @@ impl Upkeep {
                 UpkeepResult::Compacted(found) => self.compactor.found(replica.tolerate(found)?),
             }
         }
-        let Some(work) = self.compactor.poll(shard, replica.log(), self.windows.share_bytes, now)
-        else {
+        let Some(work) = self.compactor.poll(shard, replica.log(), now) else {
             return Ok(false);
         };
         self.start(replica, async { UpkeepResult::Compacted(work.await) });

@@ -36,6 +36,17 @@ impl Backup {
         Self { before, left: left.collect(), snapshot, batches: Vec::new() }
     }
 
+    /// The next shard whose state it lacks.
+    pub fn stateless(&self) -> Option<ShardId> {
+        self.snapshot.numbered_shards().find(|(_, log)| log.state.is_empty()).map(|(id, _)| id)
+    }
+
+    /// Takes that state, which fits one page.
+    pub fn add_state(&mut self, state: Bytes) {
+        let shard = self.stateless().expect("a state was wanted");
+        self.snapshot.shards[usize::from(shard.0)].state = state;
+    }
+
     pub fn wanted(&mut self) -> Option<(ShardId, Range)> {
         self.left.retain(|(_, range)| range.count() > 0);
         self.left.front().copied()

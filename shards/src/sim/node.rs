@@ -18,13 +18,14 @@ use crate::backup::new_cluster;
 use crate::catalog::Catalog;
 use crate::cluster::{DiskLimits, Health, Identity, Member, Members, NodeOptions, Phase, Release};
 use crate::controller::Controller;
+use crate::memory::{Pool, Use};
 use crate::messages::driver::{Arrival, Driver};
 use crate::messages::internal::{Envelope, LifecycleCommand};
 use crate::messages::remote::{Reply, RpcClientMessage};
 use crate::messages::{ControllerMessage, Event, ToConnection, ToController, ToShard};
 use crate::model::{ConnectionId, GroupName, Now, ShardId};
 use crate::replication::{Background, Replica, ReplicaOptions, Task, create_log, found_log};
-use crate::shard::{Pool, ReplicatedShard, Shard};
+use crate::shard::{ReplicatedShard, Shard};
 use crate::stored::superblock::Superblock;
 
 /// Small enough that a short run rotates, reclaims and repacks, and reads from the disk.
@@ -94,7 +95,7 @@ impl Node {
             id: superblock.node_id,
             incarnation: superblock.node_id << 32,
             superblock,
-            pool: Pool::new(policy().shard_bytes(1)),
+            pool: Pool::new(policy().memory_max_bytes, 1),
             ..Self::default()
         }
     }
@@ -137,7 +138,7 @@ impl Node {
             node_id: self.id,
             members: self.members().into(),
             segment_bytes: SEGMENT_BYTES,
-            cache_bytes: 4096,
+            share_bytes: 64 << 20,
             open_files: 4,
             salvage: self.salvage,
             unused_term: 100_000 * (u64::from(self.incarnation as u32) + 1),
@@ -336,6 +337,9 @@ impl Node {
     ) -> Result<()> {
         let unix_ms = (1_800_000_000_000 + ms).saturating_add_signed(self.skew_ms);
         self.now = Now { uptime_us: (ms - self.started_ms) * 1000, unix_us: unix_ms * 1000 };
+        // Every other second the caches have to give nearly all their memory back.
+        let mut pressure = self.pool.claim(Use::Answers);
+        pressure.set((ms / 1000 + self.id) % 2 * policy().memory_max_bytes / 3 * 2);
         match &mut self.life {
             Life::Up(_) if ms < self.paused_until_ms => {}
             Life::Up(_) => {
@@ -369,8 +373,7 @@ impl Node {
                 LifecycleCommand::Open(members) => {
                     let disk = Rc::new(self.disk(group, rng));
                     let options = ReplicaOptions { members, ..self.options(rng) };
-                    let id = (id, self.shard_count());
-                    let host = (0, self.pool.share());
+                    let host = (0, self.pool.clone());
                     Work::Opening(Box::pin(ReplicatedShard::open(
                         disk,
                         options,
@@ -383,7 +386,7 @@ impl Node {
                     self.disks.remove(&group);
                     let (disk, options) = (Rc::new(self.disk(group, rng)), self.options(rng));
                     Work::Bootstrapping(Box::pin(async move {
-                        found_log(disk, &options, voters, &mut Shard::new(id, policy(), 0, 0)).await
+                        found_log(disk, &options, voters, &mut Shard::new(id, policy(), 0)).await
                     }))
                 }
                 LifecycleCommand::Delete => {

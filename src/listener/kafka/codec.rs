@@ -9,6 +9,7 @@ use super::fault::Outcome;
 
 /// The most array elements in one request. Each takes more memory than it does on the wire.
 const ELEMENTS_MAX: usize = 262_144;
+const NARROW_ELEMENTS_MAX: usize = 4096;
 
 /// About how much of a long list is written in one turn of the executor.
 const TURN_BYTES: usize = 16 << 10;
@@ -54,6 +55,11 @@ integers!(i8, i16, i32, i64, u128);
 impl<'a> Reader<'a> {
     pub fn new(rest: &'a [u8]) -> Self {
         Self { version: 0, is_flexible: false, rest, elements: 0, has_failed: false }
+    }
+
+    /// A reader that also fails on a request which names very many things.
+    pub fn narrow(self) -> Self {
+        Self { elements: ELEMENTS_MAX - NARROW_ELEMENTS_MAX, ..self }
     }
 
     fn fail<T: Default>(&mut self) -> T {

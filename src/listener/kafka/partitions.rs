@@ -14,6 +14,9 @@ use super::fault::{Code, Fault, Outcome};
 use crate::auth::Grant;
 use crate::listener::session::{Port, RESERVE_BYTES};
 
+/// The most that is read while memory is tight. The reader may be slow, and hold it for long.
+const TIGHT_BYTES: usize = 256 << 10;
+
 /// A partition, and the shard that has it.
 pub type Location = (ShardId, PartitionId);
 
@@ -101,6 +104,7 @@ pub async fn read(
     for ((shard, id), from, bytes) in wanted {
         by_shard.entry(shard).or_default().push((id, from, bytes));
     }
+    let max_bytes = if port.is_tight.get() { max_bytes.min(TIGHT_BYTES) } else { max_bytes };
     let mut room = if port.reserve(max_bytes, 0).await { max_bytes } else { RESERVE_BYTES };
     loop {
         for (&shard, wanted) in &by_shard {

@@ -1,5 +1,6 @@
 //! One Kafka client's connection: splits its input into requests, and runs them in order.
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -32,6 +33,19 @@ const READ_AHEAD_BYTES: usize = 64 << 10;
 /// How long a stopping node waits for the request in hand. Only a join takes that long.
 const STOP_MS: u64 = 1000;
 
+/// A request that names very many things takes so much more memory than it has bytes, up to a most.
+const WIDE_FACTOR: usize = 32;
+const WIDE_MAX_BYTES: usize = 32 << 20;
+
+/// The memory for the work on a request, if it is large enough to name very many things.
+fn wide_bytes(api: Api, frame_bytes: usize) -> usize {
+    match (api, frame_bytes) {
+        (Api::Fetch | Api::OffsetCommit, ..=0xffff) | (_, ..=0x1fff) => 0,
+        (Api::JoinGroup | Api::SyncGroup, _) => frame_bytes,
+        _ => (frame_bytes * WIDE_FACTOR).min(WIDE_MAX_BYTES),
+    }
+}
+
 enum Handled {
     Response(Vec<u8>),
     Checked(Checked),
@@ -42,6 +56,8 @@ struct InProgress {
     /// Whether it is a Produce, which must finish even if its client has gone.
     writes: bool,
     bytes: usize,
+    /// What it has been granted for being wide.
+    work_bytes: Rc<Cell<usize>>,
 }
 
 pub struct KafkaSession {
@@ -131,9 +147,12 @@ impl KafkaSession {
                     return Ok(false);
                 }
                 login.published();
-                match Produce::read(header, &mut r)?.check_at_once(&self.port) {
-                    Some(checked) => self.send(checked),
-                    None => self.spawn(frame, true),
+                // The usual request is read only once, and a wide one only in its turn.
+                let at_once = Produce::read(header, &mut r.narrow());
+                match at_once.map(|produce| produce.check_at_once(&self.port)) {
+                    Ok(Some(checked)) => self.send(checked),
+                    Ok(None) => self.spawn(frame, true, 0),
+                    Err(Malformed) => self.spawn(frame, true, wide_bytes(header.api, frame.len())),
                 }
             }
             _ if !self.receipts.is_empty() => return Ok(false),
@@ -152,7 +171,7 @@ impl KafkaSession {
                 }
                 self.output.append(w.finish());
             }
-            (_, Some(_)) => self.spawn(frame, false),
+            (_, Some(_)) => self.spawn(frame, false, wide_bytes(header.api, frame.len())),
             (_, None) => return Err(Malformed),
         }
         Ok(true)
@@ -167,9 +186,16 @@ impl KafkaSession {
         self.receipts.send(checked, &self.port);
     }
 
-    fn spawn(&mut self, frame: &[u8], writes: bool) {
+    fn spawn(&mut self, frame: &[u8], writes: bool, wide_bytes: usize) {
         let (bytes, frame, port) = (2 * frame.len(), frame.to_vec(), self.port.clone());
+        let work_bytes = Rc::new(Cell::new(0));
+        let granted = work_bytes.clone();
         let work = Box::pin(async move {
+            if wide_bytes > 0 {
+                port.make_room(wide_bytes).await;
+                granted.set(port.held_bytes.take());
+                drop(port.await_turn().await);
+            }
             let (header, client_id, mut r) = Header::read(&frame)?;
             if writes {
                 let produce = Produce::read(header, &mut r)?;
@@ -179,7 +205,7 @@ impl KafkaSession {
             apis::serve(header.api, client_id, &port, &mut r, &mut w).await?;
             Ok(Handled::Response(w.finish()))
         });
-        self.task = Some(InProgress { work, writes, bytes });
+        self.task = Some(InProgress { work, writes, bytes, work_bytes });
     }
 
     /// Polls the task until it has to wait, and returns whether it has ended.
@@ -303,14 +329,19 @@ impl Session for KafkaSession {
             self.close("the node is stopping");
         }
         self.port.flush(&mut context.outbox);
-        let task_bytes = self.task.as_ref().map_or(0, |task| task.bytes);
+        let (task_bytes, work_bytes) =
+            self.task.as_ref().map_or((0, 0), |task| (task.bytes, task.work_bytes.get()));
+        // A join or a fetch can wait for minutes, and must not keep a lane for that long.
+        let waiting_bytes =
+            self.task.as_ref().filter(|task| !task.writes).map_or(0, |_| task_bytes);
         let holding = Holding {
             spare_bytes: self.input.shrink() - self.input.unparsed_bytes(),
             input_bytes: self.input.unparsed_bytes() + self.receipts.bytes + task_bytes,
-            partial_bytes: if self.is_held { 0 } else { self.input.unparsed_bytes() },
-            output_bytes: self.output.shrink() + self.port.held_bytes.get(),
+            partial_bytes: waiting_bytes
+                + if self.is_held { 0 } else { self.input.unparsed_bytes() },
+            output_bytes: self.output.shrink() + self.port.held_bytes.get() + work_bytes,
         };
-        context.budget.charge(&mut self.account, holding);
+        context.budget.charge(&mut self.account, holding, context.now_ms);
     }
 
     fn read_limit(&mut self, context: &mut Context) -> usize {
@@ -370,7 +401,7 @@ impl Session for KafkaSession {
 
     fn end(&mut self, context: &mut Context) -> Duration {
         self.port.close(&mut context.outbox);
-        context.budget.charge(&mut self.account, Holding::default());
+        context.budget.charge(&mut self.account, Holding::default(), context.now_ms);
         LINGER
     }
 }

@@ -1,6 +1,6 @@
 use super::codec::{Reader, Writer};
 use super::fixtures::exchange;
-use super::request::APIS;
+use super::request::{APIS, Api};
 use super::session::KafkaSession;
 use crate::listener::native::fixtures::{ID, context};
 use crate::listener::session::Session;
@@ -45,8 +45,10 @@ fn any_body_gets_one_whole_response_or_ends_the_connection() {
         let mut answered = 0;
         for version in versions.clone().flat_map(|version| [version; 300]) {
             let byte = |_| [0, 0, 0, 0, 0, 1, 1, 2, 0xff, rng.u8(..)][rng.usize(..10)];
-            let (response, _) =
+            let (response, is_over) =
                 exchange(*api as i16, version, &(0..80).map(byte).collect::<Vec<_>>());
+            let may_wait = matches!(api, Api::Fetch | Api::Produce);
+            assert!(is_over || may_wait || !response.is_empty(), "{api:?} got no answer");
             if let Some((length, rest)) = response.split_first_chunk() {
                 assert_eq!(
                     (u32::from_be_bytes(*length) as usize, &rest[..4]),

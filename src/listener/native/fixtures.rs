@@ -7,6 +7,7 @@ use mortarmq_shards::catalog::{
     AdminAnswer, AdminRequest, Catalog, CatalogSnapshot, Joined, Topic,
 };
 use mortarmq_shards::cluster::{Health, Role, Tier};
+use mortarmq_shards::memory::Pool;
 use mortarmq_shards::messages::{ToConnection, ToController};
 use mortarmq_shards::model::{ConnectionId, GroupId, MemberId, Route, ShardId, TopicId};
 use mortarmq_shards::partition::deliver::{Notice, NoticeKind};
@@ -35,14 +36,13 @@ pub fn shared() -> Shared {
         poll_max_wait_ms: 5000,
         kafka_auto_create: true,
         policy: Default::default(),
-        buffer_bytes: 64 << 20,
         connections: ConnectionTable::new(1, 1),
     }
 }
 
 /// The context of a leader at time 0, whose catalog has [`route`].
 pub fn context() -> Context {
-    let context = Context::new(Arc::new(shared()), LEADER, 1, [0; 32]);
+    let context = Context::new(Arc::new(shared()), LEADER, &Pool::new(256 << 20, 1), [0; 32]);
     context.catalog.install(snapshot(catalog(), 1), 0);
     context
 }

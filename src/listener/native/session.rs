@@ -143,13 +143,17 @@ impl Session for NativeSession {
         {
             self.replies.output.end().append(&mut closing.last_frame);
         }
+        let call_bytes = match &self.wait {
+            Some(ParseWait::Call(port, _)) => port.held_bytes.get(),
+            _ => 0,
+        };
         let holding = Holding {
             spare_bytes: self.input.shrink() - self.input.unparsed_bytes(),
             input_bytes: self.input.unparsed_bytes() + self.replies.unanswered_bytes(),
             partial_bytes: if self.wait.is_some() { 0 } else { self.input.unparsed_bytes() },
-            output_bytes: self.replies.output.shrink() + self.consumer.granted_bytes(),
+            output_bytes: self.replies.output.shrink() + self.consumer.granted_bytes() + call_bytes,
         };
-        context.budget.charge(&mut self.account, holding);
+        context.budget.charge(&mut self.account, holding, context.now_ms);
     }
 
     fn read_limit(&mut self, context: &mut Context) -> usize {
@@ -254,7 +258,7 @@ impl Session for NativeSession {
             context.outbox.tell_shard(shard, ToShard::Closed(self.id));
         }
         self.consumer.end(self.id, &mut context.outbox);
-        context.budget.charge(&mut self.account, Holding::default());
+        context.budget.charge(&mut self.account, Holding::default(), context.now_ms);
         match may_be_behind {
             // A WebSocket keeps its unfinished message for as long as it lingers.
             _ if self.account.is_evicted() => Duration::ZERO,

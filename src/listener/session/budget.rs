@@ -1,10 +1,13 @@
-//! The memory budget for the connections of one executor.
+//! How the connections of one executor share its memory for requests, and that for answers.
 //!
-//! Once it is spent, each connection may still hold a little, so that small requests keep flowing.
-//! Large ones go through *lanes*, each of which lets one connection at a time overdraw the budget.
-//! Answers have one lane, so no slow reader can hold up a publish. Requests have two: a client that
-//! turns out to be slow moves from the quick lane to the slow one.
+//! Once either is spent, each connection may still hold a little, so that small requests keep
+//! flowing. Large ones go through *lanes*, each of which lets one connection at a time overdraw.
+//! Each direction has two: a client that turns out to be slow moves from the quick lane to the slow
+//! one.
 
+use std::rc::Rc;
+
+use mortarmq_shards::memory::{Claim, Pool, Use};
 use mortarmq_shards::model::ConnectionId;
 
 /// The most that is read from a connection at once.
@@ -13,9 +16,11 @@ pub const READ_BYTES: usize = 256 << 10;
 pub const RESERVE_BYTES: usize = 16 << 10;
 /// How often a connection that was denied memory asks again.
 const RETRY_MS: u64 = 10;
-/// How far the budget may be overdrawn by requests that have lost their lane. Beyond that, a
-/// connection that loses one is closed.
-const PARKED_BYTES: usize = 32 << 20;
+/// How far each direction may be overdrawn by those that have lost their lane. Beyond that, a slow
+/// sender is closed, and a slow reader keeps its lane.
+const PARKED_BYTES: u64 = 16 << 20;
+/// A connection that holds a large answer for longer is a slow reader, until it is quicker with one.
+const QUICK_ANSWER_MS: u64 = 250;
 
 /// How quickly a client has to send while another waits for its lane.
 #[derive(Clone, Copy)]
@@ -28,13 +33,12 @@ struct Pace {
 const QUICK: Pace = Pace { bytes_per_ms: 16 << 10, patience_ms: 100 };
 const SLOW: Pace = Pace { bytes_per_ms: 1, patience_ms: 5000 };
 
-#[derive(Default)]
 pub struct Budget {
-    limit_bytes: usize,
-    /// The sum over all accounts.
-    used_bytes: usize,
-    answering: Option<ConnectionId>,
+    /// The sums over all accounts.
+    requests: Claim,
+    answers: Claim,
     /// The quick lane and the slow one.
+    answering: [Option<ConnectionId>; 2],
     reading: [Option<Lane>; 2],
 }
 
@@ -65,7 +69,11 @@ pub struct Holding {
 #[derive(Default)]
 pub struct Account {
     connection: ConnectionId,
-    bytes: usize,
+    request_bytes: usize,
+    answer_bytes: usize,
+    /// Since when it holds a large answer.
+    answering_ms: Option<u64>,
+    reads_slowly: bool,
     denied: bool,
     has_lane: bool,
     /// Whether its unfinished request has lost the quick lane.
@@ -73,19 +81,32 @@ pub struct Account {
     is_evicted: bool,
 }
 
+fn is_crowded(claim: &Claim) -> bool {
+    claim.bytes() > claim.allowance() + PARKED_BYTES
+}
+
 impl Budget {
-    pub fn new(limit_bytes: usize) -> Self {
-        Self { limit_bytes, ..Self::default() }
+    pub fn new(pool: &Rc<Pool>) -> Self {
+        let (requests, answers) = (pool.claim(Use::Requests), pool.claim(Use::Answers));
+        Self { requests, answers, answering: [None; 2], reading: [None, None] }
     }
 
+    /// Whether there is room for more answers.
     pub fn has_room(&self) -> bool {
-        self.used_bytes < self.limit_bytes
+        self.answers.bytes() < self.answers.allowance()
+    }
+
+    /// Whether half of that room is taken. The rest is for quick readers, and for smaller answers.
+    pub fn is_tight(&self) -> bool {
+        self.answers.bytes() >= self.answers.allowance() / 2
     }
 
     /// Whether a connection may take the memory for one large answer.
     pub fn grant(&mut self, account: &mut Account) -> bool {
-        let granted = self.has_room()
-            || *self.answering.get_or_insert(account.connection) == account.connection;
+        let Account { connection, reads_slowly, .. } = *account;
+        let has_room = if reads_slowly { !self.is_tight() } else { self.has_room() };
+        let granted = has_room
+            || *self.answering[usize::from(reads_slowly)].get_or_insert(connection) == connection;
         account.denied |= !granted;
         granted
     }
@@ -98,7 +119,9 @@ impl Budget {
         (queued_bytes, unparsed_bytes): (usize, usize),
         now_ms: u64,
     ) -> usize {
-        match self.has_room() {
+        // Small answers need no grant, so they are limited by reading no more requests.
+        let is_backed_up = account.answer_bytes >= RESERVE_BYTES && !self.has_room();
+        match self.requests.bytes() < self.requests.allowance() && !is_backed_up {
             true => READ_BYTES,
             false if queued_bytes >= RESERVE_BYTES => 0,
             false if unparsed_bytes < RESERVE_BYTES => RESERVE_BYTES,
@@ -122,17 +145,35 @@ impl Budget {
     }
 
     /// Records what a connection now holds. With little left, it gives up its lanes.
-    pub fn charge(&mut self, account: &mut Account, holding: Holding) {
-        assert!(account.bytes <= self.used_bytes, "the budget counts every account");
-        let bytes = holding.input_bytes + holding.spare_bytes + holding.output_bytes;
-        self.used_bytes = self.used_bytes - std::mem::replace(&mut account.bytes, bytes) + bytes;
-        if holding.output_bytes < 2 * RESERVE_BYTES {
-            self.answering.take_if(|holder| *holder == account.connection);
-        }
+    pub fn charge(&mut self, account: &mut Account, holding: Holding, now_ms: u64) {
+        let replace = |claim: &mut Claim, own: &mut usize, bytes: usize| {
+            claim.set(claim.bytes() + bytes as u64 - std::mem::replace(own, bytes) as u64)
+        };
+        let request_bytes = holding.input_bytes + holding.spare_bytes;
+        replace(&mut self.requests, &mut account.request_bytes, request_bytes);
+        replace(&mut self.answers, &mut account.answer_bytes, holding.output_bytes);
+        self.review_answer(account, now_ms);
         if account.has_lane {
             self.review_lane(account, holding);
         }
         account.is_slow &= account.has_lane || holding.partial_bytes >= RESERVE_BYTES;
+    }
+
+    fn review_answer(&mut self, account: &mut Account, now_ms: u64) {
+        let is_late = |since_ms: u64| now_ms > since_ms + QUICK_ANSWER_MS;
+        let lanes = if account.answer_bytes < 2 * RESERVE_BYTES {
+            account.reads_slowly =
+                account.answering_ms.take().map_or(account.reads_slowly, is_late);
+            &mut self.answering[..]
+        } else if is_late(*account.answering_ms.get_or_insert(now_ms)) && !is_crowded(&self.answers)
+        {
+            &mut self.answering[..1]
+        } else {
+            return;
+        };
+        for lane in lanes {
+            lane.take_if(|holder| *holder == account.connection);
+        }
     }
 
     fn review_lane(&mut self, account: &mut Account, holding: Holding) {
@@ -144,9 +185,9 @@ impl Budget {
         let Pace { bytes_per_ms, patience_ms } = [QUICK, SLOW][at];
         let is_late = lane.owed_bytes > bytes_per_ms * patience_ms as usize;
         if is_late || input_bytes < RESERVE_BYTES {
-            let is_crowded = self.used_bytes > self.limit_bytes + PARKED_BYTES;
-            account.is_evicted |=
-                is_late && partial_bytes > READ_BYTES && (is_crowded || account.is_slow);
+            account.is_evicted |= is_late
+                && partial_bytes > READ_BYTES
+                && (is_crowded(&self.requests) || account.is_slow);
             (self.reading[at], account.has_lane, account.is_slow) = (None, false, is_late);
         }
     }
@@ -160,7 +201,9 @@ impl Account {
     /// When to look at the budget again. Nothing wakes a connection when memory is freed, or when
     /// another wants its lane.
     pub fn retry_ms(&self, now_ms: u64) -> Option<u64> {
-        (self.denied || self.has_lane).then_some(now_ms + RETRY_MS)
+        let late_ms = self.answering_ms.map(|since_ms| since_ms + QUICK_ANSWER_MS + 1);
+        let retry_ms = (self.denied || self.has_lane).then_some(now_ms + RETRY_MS);
+        retry_ms.or(late_ms.filter(|late_ms| *late_ms > now_ms))
     }
 
     pub fn forget_denial(&mut self) {
@@ -186,8 +229,8 @@ mod tests {
     /// A budget that two unfinished requests have spent.
     fn spent() -> (Budget, [Account; 2]) {
         let mut accounts = [0, 1].map(|key| Account::new(ConnectionId::new(0, key)));
-        let mut budget = Budget::new(MIB);
-        accounts.iter_mut().for_each(|account| budget.charge(account, partial(MIB)));
+        let mut budget = Budget::new(&Pool::new(3 << 20, 1));
+        accounts.iter_mut().for_each(|account| budget.charge(account, partial(MIB), 0));
         (budget, accounts)
     }
 
@@ -198,7 +241,7 @@ mod tests {
     ) -> Option<u64> {
         assert_eq!(budget.read_limit(first, (0, sent(0)), 0), READ_BYTES);
         (0..10_000).step_by(10).find(|now_ms| {
-            budget.charge(first, partial(sent(*now_ms as usize)));
+            budget.charge(first, partial(sent(*now_ms as usize)), *now_ms);
             budget.read_limit(second, (0, MIB), *now_ms) > 0
         })
     }
@@ -211,13 +254,21 @@ mod tests {
     }
 
     #[test]
-    fn a_slow_reader_holds_up_other_large_answers_but_no_request() {
+    fn a_slow_reader_holds_up_no_request_and_other_answers_only_briefly() {
         let (mut budget, [mut first, mut second]) = spent();
+        let answer = |output_bytes| Holding { output_bytes, ..Holding::default() };
+        budget.charge(&mut first, answer(2 * MIB), 0);
         assert!(budget.grant(&mut first) && !budget.grant(&mut second));
-        assert_eq!((first.retry_ms(5), second.retry_ms(5)), (None, Some(15)));
+        assert_eq!((first.retry_ms(5), second.retry_ms(5)), (Some(251), Some(15)));
         assert_eq!(budget.read_limit(&mut second, (0, MIB), 0), READ_BYTES);
-        budget.charge(&mut first, Holding::default());
+        budget.charge(&mut first, answer(2 * MIB), 251);
         assert!(!budget.has_room() && budget.grant(&mut second));
+
+        // From then on it has only half of the room, and a lane of its own.
+        budget.charge(&mut first, answer(0), 300);
+        budget.charge(&mut second, answer(MIB), 300);
+        budget.answering[1] = Some(ConnectionId::new(0, 9));
+        assert!(budget.has_room() && !budget.grant(&mut first));
     }
 
     #[test]

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use mortarmq_shards::cluster::{Health, Map};
+use mortarmq_shards::memory::Pool;
 use mortarmq_shards::messages::{Event, ToConnection};
 use mortarmq_shards::model::ConnectionId;
 use tokio::sync::Semaphore;
@@ -36,7 +37,7 @@ pub struct Context {
     pub destinations: Destinations,
     /// A permit for each task that may sample a topic's stored keys.
     pub key_samplers: Rc<Semaphore>,
-    /// The permit to write a long listing.
+    /// The permit to write a long listing, or to begin a request that names very many things.
     pub listers: Rc<Semaphore>,
     /// The permit to decompress a large batch while the budget is spent.
     pub expanders: Rc<Semaphore>,
@@ -46,7 +47,7 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn new(shared: Arc<Shared>, health: Health, executors: u16, seed: [u8; 32]) -> Self {
+    pub fn new(shared: Arc<Shared>, health: Health, pool: &Rc<Pool>, seed: [u8; 32]) -> Self {
         Self {
             now_ms: 0,
             unix_ns: 0,
@@ -60,7 +61,7 @@ impl Context {
             listers: Semaphore::new(1).into(),
             expanders: Semaphore::new(1).into(),
             round_robin: RoundRobin::default(),
-            budget: Budget::new(shared.buffer_bytes / usize::from(executors)),
+            budget: Budget::new(pool),
             outbox: Outbox::default(),
             shared,
         }

@@ -37,6 +37,10 @@ const ELECTION_MS: u64 = 300;
 /// A listing of more things than this waits for its turn. It is expected to take so much for each.
 const SHORT_LISTING: usize = 500;
 const LISTED_BYTES: usize = 100;
+/// An answer up to this size needs no reservation.
+const SMALL_ANSWER_BYTES: usize = 32 << 10;
+/// How many queries of one handler are under way at once.
+const QUERIES_MAX: usize = 4096;
 const PERMIT_RETRY_MS: u64 = 5;
 
 pub struct Port {
@@ -56,6 +60,8 @@ pub struct Port {
     pub is_closing: Cell<bool>,
     /// The memory that the handler holds.
     pub held_bytes: Cell<usize>,
+    /// See [`super::budget::Budget::is_tight`].
+    pub is_tight: Cell<bool>,
     /// Picks the partition to begin with. It starts at random.
     pub turn: Cell<usize>,
     /// The shards' messages that the handler has not taken yet.
@@ -119,6 +125,7 @@ impl Port {
             map: context.map.clone().into(),
             is_closing: Cell::default(),
             held_bytes: Cell::default(),
+            is_tight: Cell::default(),
             turn: context.random.cheap().usize(..1 << 30).into(),
             inbox: RefCell::default(),
             catalog: context.catalog.clone(),
@@ -166,6 +173,7 @@ impl Port {
         context: &mut Context,
     ) -> Option<T> {
         self.follow(context);
+        self.is_tight.set(context.budget.is_tight());
         let waker = Waker::from(self.woken.clone());
         let done = loop {
             self.woken.0.store(false, Relaxed);
@@ -281,6 +289,17 @@ impl Port {
         &self,
         queries: impl IntoIterator<Item = (PartitionId, Query)>,
     ) -> Result<Vec<QueryAnswer>, RequestError> {
+        let (mut queries, mut answers) = (queries.into_iter().peekable(), Vec::new());
+        while queries.peek().is_some() {
+            answers.append(&mut self.query_at_once(queries.by_ref().take(QUERIES_MAX)).await?);
+        }
+        Ok(answers)
+    }
+
+    async fn query_at_once(
+        &self,
+        queries: impl Iterator<Item = (PartitionId, Query)>,
+    ) -> Result<Vec<QueryAnswer>, RequestError> {
         let (catalog, mut asked) = (self.catalog().await, Vec::new());
         for (partition, query) in queries {
             let topic = catalog.topics.get(&partition.topic()).ok_or(RequestError::UnknownTopic)?;
@@ -363,8 +382,23 @@ impl Port {
         if count <= SHORT_LISTING {
             return None;
         }
-        self.reserve(count * LISTED_BYTES, u64::MAX).await;
-        Some(self.acquire(&self.listers).await)
+        self.make_room(count * LISTED_BYTES).await;
+        Some(self.await_turn().await)
+    }
+
+    /// Waits until the handler may do one long step, which has other tasks run before it.
+    pub async fn await_turn(&self) -> SemaphorePermit<'_> {
+        let permit = self.acquire(&self.listers).await;
+        futures_lite::future::yield_now().await;
+        permit
+    }
+
+    /// Waits until the handler may hold so much more, for as long as it runs.
+    pub async fn make_room(&self, bytes: usize) {
+        match self.held_bytes.get() + bytes {
+            all @ ..=SMALL_ANSWER_BYTES => self.held_bytes.set(all),
+            all => _ = self.reserve(all, u64::MAX).await,
+        }
     }
 
     /// Waits for a permit. Nothing wakes a handler when one is returned, so it asks again and again.

@@ -21,8 +21,6 @@ pub struct Shared {
     pub poll_max_wait_ms: u64,
     pub kafka_auto_create: bool,
     pub policy: Policy,
-    /// The memory for the input and output of all connections. The executors get equal shares.
-    pub buffer_bytes: usize,
     pub connections: ConnectionTable,
 }
 

@@ -56,7 +56,7 @@ impl Queue {
     }
 
     pub fn target(&self) -> Option<QueueName> {
-        self.catalog.dead_letter_queue(self.topic(), &self.topic().groups[&self.name.group])
+        self.catalog.dead_letter_queue(&self.topic().groups[&self.name.group])
     }
 
     pub fn owner(&self) -> Option<&str> {
@@ -107,7 +107,7 @@ pub fn list(catalog: &Catalog, property: Option<&str>) -> Vec<(QueueName, Option
             if property.is_none_or(|wanted| properties.is_some_and(|all| all.contains_key(wanted)))
             {
                 let name = QueueName { topic: topic.route.name.to_string(), group: name.clone() };
-                all.push((name, catalog.dead_letter_queue(topic, group)));
+                all.push((name, catalog.dead_letter_queue(group)));
             }
         }
     }

@@ -165,7 +165,7 @@ impl Session for SqsSession {
             },
             output_bytes: STANDING_BYTES + self.output.shrink() + self.port.held_bytes.get(),
         };
-        context.budget.charge(&mut self.account, holding);
+        context.budget.charge(&mut self.account, holding, context.now_ms);
     }
 
     fn read_limit(&mut self, context: &mut Context) -> usize {
@@ -235,7 +235,7 @@ impl Session for SqsSession {
 
     fn end(&mut self, context: &mut Context) -> Duration {
         self.port.close(&mut context.outbox);
-        context.budget.charge(&mut self.account, Holding::default());
+        context.budget.charge(&mut self.account, Holding::default(), context.now_ms);
         // A client that is idle reads nothing, and so would never close its side.
         let is_idle = self.port.is_closing.get() && self.request_due_ms.is_none();
         if is_idle { Duration::ZERO } else { LINGER }

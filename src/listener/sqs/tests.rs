@@ -1,5 +1,6 @@
-use super::fixtures::{context, exchange, settle};
+use super::fixtures::exchange;
 use super::session::SqsSession;
+use crate::listener::mock_node::{context, settle};
 use crate::listener::native::fixtures::ID;
 use crate::listener::session::Session;
 

@@ -28,7 +28,7 @@ pub async fn run_errand(executor: Rc<Executor>, work: impl AsyncFnOnce(&Port)) {
                 return Poll::Ready(());
             }
             let holding = Holding { output_bytes: port.held_bytes.get(), ..Holding::default() };
-            context.budget.charge(&mut account, holding);
+            context.budget.charge(&mut account, holding, context.now_ms);
             executor.alarms.clear(alarm_ms, KEY);
             let latest_ms = account.retry_ms(context.now_ms).unwrap_or(context.now_ms + 1000);
             alarm_ms = port.due_ms(context.now_ms).min(latest_ms);

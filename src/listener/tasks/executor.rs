@@ -41,7 +41,7 @@ impl Executor {
         let mut seed = [0; 32];
         #[expect(clippy::disallowed_methods, reason = "it gives the sessions their seed")]
         getrandom::fill(&mut seed).expect("Linux has random bytes");
-        let mut context = Context::new(shared, core.health(), core.shard_executors(), seed);
+        let mut context = Context::new(shared, core.health(), &core.pool, seed);
         context.map = core.map();
         // A node that waits for its peers in order to bootstrap refuses requests. Any other holds
         // them until it has recovered.

@@ -11,9 +11,13 @@ use async_tungstenite::tungstenite::protocol::frame::FrameHeader;
 use async_tungstenite::tungstenite::protocol::frame::coding::{Control, OpCode};
 use bytes::{Buf, BytesMut};
 use futures_lite::{AsyncRead, AsyncWrite};
+use mortarmq::protocol::MAX_FRAME_BYTES;
 use mortarmq_shards::runtime::BoxedStream;
 
 const READ_BYTES: usize = 16 << 10;
+/// Tungstenite allocates all of a frame when it sees the header, and the first byte there can cost a
+/// huge page. So it sees the header of a larger frame only once that much of it has come.
+const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// A socket whose reads never cross the end of a WebSocket frame. So between two messages
 /// tungstenite holds nothing, and can be replaced. Clones share the socket.
@@ -31,8 +35,12 @@ pub struct Meter {
     frame: (u64, bool),
     /// How many more bytes may be read from the socket.
     pub allowance: usize,
-    /// The bytes of data frames that were passed on since this was last reset.
+    /// The bytes of data frames that were received since this was last reset.
     pub passed: usize,
+    /// How many of those are still `ahead`.
+    early: usize,
+    /// The current frame is passed on once so much of it is `ahead`.
+    awaited: usize,
     /// Encoded messages that are not written to the socket yet.
     staged: Vec<u8>,
     /// How many bytes of the last message are still to be staged.
@@ -41,9 +49,20 @@ pub struct Meter {
 
 impl Metered {
     pub fn new(stream: BoxedStream) -> Self {
-        let (ahead, frame, allowance, passed, staged, unwritten) = Default::default();
-        let meter =
-            Meter { stream, closed: false, ahead, frame, allowance, passed, staged, unwritten };
+        let (ahead, frame, allowance, passed, staged, unwritten, early, awaited) =
+            Default::default();
+        let meter = Meter {
+            stream,
+            closed: false,
+            ahead,
+            frame,
+            allowance,
+            passed,
+            staged,
+            unwritten,
+            early,
+            awaited,
+        };
         Self(Rc::new(RefCell::new(meter)))
     }
 
@@ -77,6 +96,8 @@ impl Meter {
             self.closed |= header.opcode == OpCode::Control(Control::Close);
             let is_data = matches!(header.opcode, OpCode::Data(_));
             self.frame = (length.saturating_add(cursor.position()), is_data);
+            let is_large = (HUGE_PAGE_BYTES..=MAX_FRAME_BYTES + 4).contains(&(length as usize));
+            self.awaited = if is_data && is_large { HUGE_PAGE_BYTES } else { 0 };
         }
         Ok(())
     }
@@ -121,10 +142,15 @@ impl AsyncRead for Metered {
                 return Poll::Ready(Ok(0));
             }
             let count = meter.frame.0.min(meter.ahead.len().min(out.len()) as u64) as usize;
-            if count > 0 {
+            if meter.ahead.len() < meter.awaited {
+                meter.passed +=
+                    meter.ahead.len() - std::mem::replace(&mut meter.early, meter.ahead.len());
+            } else if count > 0 {
+                let counted = count.min(meter.early);
+                (meter.early, meter.awaited) = (meter.early - counted, 0);
                 meter.ahead.copy_to_slice(&mut out[..count]);
                 meter.frame.0 -= count as u64;
-                meter.passed += if meter.frame.1 { count } else { 0 };
+                meter.passed += if meter.frame.1 { count - counted } else { 0 };
                 return Poll::Ready(Ok(count));
             }
             if meter.ahead.is_empty() {

@@ -30,8 +30,9 @@ impl Log {
                 // An index can be rebuilt, and the checkpoint is what frees room on a full disk.
                 index.await.or_else(|error| if error.is_full() { Ok(()) } else { Err(error) })?;
             }
-            log.save(&checkpoint).await?;
-            log.release_indexes(checkpoint.replay.position.file);
+            let replay = checkpoint.replay.position.file;
+            log.save(checkpoint).await?;
+            log.release_indexes(replay);
             log.remove_markers().await?;
             log.dispose().await
         }
@@ -64,8 +65,9 @@ impl Log {
     }
 
     /// Overwrites one copy and then the other, so that a crash can tear only one.
-    async fn save(&self, checkpoint: &Checkpoint) -> Result<()> {
+    async fn save(&self, mut checkpoint: Checkpoint) -> Result<()> {
         let (disk, bytes) = (&self.files.disk, checkpoint.seal());
+        checkpoint.state = Bytes::new();
         let room = (bytes.len() as u64).next_multiple_of(GROWTH_BYTES);
         let first = self.state.borrow().saved.first_copy;
         let mut copies = Vec::new();

@@ -22,7 +22,8 @@ impl FetchedPacks {
     }
 
     pub fn disk_bytes(&self) -> u64 {
-        self.packs.iter().map(|(pack, ..)| pack.disk_bytes()).sum()
+        let open = self.open.iter().filter_map(|pack| Some(pack.upgrade()?.disk_bytes()));
+        self.packs.iter().map(|(pack, ..)| pack.disk_bytes()).chain(open).sum()
     }
 }
 
@@ -43,6 +44,7 @@ impl Log {
         {
             let fetched = &mut self.state.borrow_mut().fetched;
             fetched.markers.push((pack.id, name.clone()));
+            fetched.open.retain(|open| open.upgrade().is_some_and(|open| open.id != pack.id));
             fetched.packs.push((pack, rows, term));
         }
         self.files.named(&name, true).await?;
@@ -68,7 +70,7 @@ impl Log {
     /// Removes the markers of the packs that have been taken or given up.
     pub(super) async fn remove_markers(&self) -> Result<()> {
         let spent: Vec<_> = {
-            let FetchedPacks { packs, markers } = &mut self.state.borrow_mut().fetched;
+            let FetchedPacks { packs, markers, .. } = &mut self.state.borrow_mut().fetched;
             let is_spent = |id: FileId| packs.iter().all(|(pack, ..)| pack.id != id);
             markers.extract_if(.., |(id, _)| is_spent(*id)).collect()
         };

@@ -106,6 +106,8 @@ pub(crate) struct FetchedPacks {
     /// Each pack with its index rows and its snapshot's term.
     packs: Vec<(Rc<Segment>, Vec<Row>, u64)>,
     markers: Vec<(FileId, String)>,
+    /// Those that are still being written.
+    pub open: Vec<std::rc::Weak<Segment>>,
 }
 
 /// What is known of the checkpoints.

@@ -103,6 +103,7 @@ impl Pack {
         let id = state.borrow().next_pack;
         state.borrow_mut().next_pack = id.next();
         let segment = Segment::new(id, BLOCK_BYTES);
+        state.borrow_mut().fetched.open.extend(self.fetched_for.map(|_| Rc::downgrade(&segment)));
         self.packs.files.push((segment.clone(), Vec::new()));
         let file = files.named(&id.name(), true).await?;
         let head = SegmentHead { salt: files.salt, file: id, bytes: BLOCK_BYTES };

@@ -19,7 +19,7 @@ pub fn end_default_limit(topic: &Topic) -> Option<Edit> {
 pub fn end_default_limits_over_groups(catalog: &Catalog) -> Vec<Edit> {
     let limited =
         catalog.topics.values().filter(|topic| topic.limits.default_age == DefaultAge::Limit);
-    let shared = limited.filter(|topic| topic.groups.values().any(|group| !group.rules.is_kafka()));
+    let shared = limited.filter(|topic| !topic.native_names.is_empty());
     shared.filter_map(end_default_limit).collect()
 }
 
@@ -91,7 +91,7 @@ fn check_limits(catalog: &Catalog, topic: &Topic, new: &TopicLimits) -> Result<(
         Some(queue) => asked_of(catalog, &queue),
         None => asked_ms(topic, group),
     };
-    check_age(topic.groups.iter().filter_map(asked_by).max().filter(|_| is_new_limit), new)
+    check_age(topic.native_groups().filter_map(asked_by).max().filter(|_| is_new_limit), new)
 }
 
 fn check_queue(

@@ -79,7 +79,12 @@ impl RequestContext<'_> {
         Owners { catalog: self.log.catalog(), groups: self.groups }
     }
 
-    pub(super) fn plan(&self, request: &AdminRequest) -> Result<Plan, RequestError> {
+    /// `new_groups` is how many groups the same entry makes before it.
+    pub(super) fn plan(
+        &self,
+        request: &AdminRequest,
+        new_groups: u64,
+    ) -> Result<Plan, RequestError> {
         let (owners, can_commit) = (self.owners(), self.can_commit);
         let (request, principal) = match request {
             AdminRequest::By(principal, request) => (&**request, Some(principal)),
@@ -89,7 +94,8 @@ impl RequestContext<'_> {
             owners.concerned(request).iter().try_for_each(|key| owners.check(principal, key))?;
         }
         let (shards, term) = (self.shards.count(), self.log.replica.term());
-        let planner = Planner { catalog: owners.catalog, policy: self.policy, shards, term };
+        let planner =
+            Planner { catalog: owners.catalog, policy: self.policy, shards, term, new_groups };
         let mut plan = planner.plan(request)?;
         ages::complete(request, &mut plan, owners.catalog)?;
         // With no majority, a request that only reads the catalog must still be served.
@@ -224,7 +230,8 @@ impl RequestContext<'_> {
 
     /// The group may have been deleted or handed over since the request was planned.
     fn check_applicant(&self, applicant: &Applicant) -> Result<(), RequestError> {
-        if !self.log.catalog().topic(applicant.route.topic)?.has_group(applicant.group) {
+        self.log.catalog().topic(applicant.route.topic)?;
+        if self.log.catalog().group(applicant.group).is_none() {
             return Err(RequestError::UnknownGroup);
         }
         let Some((principal, key)) = &applicant.principal else { return Ok(()) };

@@ -43,7 +43,7 @@ fn begins_to_rely_on_key_order(topic: &Topic, command: &Command) -> bool {
             limits.cleanup.compacts() && !topic.limits.cleanup.compacts()
         }
         Command::ConfigureGroup(id, rules) => {
-            let mut groups = topic.groups.values();
+            let mut groups = topic.native_groups().map(|(_, group)| group);
             rules.ordered && !groups.any(|group| group.id == *id && group.rules.ordered)
         }
         _ => false,

@@ -10,7 +10,7 @@ mod plan;
 mod planner;
 mod queues;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use self::admission::Admission;
 pub use self::ages::log_ended_default_limits;
@@ -32,6 +32,8 @@ const SPACING_MS: u64 = 3;
 /// How long a transfer waits for the shards to follow the catalog. A client that waits much longer
 /// takes its node to have been replaced.
 const FOLLOWING_MS: u64 = 200;
+const ENROLMENTS_MAX: usize = 256;
+const QUIET_MS: u64 = 10_000;
 
 #[derive(Debug, Default)]
 pub struct AdminRequests {
@@ -39,6 +41,8 @@ pub struct AdminRequests {
     waiting: VecDeque<(ConnectionId, AdminRequest, u64)>,
     /// Under way, by correlation id.
     jobs: BTreeMap<u64, RequestJob>,
+    /// When it may next log a refusal.
+    quiet_until_ms: u64,
 }
 
 #[derive(Debug)]
@@ -91,9 +95,39 @@ impl AdminRequests {
             if on.can_commit && !on.log.takes_edits() {
                 break;
             }
+            if self.enrol_together(on) {
+                break;
+            }
             let Some((asker, request, asked_ms)) = self.waiting.pop_front() else { break };
             self.begin(asker, request, asked_ms, on);
         }
+    }
+
+    /// Makes the Kafka groups at the front of the queue with one entry, since short-lived ones come
+    /// by the thousand. Says whether there were any.
+    fn enrol_together(&mut self, on: &mut RequestContext<'_>) -> bool {
+        let (mut plans, mut seen) = (Vec::new(), BTreeSet::new());
+        while plans.len() < ENROLMENTS_MAX
+            && let Some((asker, request, asked_ms)) = self.waiting.front()
+            && let AdminRequest::Enrol(topic, name) = request.bare()
+            && seen.insert((*topic, name.clone()))
+            && let Ok(plan) = on.plan(request, plans.len() as u64)
+            && !plan.edits.is_empty()
+            && on.admit(Some(&plan), *asked_ms) == Admission::Serve
+        {
+            plans.push((*asker, plan));
+            self.waiting.pop_front();
+        }
+        let edits = Vec::from_iter(plans.iter().flat_map(|(_, plan)| plan.edits.iter().cloned()));
+        if edits.is_empty() {
+            return false;
+        }
+        let index = on.log.propose(&edits);
+        for (connection, plan) in plans {
+            let (begun_ms, stage) = (on.now_ms, JobStage::Editing(index, plan));
+            self.jobs.insert(on.out.correlation_id(), RequestJob { connection, begun_ms, stage });
+        }
+        true
     }
 
     pub fn on_assigned(&mut self, shard: ShardId, correlation_id: u64) {
@@ -132,10 +166,18 @@ impl AdminRequests {
         asked_ms: u64,
         on: &mut RequestContext<'_>,
     ) {
-        let planned = on.plan(&request);
+        let planned = on.plan(&request, 0);
         let plan = match (on.admit(planned.as_ref().ok(), asked_ms), planned) {
             (Admission::Wait, _) => return self.waiting.push_back((connection, request, asked_ms)),
             (Admission::Refuse(error), _) | (Admission::Serve, Err(error)) => {
+                // Kafka's answer to a commit has no place for a reason.
+                if matches!(error, RequestError::Quota(_))
+                    && matches!(request.bare(), AdminRequest::Enrol(..))
+                    && on.now_ms >= self.quiet_until_ms
+                {
+                    self.quiet_until_ms = on.now_ms + QUIET_MS;
+                    tracing::warn!("refusing the commits of new Kafka groups: {error}");
+                }
                 return on.out.answer(connection, Err(error));
             }
             (Admission::Serve, Ok(plan)) => plan,

@@ -8,8 +8,8 @@ use crate::groups::Owners;
 use crate::model::{Limit, Principal, RequestError};
 use crate::queues::QueueName;
 
-/// As many as there can be groups, and as many again for Kafka's that have not committed yet.
-const OWNERS_MAX: usize = 2 * 65_535;
+/// How many more owners than groups there may be. They are of Kafka's that have not committed yet.
+const SPARE_OWNERS: usize = 131_070;
 
 pub struct OwnerPlanner<'a> {
     pub owners: Owners<'a>,
@@ -76,10 +76,11 @@ impl OwnerPlanner<'_> {
     }
 
     fn set(&self, key: GroupKey, owner: Option<&str>) -> Result<Option<Edit>, RequestError> {
+        let catalog = self.owners.catalog;
         match self.owners.owner(&key) {
             current if current == owner => Ok(None),
             _ if is_default_queue(&key) => Err(RequestError::OpenGroup),
-            None if self.owners.catalog.owners.size() >= OWNERS_MAX => {
+            None if catalog.owners.size() >= catalog.group_count() + SPARE_OWNERS => {
                 Err(RequestError::Quota(Limit::Groups))
             }
             _ => Ok(Some(Edit::Owner(key, owner.map(str::to_owned)))),
@@ -89,7 +90,7 @@ impl OwnerPlanner<'_> {
     /// Frees a Kafka group's name, if it has no members, and no topics but those `leaving` it now.
     fn release(&self, group: &str, leaving: usize) -> Option<Edit> {
         let Owners { catalog, groups } = self.owners;
-        let topics = catalog.kafka_groups().filter(|(name, ..)| *name == group).count();
+        let topics = catalog.kafka_topics(group).count();
         let key = GroupKey::kafka(group);
         let is_unused =
             topics <= leaving && groups.get(group, catalog).is_none_or(|known| known.is_empty);

@@ -17,12 +17,14 @@ pub struct Planner<'a> {
     pub policy: &'a Policy,
     pub shards: u16,
     pub term: u64,
+    /// How many ids of groups are taken that the catalog does not know of yet.
+    pub new_groups: u64,
 }
 
 impl Planner<'_> {
     /// Plans a request as it stands, whoever makes it.
     pub fn plan(&self, request: &AdminRequest) -> Result<Plan, RequestError> {
-        let Self { catalog, policy, shards, term } = *self;
+        let Self { catalog, policy, shards, term, .. } = *self;
         let about_nodes = |then| Plan::without_shards(None, then);
         Ok(match request {
             AdminRequest::Declare { name, partitions } => self.declare(name, *partitions)?,
@@ -147,7 +149,13 @@ impl Planner<'_> {
             }
             Some(_) => Err(RequestError::OtherProtocol),
             None => {
-                let (group, create) = self.catalog.new_group(topic, name, start)?;
+                match kind {
+                    Some(GroupKind::Kafka) => self.catalog.check_kafka_room(topic, self.policy)?,
+                    _ => self.catalog.check_native_room(topic)?,
+                }
+                let group = GroupId(self.catalog.last_group.0 + self.new_groups + 1);
+                let (topic, name) = (topic.route.topic, name.to_owned());
+                let create = Command::CreateGroup { topic, group, name, start };
                 let rules = kind.map(|kind| Command::ConfigureGroup(group, GroupRules::of(kind)));
                 Ok((group, [create].into_iter().chain(rules).collect()))
             }

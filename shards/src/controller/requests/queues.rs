@@ -89,7 +89,7 @@ impl<'a> QueueDraft<'a> {
     }
 
     fn create(&mut self, topic: &Topic, name: &str, start: Start) -> Result<GroupId, RequestError> {
-        self.catalog.new_group(topic, name, start)?;
+        self.catalog.check_native_room(topic)?;
         self.last_group.0 += 1;
         let (group, name) = (self.last_group, name.to_owned());
         self.command(topic, Command::CreateGroup { topic: topic.route.topic, group, name, start });
@@ -153,9 +153,9 @@ impl<'a> QueueDraft<'a> {
         for (dlq, subscription @ Group { id, rules }) in self.catalog.dlq_subscriptions(name) {
             self.command(dlq, Command::PurgeGroup(id));
             let source = self.catalog.source_of(dlq.route.topic);
-            let mut sources = source.into_iter().flat_map(|source| source.groups.values());
+            let mut sources = source.into_iter().flat_map(Topic::native_groups);
             // Later dead letters wait for a new queue of this name.
-            match sources.any(|source| source.rules.letters_to == Some(id)) {
+            match sources.any(|(_, source)| source.rules.letters_to == Some(id)) {
                 true => self.rule(dlq, subscription, GroupRules { max_age_ms: None, ..rules }),
                 false => self.command(dlq, Command::DeleteGroup(id)),
             }

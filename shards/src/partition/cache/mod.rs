@@ -1,7 +1,7 @@
 //! The batches that a shard has in memory for delivery, and the reads that fetch the others.
 //!
 //! A cursor that keeps up is served from the tail, which all cursors share. One that is behind has
-//! its own read-ahead. The tail has one budget, and all read-ahead together has another.
+//! its own read-ahead.
 
 mod tail;
 
@@ -56,8 +56,9 @@ pub enum Purpose {
 
 #[derive(Debug, Default)]
 pub struct BatchCache {
-    pub budget_bytes: u64,
     pub tail: Tail,
+    /// For all read-ahead together.
+    budget_bytes: u64,
     /// The cursors that wait for a read, each with the sequence that it needs.
     wanted: VecDeque<(CursorKey, u64)>,
     in_flight: usize,
@@ -66,13 +67,21 @@ pub struct BatchCache {
 }
 
 impl BatchCache {
-    pub fn new(budget_bytes: u64) -> Self {
-        Self { budget_bytes, ..Self::default() }
+    pub fn read_ahead_bytes(&self) -> u64 {
+        self.read_ahead_bytes
     }
 
-    /// Marks the end of the entry that is being applied.
-    pub fn seal(&mut self, payload_bytes: usize) {
-        self.tail.seal(payload_bytes, self.budget_bytes);
+    /// Sets the budget for read-ahead. What is over it goes once it is unused.
+    pub fn set_budget<'a>(
+        &mut self,
+        bytes: u64,
+        cursors: impl Iterator<Item = &'a mut Cursor>,
+        now_ms: u64,
+    ) {
+        self.budget_bytes = bytes;
+        if self.read_ahead_bytes > bytes {
+            self.evict(cursors, now_ms);
+        }
     }
 
     /// Asks for a read, unless the cursor already waits for one.
@@ -100,15 +109,14 @@ impl BatchCache {
         self.read_ahead_bytes += cursor.read_ahead.bytes();
     }
 
-    /// The next read to start, if there is room for it beside the `taken_bytes` of other uses.
+    /// The next read to start, if there is room for it.
     pub fn poll_read<'a>(
         &mut self,
         cursors: impl ExactSizeIterator<Item = &'a mut Cursor>,
-        taken_bytes: u64,
         now_ms: u64,
     ) -> Option<Read> {
         self.wanted.front()?;
-        let budget_bytes = self.budget_bytes - taken_bytes;
+        let budget_bytes = self.budget_bytes;
         let share = budget_bytes / 2 / cursors.len().max(1) as u64;
         if self.read_ahead_bytes >= budget_bytes {
             self.evict(cursors, now_ms);
@@ -164,35 +172,43 @@ mod tests {
         )
     }
 
+    fn cache() -> BatchCache {
+        BatchCache { budget_bytes: 1000, ..BatchCache::default() }
+    }
+
     #[test]
-    fn the_tail_keeps_the_newest_entries_that_fit() {
-        let mut cache = BatchCache::new(3000);
-        for sequence in 1..=5 {
-            cache.tail.insert(PARTITION, batch(sequence, &[b"v"]));
-            cache.seal(1000);
+    fn the_tail_keeps_the_newest_entries_that_fit_and_few_that_are_settled() {
+        let mut tail = Tail::default();
+        let kept = |tail: &Tail| {
+            Vec::from_iter((1..=6).filter(|at| tail.find_native(PARTITION, *at).is_some()))
+        };
+        tail.set_budget(1 << 30);
+        for sequence in 1..=6 {
+            tail.insert(PARTITION, batch(sequence, &[b"v"]));
+            tail.seal(3 << 20, |_, last| last <= 2);
         }
-        let kept =
-            (1..=6).filter(|sequence| cache.tail.find_native(PARTITION, *sequence).is_some());
-        assert_eq!(kept.collect::<Vec<_>>(), [4, 5]);
+        assert_eq!(kept(&tail), [3, 4, 5, 6]);
+        tail.set_budget(8 << 20);
+        assert_eq!(kept(&tail), [5, 6]);
     }
 
     #[test]
     fn a_cursor_waits_for_room_until_another_has_left_its_read_ahead_unused() {
-        let (mut cache, mut cursors) = (BatchCache::new(1000), [cursor(1), cursor(2)]);
+        let (mut cache, mut cursors) = (cache(), [cursor(1), cursor(2)]);
         cache.request(&mut cursors[0], 1);
         cache.request(&mut cursors[1], 1);
-        assert!(cache.poll_read(cursors.iter_mut(), 0, 10).is_some());
+        assert!(cache.poll_read(cursors.iter_mut(), 10).is_some());
         cache.loaded(Some(&mut cursors[0]), 1, Ok(vec![batch(1, &[&[0; 1000]])]), 10);
-        assert!(cache.poll_read(cursors.iter_mut(), 0, 109).is_none());
-        assert!(cache.poll_read(cursors.iter_mut(), 0, 110).is_some());
+        assert!(cache.poll_read(cursors.iter_mut(), 109).is_none());
+        assert!(cache.poll_read(cursors.iter_mut(), 110).is_some());
         assert_eq!(cache.read_ahead_bytes, 0);
     }
 
     #[test]
     fn a_read_that_met_damage_is_not_repeated_at_once() {
-        let (mut cache, mut cursors) = (BatchCache::new(1000), [cursor(1)]);
+        let (mut cache, mut cursors) = (cache(), [cursor(1)]);
         cache.request(&mut cursors[0], 1);
-        cache.poll_read(cursors.iter_mut(), 0, 10).unwrap();
+        cache.poll_read(cursors.iter_mut(), 10).unwrap();
         cache.loaded(Some(&mut cursors[0]), 1, Err(RequestError::Damaged(1, 1)), 10);
         cache.request(&mut cursors[0], 1);
         assert!(cursors[0].read_ahead.is_damaged && !cache.is_reading());

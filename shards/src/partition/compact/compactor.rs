@@ -35,6 +35,9 @@ enum PassStage {
 #[derive(Default)]
 pub struct Compactor {
     pub(crate) allowance: Allowance,
+    /// The memory that the next pass may take, and what the last one took.
+    pub(crate) budget_bytes: u64,
+    pass_bytes: u64,
     stage: PassStage,
     due: VecDeque<(PartitionId, u64)>,
     /// The leader epoch in which `stage` and `due` began. Both are dropped when it ends.
@@ -110,6 +113,10 @@ impl Compactor {
         self.is_busy() && self.has_found
     }
 
+    pub fn bytes(&self) -> u64 {
+        if self.is_copying() { self.pass_bytes } else { 0 }
+    }
+
     fn is_busy(&self) -> bool {
         !matches!(self.stage, PassStage::Idle) || !self.due.is_empty()
     }
@@ -159,7 +166,6 @@ impl Compactor {
         &mut self,
         shard: &mut Shard,
         log: &Log,
-        budget_bytes: u64,
         now: Now,
     ) -> Option<Task<Result<PassResult>>> {
         while self.is_busy() && !matches!(self.stage, PassStage::Waiting) {
@@ -172,7 +178,9 @@ impl Compactor {
                 }
                 PassStage::Idle | PassStage::Waiting => match self.due.pop_front() {
                     Some((id, end)) if is_allowed(id, end) => {
-                        PassStage::Reading(Box::new(Pass::new(id, end, state, budget_bytes)))
+                        let pass = Pass::new(id, end, state, self.budget_bytes / 2);
+                        self.pass_bytes = pass.key_bytes();
+                        PassStage::Reading(Box::new(pass))
                     }
                     _ => PassStage::Idle,
                 },
@@ -194,8 +202,12 @@ impl Compactor {
                             let Some(bytes) = self.allowance.next_read() else {
                                 return self.pause(PassStage::Reading(pass));
                             };
-                            let read =
-                                pass.advance(state, log, bytes.min(budget_bytes as usize / 8), now);
+                            let read = pass.advance(
+                                state,
+                                log,
+                                bytes.min(self.budget_bytes as usize / 8),
+                                now,
+                            );
                             self.stage = PassStage::Waiting;
                             return Some(Box::pin(async { read.await.map(PassResult::Read) }));
                         }

@@ -24,6 +24,10 @@ impl KeyIndex {
         Self { hashers: Default::default(), lasts, start, most }
     }
 
+    pub fn bytes(&self) -> u64 {
+        self.lasts.capacity() as u64 / 7 * 8 * 17
+    }
+
     pub fn is_full(&self) -> bool {
         self.lasts.len() >= self.most
     }

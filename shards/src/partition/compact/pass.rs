@@ -73,6 +73,10 @@ impl Pass {
         }
     }
 
+    pub fn key_bytes(&self) -> u64 {
+        self.keys.bytes()
+    }
+
     /// The step and its batches, if it is complete.
     pub fn take_step(&mut self) -> Option<(Step, Bytes)> {
         let is_large =

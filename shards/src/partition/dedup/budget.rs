@@ -28,20 +28,16 @@ enum Warning {
 pub struct WindowKeeper {
     /// The limit on the number of producers, as the memory that their shortened windows take.
     pub budget_bytes: u64,
-    /// Windows are shortened as they near this, which is the shard's even part of the memory.
+    /// Windows are shortened beyond this, which is the memory that they may take whole.
     pub share_bytes: u64,
     /// When it may next give each [`Warning`].
     quiet_until_ms: [u64; 3],
 }
 
 impl WindowKeeper {
-    pub fn new(budget_bytes: u64) -> Self {
-        Self { budget_bytes, share_bytes: budget_bytes, quiet_until_ms: [0; 3] }
-    }
-
     /// Shortens the windows of the partitions where they take most, if that is due.
     pub fn tick(&mut self, state: &ShardState, now: Now) -> Vec<ControlRecord> {
-        let (all, limit_bytes) = (state.producers, self.share_bytes / 8 * 7);
+        let (all, limit_bytes) = (state.producers, self.share_bytes);
         if all.is_over(self.budget_bytes) && self.may_warn(Warning::Refusing, now) {
             tracing::warn!(
                 windows = all.windows,
@@ -159,7 +155,7 @@ mod tests {
                 .insert(id as i64, ProducerState { written_ms, ..ProducerState::default() });
         }
         state.producers = partition.footprint();
-        let mut keeper = WindowKeeper::new(room * 184);
+        let mut keeper = WindowKeeper { budget_bytes: room * 184, ..WindowKeeper::default() };
         for record in keeper.forget_silent(&state, &Policy::default(), at(now_ms)) {
             state.apply(record, &mut Vec::new());
         }
@@ -174,7 +170,8 @@ mod tests {
         log_of(&mut state, &[0, 200_000]);
         let forgets = |silent_ms: u64| {
             let now = at(200_000 + silent_ms);
-            !WindowKeeper::new(1 << 20).forget_silent(&state, &policy, now).is_empty()
+            let mut keeper = WindowKeeper { budget_bytes: 1 << 20, ..WindowKeeper::default() };
+            !keeper.forget_silent(&state, &policy, now).is_empty()
         };
         assert!(!forgets(policy.dedup_retention_ms) && forgets(policy.dedup_retention_ms + 1));
     }

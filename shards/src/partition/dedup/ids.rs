@@ -13,13 +13,20 @@ const ID_BYTES: u64 = 96;
 pub type IdReceipt = (DedupId, u64);
 
 /// The ids of one partition.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default)]
 struct IdWindow {
-    /// Each id with its arrival time, and its sequence. Clients choose these keys, so the hasher is
-    /// seeded.
-    known: foldhash::HashMap<DedupId, (u64, u64)>,
-    /// Oldest first. An id that came again after it expired is here twice.
-    order: VecDeque<(u64, DedupId)>,
+    /// Oldest first, each with its arrival time. An id that came again after it expired is here twice.
+    order: VecDeque<(u64, IdReceipt)>,
+    /// How many have left that.
+    forgotten: usize,
+    /// How many had come before each id last did. Clients choose these keys, so the hasher is seeded.
+    known: foldhash::HashMap<DedupId, usize>,
+}
+
+impl PartialEq for IdWindow {
+    fn eq(&self, other: &Self) -> bool {
+        self.order == other.order
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -44,14 +51,15 @@ impl DedupIds {
 
     /// The sequence of the message that brought this id, if that was at `since_ms` or later.
     pub fn get(&self, partition: PartitionId, id: DedupId, since_ms: u64) -> Option<u64> {
-        let &(at_ms, sequence) = self.partitions.get(&partition)?.known.get(&id)?;
+        let IdWindow { order, forgotten, known } = self.partitions.get(&partition)?;
+        let (at_ms, (_, sequence)) = order[known.get(&id)? - forgotten];
         (at_ms >= since_ms).then_some(sequence)
     }
 
-    pub fn insert(&mut self, partition: PartitionId, at_ms: u64, (id, sequence): IdReceipt) {
+    pub fn insert(&mut self, partition: PartitionId, at_ms: u64, receipt: IdReceipt) {
         let window = self.partitions.entry(partition).or_default();
-        window.known.insert(id, (at_ms, sequence));
-        window.order.push_back((at_ms, id));
+        window.known.insert(receipt.0, window.forgotten + window.order.len());
+        window.order.push_back((at_ms, receipt));
         self.count += 1;
     }
 
@@ -62,12 +70,13 @@ impl DedupIds {
 
     pub fn forget(&mut self, topic: TopicId, before_ms: u64) {
         let topic_range = topic.partition(0)..TopicId(topic.0 + 1).partition(0);
-        let emptied = self.partitions.extract_if(topic_range, |_, IdWindow { known, order }| {
-            while let Some((at_ms, id)) = order.pop_front_if(|(at_ms, _)| *at_ms < before_ms) {
-                self.count -= 1;
-                if known.get(&id).is_some_and(|(latest_ms, _)| *latest_ms == at_ms) {
+        let emptied = self.partitions.extract_if(topic_range, |_, window| {
+            let IdWindow { order, forgotten, known } = window;
+            while let Some((_, (id, _))) = order.pop_front_if(|(at_ms, _)| *at_ms < before_ms) {
+                if known.get(&id) == Some(forgotten) {
                     known.remove(&id);
                 }
+                (self.count, *forgotten) = (self.count - 1, *forgotten + 1);
             }
             known.shrink_to(2 * known.len());
             order.shrink_to(2 * order.len());
@@ -80,10 +89,7 @@ impl DedupIds {
 /// Each partition's ids are stored oldest first, so that they can be inserted again.
 impl Serialize for DedupIds {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        out.collect_seq(self.partitions.iter().map(|(partition, IdWindow { known, order })| {
-            let receipt = |id| (id, known.get(&id).map_or(0, |(_, sequence)| *sequence));
-            (partition, Vec::from_iter(order.iter().map(|&(at_ms, id)| (at_ms, receipt(id)))))
-        }))
+        out.collect_seq(self.partitions.iter().map(|(id, window)| (id, &window.order)))
     }
 }
 

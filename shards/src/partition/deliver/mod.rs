@@ -4,6 +4,7 @@
 //! from each, and `dispatch` gives the cursors their turns by the group's `rules`.
 
 mod ack_state;
+mod ack_states;
 mod cursor;
 mod dispatch;
 pub mod letter;
@@ -13,6 +14,7 @@ mod stored_leases;
 mod unread;
 
 pub(crate) use self::ack_state::AckState;
+pub(crate) use self::ack_states::AckStates;
 pub(crate) use self::cursor::{Cursor, ReadResult};
 pub(crate) use self::dispatch::Dispatcher;
 pub use self::messages::{CreditGrant, Next, Notice, NoticeKind, Resume, Run};

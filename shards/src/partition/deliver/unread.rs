@@ -18,7 +18,7 @@ fn count_within(set: &RoaringTreemap, (first, last): (u64, u64)) -> u64 {
 impl Partition {
     /// Moves a group's start forward, which settles nothing.
     pub(crate) fn start_after(&mut self, group: GroupId, start: u64) {
-        let Some(ack_state) = self.groups.get_mut(&group) else { return };
+        let Some(mut ack_state) = self.groups.get_mut(&group) else { return };
         if start <= ack_state.floor {
             return;
         }
@@ -39,7 +39,7 @@ impl Partition {
     /// Keeps some messages from a group, and leaves them for others.
     pub(crate) fn pass_over(&mut self, group: GroupId, first: u64, last: u64) {
         self.reach(last);
-        let Some(ack_state) = self.groups.get_mut(&group) else { return };
+        let Some(mut ack_state) = self.groups.get_mut(&group) else { return };
         let unsettled: Vec<_> = ack_state.unsettled(first, last).collect();
         ack_state.passed_over.insert_all(unsettled);
         ack_state.settle(first, last);
@@ -48,9 +48,9 @@ impl Partition {
     /// How far the floor may go, once every group has reached `floor`.
     #[inline]
     pub(crate) fn before_unread(&self, floor: u64) -> u64 {
-        let readers = || self.groups.values().filter(|ack_state| !ack_state.is_dlq_subscription);
+        let readers = || self.groups.readers();
         let Some(earliest) = readers()
-            .min_by_key(|ack_state| ack_state.start)
+            .next()
             .filter(|ack_state| self.may_leave_unread(ack_state) && !self.drops_unread)
         else {
             return floor;
@@ -61,7 +61,10 @@ impl Partition {
             .flat_map(|(first, last)| self.orphaned.gaps(first, last))
             .flat_map(|(first, last)| first..=last)
             .filter(|sequence| self.still_waits(*sequence))
-            .find(|sequence| readers().all(|ack_state| ack_state.passes_over(*sequence)))
+            .find(|sequence| {
+                let mut earlier = readers().take_while(|ack_state| ack_state.start < *sequence);
+                earlier.all(|ack_state| ack_state.passes_over(*sequence))
+            })
             .map_or(floor, |unread| unread - 1)
     }
 
@@ -132,8 +135,7 @@ impl Partition {
 
     /// Drops the messages in `first..=last` that every group passes over.
     pub(crate) fn drop_unread(&mut self, first: u64, last: u64) {
-        if self.drops_unread || self.groups.values().all(|ack_state| ack_state.is_dlq_subscription)
-        {
+        if self.drops_unread || self.groups.readers().next().is_none() {
             return;
         }
         for range in self.passed_over(|_| false) {

@@ -1,5 +1,7 @@
 //! The leader's decisions on what to let go: messages past their time or limits, and dedup ids.
 
+use std::cell::LazyCell;
+
 use mortarmq_storage::{Log, Result};
 
 use super::default_limits;
@@ -51,9 +53,9 @@ pub fn expiries(
     log: &Log,
     now: Now,
 ) -> Option<impl Future<Output = Result<Vec<ControlRecord>>> + use<>> {
-    let mut limited = Vec::new();
+    let (mut limited, ending) = (Vec::new(), LazyCell::new(|| default_limits::ending(state)));
     for (&topic, known) in state.topics.iter().filter(|(_, topic)| topic.limits.cleanup.deletes()) {
-        let is_ending = known.limits.has_default_limit() && !default_limits::may_act(topic, state);
+        let is_ending = known.limits.has_default_limit() && ending.contains(&topic);
         let age_ms = known.limits.age_limit_ms().filter(|_| !is_ending);
         let cutoff_us = age_ms.map(|age_ms| before(now, age_ms));
         let share = known.share_bytes();

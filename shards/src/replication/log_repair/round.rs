@@ -203,18 +203,17 @@ impl RepairRound {
 
     async fn request_snapshot(&self, from: u64) -> Result<Finding, Silence> {
         let answer = self.fetcher.ask(from, Want::Snapshot).await.ok_or(Silence)?;
-        let [head, state] = <[Bytes; 2]>::try_from(answer.blobs).map_err(|_| Silence)?;
-        let PinnedHead { index, index_term, ranges } =
-            decode(&head).filter(|head: &PinnedHead| head.index > self.base.1).ok_or(Silence)?;
+        let head = answer.blobs.first().and_then(|blob| decode::<PinnedHead>(blob));
+        let head = head.filter(|head| head.index > self.base.1).ok_or(Silence)?;
         let (Chain::Known(marks) | Chain::Broken(_, marks)) =
-            self.evidence.chain(self.base, (index_term, index))
+            self.evidence.chain(self.base, (head.index_term, head.index))
         else {
             return Err(Silence);
         };
         let pool = self.pool.borrow();
         let pooled = marks.iter().filter_map(|mark| pool.get(mark));
         let spares = pooled.flat_map(|entry| batches(&entry.payload)).map(|(_, batch)| batch);
-        let offer = Offer { from, term: None, index, index_term, ranges, state };
+        let offer = Offer { from, term: None, head, state: Bytes::new() };
         Ok(Finding::Snapshot(offer, spares.filter(Batch::is_intact).collect()))
     }
 }

@@ -84,12 +84,7 @@ impl ReportDraft {
         let mut weight = 0;
         while weight < SLICE {
             let step = self.add_group(node, filter).or_else(|| self.add_topic(node, filter));
-            let Some(rows) = step else {
-                let kafka = self.report.groups.iter().filter(|group| group.rules.is_kafka());
-                self.report.kafka_topics =
-                    owners(node).kafka_topics(kafka.map(|group| &*group.name));
-                return true;
-            };
+            let Some(rows) = step else { return true };
             weight += NAME_WEIGHT + rows;
         }
         false
@@ -141,7 +136,12 @@ impl ReportDraft {
             members,
             partitions,
         };
-        let rows = report.partitions.len() + report.members.len();
+        let mut rows = report.partitions.len() + report.members.len();
+        if group.rules.is_kafka() && !self.report.kafka_topics.contains_key(name) {
+            let topics = owners(node).kafka_topics(name);
+            rows += NAME_WEIGHT * topics.len();
+            self.report.kafka_topics.insert(name.clone(), topics);
+        }
         self.report.groups.push(report);
         Some(rows)
     }

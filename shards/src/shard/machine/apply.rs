@@ -13,7 +13,7 @@ use crate::partition::Pieces;
 use crate::partition::retain::{default_limits, salvage};
 use crate::partition::schedule::ScheduledSeqs;
 use crate::replication::{Configuration, Machine};
-use crate::shard::record::{Command, ControlRecord, CursorKey};
+use crate::shard::record::{Command, ControlRecord};
 use crate::shard::state::{Change, ShardState};
 use crate::stored::decode_entry;
 
@@ -100,12 +100,7 @@ impl Shard {
     fn follow(&mut self, change: Change, log: &Log) {
         match change {
             Change::Settled { partition, first, last, except } => {
-                let known = self.state.partitions.get(&partition).into_iter();
-                for &group in known.flat_map(|known| known.groups.keys()) {
-                    if Some(group) != except {
-                        self.dispatcher.withdraw(CursorKey { partition, group }, first, last);
-                    }
-                }
+                self.dispatcher.withdraw_from_all(partition, except, first, last)
             }
             Change::Withdrawn(key, first, last) => self.dispatcher.withdraw(key, first, last),
             Change::FloorMoved(partition) => self.quotas.floor_moved(partition, &self.state, log),
@@ -185,7 +180,7 @@ impl Machine for Shard {
                     }
                     self.fetches.changed(id, &mut self.out);
                     let followed = self.fetches.is_followed(id);
-                    self.dispatcher.batch_committed(batch, readable, followed, &self.state);
+                    self.dispatcher.batch_committed(batch, readable, followed);
                 }
                 Record::Control(ControlRecord::Acked(key, ranges)) => {
                     self.state.acknowledge(key, &ranges);
@@ -204,7 +199,10 @@ impl Machine for Shard {
         }
         scheduled.flush(&mut self.state);
         self.advance_floors(&mut acked, log);
-        self.dispatcher.cache.seal(entry.payload.len());
+        let is_settled = |id, last| {
+            self.state.partitions.get(&id).is_none_or(|partition| last <= partition.ack_floor)
+        };
+        self.dispatcher.cache.tail.seal(entry.payload.len(), is_settled);
         self.quotas.entry_committed(entry.index);
         // The other shards should hear of the room before a client hears of the ACK that made it.
         self.quotas.report(&mut self.out);

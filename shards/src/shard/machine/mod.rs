@@ -9,14 +9,15 @@ use bytes::Bytes;
 use mortarmq_storage::{Log, Range};
 
 use super::leadership::Leadership;
+use super::memory::ShardMemory;
 use super::outgoing::Outgoing;
-use super::pool::{PoolShare, Remembered};
 use super::record::ControlRecord;
 use super::state::ShardState;
 use super::waitlist::Waitlist;
 use crate::groups::coordinator::Coordinator;
 use crate::groups::fences::CommitFences;
 use crate::groups::offset_budget::OffsetBudget;
+use crate::memory::Use;
 use crate::messages::{FromShard, ShardAnswer, ShardMessage};
 use crate::model::{ConnectionId, Now, Policy, RequestError, ShardId, TopicId};
 use crate::partition::compact::Step;
@@ -64,13 +65,12 @@ pub struct Shard {
 }
 
 impl Shard {
-    /// `budget_bytes` is for each of the tail cache, read-ahead, the dedup windows and groups.
-    pub fn new(id: ShardId, policy: Policy, budget_bytes: u64, seed: u64) -> Self {
+    /// It has no memory until [`Shard::draw_on`] gives it some.
+    pub fn new(id: ShardId, policy: Policy, seed: u64) -> Self {
         Self {
-            intake: Intake::new(budget_bytes),
-            dispatcher: Dispatcher::new(policy, budget_bytes, seed),
-            scheduler: Scheduler::new(budget_bytes, seed),
-            coordinator: Coordinator::new(id, &policy, budget_bytes),
+            dispatcher: Dispatcher::new(policy, seed),
+            scheduler: Scheduler::new(seed),
+            coordinator: Coordinator::new(id),
             out: Outgoing::new(id),
             ..Self::default()
         }
@@ -91,22 +91,20 @@ impl Shard {
         self.dispatcher.set_time(now, ahead_us);
     }
 
-    pub fn set_budget(&mut self, bytes: u64) {
-        self.coordinator.set_budget(bytes);
-        self.dispatcher.set_budget(bytes);
-    }
-
-    /// Tells the pool what it remembers, and keeps to the allowance that it gets.
-    pub fn draw_on(&mut self, share: &mut PoolShare) -> Remembered {
-        self.offset_budget.tick(&self.state, self.now.ms());
-        let allowance = share.allowance(Remembered {
-            producers: self.state.producers.least_bytes(),
-            dedup_ids: self.state.ids.bytes(),
-            offsets: self.offset_budget.used_bytes(),
-        });
-        self.intake.set_budgets(allowance.producers, allowance.dedup_ids);
-        self.offset_budget.limit_bytes = allowance.offsets;
-        allowance
+    /// Tells the pool what its parts hold, and has each keep to its allowance.
+    pub(super) fn draw_on(&mut self, memory: &mut ShardMemory) {
+        let Self { state, coordinator, offset_budget, .. } = self;
+        self.intake.set_budgets(
+            memory.renew(Use::Producers, state.producers.least_bytes()),
+            memory.renew(Use::DedupIds, state.ids.bytes()),
+        );
+        offset_budget.tick(state, self.now.ms());
+        offset_budget.limit_bytes = memory.renew(Use::Offsets, offset_budget.used_bytes());
+        // A leader has its groups twice: as they are stored, and as it has decided.
+        let member_bytes = (state.coordinated.bytes() + coordinator.bytes()) as u64;
+        coordinator.set_budget(memory.renew(Use::Members, member_bytes) / 2);
+        self.scheduler.set_budget(memory.renew(Use::ScheduledKeys, self.scheduler.key_bytes()));
+        self.dispatcher.draw_on(|kind, bytes| memory.renew(kind, bytes));
     }
 
     /// Says whether it delivers what it knows to be committed, while its Raft group has no leader.

@@ -21,9 +21,10 @@ use self::snapshots::PinnedSnapshots;
 use self::status::StatusReporter;
 use self::timekeeper::{Timekeeper, to_wall_time};
 use super::machine::Shard;
-use super::pool::PoolShare;
+use super::memory::ShardMemory;
 use super::upkeep::Upkeep;
 use crate::cluster::Lead;
+use crate::memory::{Pool, Use};
 use crate::messages::driver::{Arrival, Driver, Outbox};
 use crate::messages::{
     Figures, FromReplica, FromShard, NodeStatus, ReplyTo, ShardMessage, ShardRequest, ToShard,
@@ -62,7 +63,9 @@ pub struct ReplicatedShard {
     handover: Handover<ShardMessage>,
     timekeeper: Timekeeper,
     upkeep: Upkeep,
-    pool_share: PoolShare,
+    memory: ShardMemory,
+    /// When its parts last drew on that.
+    drawn_ms: Option<u64>,
     disk: DiskUse,
     snapshots: PinnedSnapshots,
     /// The CPU that runs it.
@@ -81,37 +84,50 @@ pub struct ReplicatedShard {
 }
 
 impl ReplicatedShard {
-    /// Recovers a shard, which shares the memory with so many `shards` and runs on CPU `core`.
+    /// Recovers a shard, which runs on CPU `core` and draws on its pool.
     pub async fn open(
         disk: Rc<dyn Disk>,
         options: ReplicaOptions,
-        (id, shards): (ShardId, u16),
+        id: ShardId,
         policy: Policy,
-        (core, pool_share): (usize, PoolShare),
+        (core, pool): (usize, Rc<Pool>),
     ) -> Result<Self> {
-        let mut shard = Shard::new(id, policy, policy.shard_bytes(shards), options.seed);
+        let mut shard = Shard::new(id, policy, options.seed);
         let replica =
             Replica::open(disk, options.of_group(GroupName::Shard(id)), &mut shard).await?;
-        Ok(Self {
+        let mut opened = Self {
             disk: DiskUse::new(replica.log())?,
             snapshots: PinnedSnapshots::default(),
             shard,
             handover: Handover::new(id),
             timekeeper: Timekeeper::default(),
-            upkeep: Upkeep::new(policy, shards),
+            upkeep: Upkeep::new(policy),
             replica,
             core,
-            pool_share,
+            memory: ShardMemory::new(pool),
+            drawn_ms: None,
             policy,
             term: None,
-            node: NodeStatus { shards, ..NodeStatus::default() },
+            node: NodeStatus::default(),
             tasks: Tasks::default(),
             reads_in_flight: 0,
             tick_ms: 0,
             next_commit_ms: 0,
             status_reporter: StatusReporter::default(),
             run_state: RunState::Running,
-        })
+        };
+        opened.draw_memory(None);
+        Ok(opened)
+    }
+
+    /// Has every part tell the pool what it holds, and keep to what it may.
+    fn draw_memory(&mut self, now_ms: Option<u64>) {
+        let Self { shard, replica, memory, .. } = self;
+        self.drawn_ms = now_ms;
+        memory.renew(Use::Snapshots, replica.snapshot_bytes() + self.snapshots.bytes());
+        replica.set_cache_bytes(memory.renew(Use::Entries, replica.entry_bytes()));
+        self.upkeep.draw_on(memory, shard.state().producers);
+        shard.draw_on(memory);
     }
 
     #[cfg(feature = "sim")]
@@ -124,14 +140,21 @@ impl ReplicatedShard {
         self.tick_ms = now.next_tick_ms();
         replica.tick(node_now);
         self.timekeeper.record_step(shard, replica);
-        self.upkeep.allow_producers(shard.draw_on(&mut self.pool_share).producers);
-        self.upkeep.tick(shard, replica, self.node.early_trim_bytes, now);
+        let early_trim_bytes = self.node.early_trim_bytes.max(replica.excess_bytes());
+        self.upkeep.tick(shard, replica, early_trim_bytes, now);
         replica.review_damage(shard);
         shard.quotas.tick();
         shard.tick_leases(replica.is_alone());
         self.snapshots
             .make_room(replica, self.node.disk_limit_bytes.saturating_sub(self.disk.bytes));
-        self.disk.measure(replica, now.ms())
+        self.disk.measure(replica, now.ms())?;
+        self.pass_on_room();
+        Ok(())
+    }
+
+    fn pass_on_room(&mut self) {
+        let own_bytes = self.node.disk_limit_bytes.saturating_sub(self.replica.log().disk_bytes());
+        self.replica.set_room(own_bytes, self.node.headroom_bytes);
     }
 
     /// Keeps the shard's idea of who leads in step with Raft's. It must run before every apply, or
@@ -192,15 +215,10 @@ impl ReplicatedShard {
     }
 
     fn on_node_status(&mut self, node: NodeStatus) {
-        let before = std::mem::replace(&mut self.node, node);
-        self.shard.leadership.tier = node.tier;
+        self.node = node;
+        self.pass_on_room();
+        (self.shard.leadership.tier, self.shard.leadership.full_node) = (node.tier, node.full_node);
         self.shard.set_stands_in(node.stands_in);
-        if node.shards != before.shards {
-            let bytes = self.policy.shard_bytes(node.shards);
-            self.shard.set_budget(bytes);
-            self.upkeep.set_budget(bytes);
-            self.replica.set_cache_bytes(bytes as usize);
-        }
         self.replica.set_election_policy(node.election_policy);
         self.replica.set_node_busy(node.busy);
     }
@@ -291,6 +309,9 @@ impl Driver for ReplicatedShard {
 
     fn poll(&mut self, task: &mut Context<'_>, node_now: Now, outbox: &mut Outbox) -> Result<()> {
         let now = self.timekeeper.set(node_now, &mut self.shard, &mut self.replica);
+        if self.drawn_ms != Some(now.ms()) {
+            self.draw_memory(Some(now.ms()));
+        }
         if now.ms() >= self.tick_ms && self.run_state == RunState::Running {
             self.tick(node_now, now)?;
         } else if now.ms() >= self.tick_ms {

@@ -41,6 +41,7 @@ impl ReplicatedShard {
             core: self.core,
             role,
             stalled,
+            lacks_room: self.replica.lacks_room(),
             commit_index: applied,
             followers: self.replica.follower_reports(),
             sync_latency: self.replica.sync_latency.query(now.ms()),
@@ -55,6 +56,7 @@ impl ReplicatedShard {
                 ids: figures.state.ids.count(),
                 disk_searches: figures.intake.recalls(),
             },
+            memory: self.memory.report(),
             refusals: figures.intake.error_counts().to_vec(),
         }
     }

@@ -10,11 +10,14 @@ use mortarmq_storage::{Range, Result, View};
 use crate::messages::{FromShard, SnapshotMessage};
 use crate::model::RequestError;
 use crate::partition::Read;
-use crate::replication::{Machine, Replica, Tasks};
+use crate::replication::{Machine, Replica, Tasks, page};
+
+const PAGE_BYTES: usize = 1 << 20;
 
 #[derive(Default)]
 pub struct PinnedSnapshots {
-    views: BTreeMap<u64, Rc<View>>,
+    /// Each with its state, which stays here so that no one core has to hold those of all shards.
+    views: BTreeMap<u64, (Rc<View>, Bytes)>,
     /// The snapshot that answers are held back for, its term, and until when.
     frozen: Option<(u64, u64, u64)>,
     /// The snapshot that waits for an entry, with that entry's term and index.
@@ -25,6 +28,10 @@ pub struct PinnedSnapshots {
 }
 
 impl PinnedSnapshots {
+    pub fn bytes(&self) -> u64 {
+        self.views.values().map(|(_, state)| state.len() as u64).sum()
+    }
+
     pub fn is_frozen(&self) -> bool {
         self.frozen.is_some()
     }
@@ -46,8 +53,10 @@ impl PinnedSnapshots {
             SnapshotMessage::Freeze(hold_ms) => {
                 self.frozen = replica.leading().map(|term| (id, term, now_ms + hold_ms));
                 let snapshot = self.frozen.map(|_| {
-                    self.views.insert(id, Rc::new(replica.log().view()));
-                    replica.snapshot(machine)
+                    let mut snapshot = replica.snapshot(machine);
+                    let state = std::mem::take(&mut snapshot.state);
+                    self.views.insert(id, (Rc::new(replica.log().view()), state));
+                    snapshot
                 });
                 self.messages.push(FromShard::Frozen(id, snapshot));
             }
@@ -62,12 +71,18 @@ impl PinnedSnapshots {
                 _ => self.messages.push(FromShard::Confirmed(id, false)),
             },
             SnapshotMessage::Read(correlation_id, ranges, bytes) => {
-                let Some(view) = self.views.get(&id).cloned() else {
+                let Some((view, _)) = self.views.get(&id).cloned() else {
                     let ended = Err(RequestError::SnapshotEnded);
                     return self.messages.push(FromShard::Batches(correlation_id, ended));
                 };
                 let work = async move { (correlation_id, read(&view, ranges, bytes).await) };
                 self.reads.push(replica.background().run(work));
+            }
+            SnapshotMessage::State(correlation_id, from) => {
+                let page =
+                    self.views.get(&id).map(|(_, state)| vec![page(state, from, PAGE_BYTES)]);
+                let page = page.ok_or(RequestError::SnapshotEnded);
+                self.messages.push(FromShard::Batches(correlation_id, page));
             }
             SnapshotMessage::Release => {
                 self.views.remove(&id);

@@ -40,12 +40,17 @@ impl Cluster {
         let opening = ReplicatedShard::open(
             disk,
             options(id, nodes),
-            (ShardId(0), 1),
+            ShardId(0),
             Policy::default(),
-            (0, crate::shard::Pool::new(1 << 20).share()),
+            (0, crate::memory::Pool::new(64 << 20, 1)),
         );
         let mut shard = block_on(opening).unwrap();
-        let status = NodeStatus { tier: Tier::Healthy, disk_limit_bytes: u64::MAX, ..shard.node };
+        let status = NodeStatus {
+            tier: Tier::Healthy,
+            disk_limit_bytes: u64::MAX,
+            headroom_bytes: i64::MAX,
+            ..shard.node
+        };
         shard.handle(ShardMessage::NodeStatus(status), at(self.now_ms));
         shard
     }

@@ -112,7 +112,7 @@ fn a_saved_state_has_the_time_of_its_last_message() {
     let mut rig = rig_on(&SimDisk::new(0));
     rig.shard.set_time(at(700), 0);
     rig.schedule(&[(1, 100)], 1);
-    let mut restarted = Shard::new(ShardId(0), Policy::default(), 1 << 20, 0);
+    let mut restarted = Shard::new(ShardId(0), Policy::default(), 0);
     restarted.restore(&rig.shard.save()).unwrap();
     assert_eq!(restarted.state().clock.last.time_us, at(700).unix_us);
 }

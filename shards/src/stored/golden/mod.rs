@@ -160,9 +160,13 @@ fn packets() -> Vec<Packet> {
         PeerMessage::Admit { nonce: 1, term: 2, index: 3 },
         PeerMessage::Offer {
             term: 1,
-            index: 2,
-            index_term: 3,
-            ranges: vec![Range { stream, first, last }],
+            head: crate::replication::PinnedHead {
+                index: 2,
+                index_term: 3,
+                ranges: vec![Range { stream, first, last }],
+                message_bytes: 6,
+                state_bytes: 7,
+            },
         },
         PeerMessage::Fetch { serial: 1, want: Want::Batches { offer: Some(2), stream, from: 3 } },
         PeerMessage::Fetched { serial: 1, lost: Some(2) },

@@ -52,6 +52,7 @@ pub fn catalog_state(bytes: &[u8]) -> Option<Catalog> {
             let (limits, groups) =
                 (settings.limits(id, limits), groups.into_iter().map(group).collect());
             let (properties, group_properties) = properties.remove(&id).unwrap_or_default();
+            let group_properties = group_properties.into_iter().collect();
             let (sources, new) = (id.is_dlq().into(), state::Topic::new(route, created_epoch));
             (id, state::Topic { limits, properties, groups, group_properties, sources, ..new })
         });

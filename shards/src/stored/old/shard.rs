@@ -11,7 +11,6 @@ use super::settings::{Limits, Rules, Tails};
 use super::window::Producers;
 use crate::model::clock::Readings;
 use crate::model::{BucketId, GroupId, PartitionId, TopicId};
-use crate::partition::Ranges;
 use crate::partition::compact::Layers;
 use crate::partition::dedup::{DedupIds, ProducerState};
 use crate::partition::deliver::{self, CommittedOffset, Tries};
@@ -19,6 +18,9 @@ use crate::partition::schedule::{Bucket, Purge, Schedule};
 use crate::replication::Configuration;
 use crate::reports::Counters;
 use crate::shard::{Command, CursorKey, ShardState};
+
+/// The last sequence of each range, by its first.
+type Ranges = BTreeMap<u64, u64>;
 
 #[derive(Deserialize)]
 struct Head {
@@ -118,8 +120,8 @@ impl Tail {
             time_lead_ms,
             dead_lettered: head.dead_lettered,
             dropped: head.dropped,
-            orphaned: head.orphaned,
-            abandoned: head.abandoned,
+            orphaned: head.orphaned.into_iter().collect(),
+            abandoned: head.abandoned.into_iter().collect(),
             addressed: head.addressed,
             redriven: head.redriven,
             claimed: self.claimed.remove(&id).unwrap_or_default(),
@@ -130,7 +132,7 @@ impl Tail {
         deliver::AckState {
             start: head.start,
             floor: head.floor,
-            settled: head.settled,
+            settled: head.settled.into_iter().collect(),
             dropped: head.dropped,
             dead_lettered: head.dead_lettered,
             tries: head.tries,

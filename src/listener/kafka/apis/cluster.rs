@@ -76,9 +76,13 @@ pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
     };
     let asked: Option<BTreeSet<Result<&str, u128>>> =
         asked.map(|all| all.into_iter().map(by_name).collect());
-    let _turn = match &asked {
-        Some(names) => port.begin_listing(names.len()).await,
-        None => port.begin_listing(recovered_catalog(port).await?.topics.size()).await,
+    let catalog = recovered_catalog(port).await?;
+    let partitions = |name| catalog.named(name).map_or(1, |topic| topic.route.shards.len());
+    let mut turn = match &asked {
+        Some(names) => {
+            port.begin_listing(names.iter().map(|it| it.map_or(1, partitions)).sum()).await
+        }
+        None => port.begin_listing(catalog.topics.size() + catalog.partitions / 2).await,
     };
     let (catalog, token, offsets) = (recovered_catalog(port).await?, port.token(), offsets_topic());
     let is_visible = |topic: &&Topic| token.allows(Grant::See, &topic.route.name);
@@ -97,7 +101,11 @@ pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
     for topic in asked.unwrap_or_else(|| listed.collect()) {
         let route = match topic {
             Ok(name) if let Some(known) = named(name).filter(is_visible) => Ok(known.route.clone()),
-            Ok(name) => missing(port, name, &mut budget).await,
+            Ok(name) => {
+                // Creating a topic can take seconds, and others must not wait for that.
+                turn.take_if(|_| budget > 0);
+                missing(port, name, &mut budget).await
+            }
             Err(id) => {
                 numbered(id).map(|known| known.route.clone()).ok_or(Code::UnknownTopicId.into())
             }
@@ -140,6 +148,7 @@ pub async fn metadata(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
         .since(8, |w| w.i32(NO_OPERATIONS))
     })
     .await;
+    drop(turn);
     if (8..=10).contains(&w.version) {
         w.i32(NO_OPERATIONS);
     }

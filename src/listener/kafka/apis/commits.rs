@@ -18,6 +18,8 @@ use crate::listener::kafka::partitions::{Located, confirm, locate, located};
 use crate::listener::session::Port;
 
 const METADATA_MAX_BYTES: usize = 4096;
+/// The memory that a partition takes in an answer, besides its metadata.
+const OFFSET_BYTES: usize = 200;
 
 pub async fn commit(port: &Port, client: u64, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let (claim, _retention_ms) = (claim(r, 7), (r.version <= 4).then(|| r.i64()));
@@ -102,8 +104,11 @@ async fn query_each<T>(
     topics: &Located<'_, T>,
     query: impl Fn(GroupId, &T) -> Query,
 ) -> Result<Vec<QueryAnswer>, RequestError> {
-    let queries = located(topics)
-        .filter_map(|((_, id), fields)| Some((*id, query(*ids.get(&id.topic())?, fields))));
+    // Of a partition that is named twice, the last counts.
+    let all = BTreeMap::from_iter(located(topics).map(|((_, id), fields)| (*id, fields)));
+    let queries = all
+        .into_iter()
+        .filter_map(|(id, fields)| Some((id, query(*ids.get(&id.topic())?, fields))));
     port.query(queries).await
 }
 
@@ -171,6 +176,9 @@ pub async fn fetch(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
             }
         };
         answers.push((group, answer));
+        if answers.len() % 256 == 0 {
+            futures_lite::future::yield_now().await;
+        }
     }
     w.throttle(3);
     match w.version {
@@ -206,10 +214,15 @@ async fn committed<'a>(
     let ids = group_ids(catalog, group, &topics)?;
     let locations = located(&topics).map(|(location, ())| *location).collect();
     confirm(port, locations).await.map_err(Fault::of_group)?;
+    let (held_bytes, count) = (port.held_bytes.get(), located(&topics).count());
+    let all_metadata_bytes = port.shared.policy.memory_max_bytes as usize / 8;
+    port.make_room(count * OFFSET_BYTES + all_metadata_bytes.min(count * METADATA_MAX_BYTES)).await;
     let answers = query_each(port, &ids, &topics, |id, ()| Query::Committed(id)).await;
+    port.held_bytes.set(held_bytes + count * OFFSET_BYTES);
     let mut committed_offsets = BTreeMap::new();
     for answer in answers.map_err(Fault::of_group)? {
         if let QueryAnswer::CommittedOffset(id, Some(committed_offset)) = answer {
+            port.held_bytes.update(|bytes| bytes + 2 * committed_offset.metadata.len());
             committed_offsets.insert(id, committed_offset);
         }
     }

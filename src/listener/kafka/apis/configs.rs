@@ -19,6 +19,8 @@ use crate::listener::session::Port;
 
 const TOPIC: i8 = 2;
 const BROKER: i8 = 4;
+/// A topic's settings take the memory of so many lines of a listing.
+const SETTINGS_WEIGHT: usize = 40;
 
 pub async fn listed(port: &Port, name: &str, grant: Grant) -> Outcome<Topic> {
     port.token().check(grant, name)?;
@@ -57,7 +59,8 @@ pub async fn describe(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
     r.finish()?;
     let (mut results, mut seen) = (Vec::new(), BTreeSet::new());
     resources.retain(|(kind, name, _)| seen.insert((*kind, *name)));
-    let _turn = port.begin_listing(resources.len()).await;
+    let _turn =
+        port.begin_listing(resources.len().min(usize::from(u16::MAX)) * SETTINGS_WEIGHT).await;
     for (kind, name, keys) in resources {
         let mut shown = match kind {
             TOPIC => listed(port, name, Grant::See).await.map(|topic| show(&topic, &port.shared)),
@@ -69,6 +72,9 @@ pub async fn describe(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
             all.retain(|setting| keys.is_empty() || keys.contains(&setting.name));
         }
         results.push((kind, name, shown));
+        if results.len() % 256 == 0 {
+            futures_lite::future::yield_now().await;
+        }
     }
     w.throttle(0)
         .many_structs(results, |w, (kind, name, shown)| {

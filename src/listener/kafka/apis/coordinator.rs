@@ -53,8 +53,7 @@ pub fn committed_topics<'a>(
     catalog: &'a CatalogSnapshot,
     group: &'a str,
 ) -> impl Iterator<Item = &'a Route> {
-    let topics = catalog.topics.values().filter(|topic| topic.kafka_group(group).is_some());
-    topics.map(|topic| &topic.route)
+    catalog.kafka_topics(group).map(|(topic, _)| &topic.route)
 }
 
 pub fn ownership<'a>(

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use futures_lite::future::yield_now;
 use mortarmq_shards::catalog::{AdminRequest, GroupKey, OwnerRequest};
 use mortarmq_shards::groups::messages::{
     GroupAnswer, GroupRequest, GroupSummary, GroupView, RebalancePhase,
@@ -16,6 +17,13 @@ use crate::auth::Grant;
 use crate::listener::kafka::codec::{NO_OPERATIONS, Parsed, Reader, Writer};
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
 use crate::listener::session::Port;
+
+/// The memory of a member in an answer, besides the bytes that members exchange.
+const MEMBER_BYTES: usize = 400;
+/// A group takes the memory of so many lines of a listing.
+const GROUP_WEIGHT: usize = 3;
+/// How many groups are looked at in one turn of the executor.
+const TURN: usize = 1024;
 
 fn state(phase: RebalancePhase) -> &'static str {
     match phase {
@@ -43,29 +51,44 @@ pub async fn view(port: &Port, name: &str) -> Outcome<Option<GroupView>> {
 
 /// The groups that this node coordinates and the token may use. Clients ask every node, and put the
 /// answers together.
-async fn groups_here(port: &Port) -> Outcome<BTreeMap<String, GroupSummary>> {
+async fn groups_here(port: &Port) -> Outcome<BTreeMap<String, (RebalancePhase, String)>> {
     let (catalog, token) = (catalog_with_slots(port).await?, port.token());
+    let _turn = port.begin_listing(GROUP_WEIGHT * catalog.group_count()).await;
     let map = port.map.borrow().clone();
     let (mut groups, mut shards) = (BTreeMap::new(), BTreeSet::new());
+    let mut add = async |(at, (name, summary)): (usize, (String, GroupSummary))| {
+        let ownership = || ownership(&catalog, &name, committed_topics(&catalog, &name), &summary);
+        if !groups.contains_key(&name)
+            && (token.principal.has_group(&name, None)
+                || token.principal.allows_group(&ownership()))
+        {
+            groups.insert(name, (summary.phase, summary.protocol_type));
+        }
+        if at % TURN == TURN - 1 {
+            yield_now().await;
+        }
+    };
+    let mut coordinated = BTreeSet::new();
     for shard in catalog.slots.shards() {
         let lead = map.lead(shard).ok_or(Code::CoordinatorNotAvailable)?;
         if lead.node_id == port.shared.node_id {
-            groups.append(&mut summaries(port, shard, None).await?);
+            for group in summaries(port, shard, None).await?.into_iter().enumerate() {
+                // Its subscriptions may close it to the token, though its commits would not.
+                coordinated.extend((!token.principal.is_anonymous()).then(|| group.1.0.clone()));
+                add(group).await;
+            }
             shards.insert(shard);
         }
     }
-    let mut committed: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for (name, topic, _) in catalog.kafka_groups() {
-        committed.entry(name).or_default().push(&topic.route);
-    }
-    for name in committed.keys().copied().chain(catalog.owned_kafka_groups()) {
-        groups.entry(name.clone()).or_default();
-    }
-    groups.retain(|name, summary| {
-        let committed = committed.remove(name).unwrap_or_default();
+    let others =
+        catalog.kafka_groups().map(|(name, ..)| name).chain(catalog.owned_kafka_groups(""));
+    let is_here = |name: &&String| {
         catalog.slots.shard_of(name).is_some_and(|shard| shards.contains(&shard))
-            && token.principal.allows_group(&ownership(&catalog, name, committed, summary))
-    });
+            && !coordinated.contains(*name)
+    };
+    for group in others.filter(is_here).map(|name| (name.clone(), Default::default())).enumerate() {
+        add(group).await;
+    }
     Ok(groups)
 }
 
@@ -76,13 +99,17 @@ pub async fn list(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let passes = |filter: &[&str], value: &str| {
         filter.is_empty() || filter.iter().any(|each| each.eq_ignore_ascii_case(value))
     };
+    use RebalancePhase::{Empty, Joining, Stable, Syncing};
+    let phases = [Empty, Joining, Syncing, Stable].into_iter();
+    let phases = Vec::from_iter(phases.filter(|phase| passes(&states, state(*phase))));
+    let is_classic = passes(&kinds, "classic");
     let groups = groups_here(port).await.map_err(|_| Code::CoordinatorLoadInProgress.into());
-    let listed = (groups.iter().flatten())
-        .filter(|(_, group)| passes(&states, state(group.phase)) && passes(&kinds, "classic"));
-    w.throttle(1).code(&groups).structs(listed.collect::<Vec<_>>(), |w, (name, group)| {
+    let listed =
+        (groups.iter().flatten()).filter(|(_, (phase, _))| is_classic && phases.contains(phase));
+    w.throttle(1).code(&groups).structs(listed.collect::<Vec<_>>(), |w, (name, (phase, kind))| {
         w.string(name)
-            .string(&group.protocol_type)
-            .since(4, |w| w.string(state(group.phase)))
+            .string(kind)
+            .since(4, |w| w.string(state(*phase)))
             .since(5, |w| w.string("classic"))
     });
     Ok(())
@@ -99,7 +126,14 @@ pub async fn describe(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed
     r.finish()?;
     let mut groups = Vec::new();
     for name in names {
-        groups.push((name, view(port, name).await));
+        let group = view(port, name).await;
+        let members = group.iter().flatten().flat_map(|group| &group.members);
+        let sizes = members.map(|it| MEMBER_BYTES + it.metadata.len() + it.assignment.len());
+        port.make_room(sizes.sum()).await;
+        groups.push((name, group));
+        if groups.len() % TURN == 0 {
+            yield_now().await;
+        }
     }
     let (catalog, token) = (port.catalog().await, port.token());
     w.throttle(1).structs(groups, |w, (name, group)| {

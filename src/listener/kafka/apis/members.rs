@@ -64,7 +64,10 @@ pub fn subscription<'a>(protocol_type: &str, metadata: &'a [u8]) -> Option<Vec<&
 
 /// A subscription to a topic that the token cannot read must have no effect on that topic.
 fn consumed_topics(port: &Port, protocol_type: &str, protocols: &[(String, Bytes)]) -> Vec<String> {
-    let all = protocols.iter().filter_map(|(_, metadata)| subscription(protocol_type, metadata));
+    let all = protocols
+        .iter()
+        .take(PROTOCOLS_MAX)
+        .filter_map(|(_, metadata)| subscription(protocol_type, metadata));
     let (topics, token) = (BTreeSet::from_iter(all.flatten()), port.token());
     let consumed = topics.into_iter().filter(|topic| token.allows(Grant::Consume, topic));
     consumed.map(str::to_owned).collect()
@@ -129,6 +132,7 @@ pub async fn sync(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
         }
         _ => Default::default(),
     };
+    port.make_room(assignment.len()).await;
     w.throttle(1)
         .code(&answer)
         .since(5, |w| w.nullable_string(kind).nullable_string(protocol))
@@ -146,7 +150,7 @@ pub async fn heartbeat(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parse
 pub async fn leave(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     let group = r.string();
     let member = |r: &mut Reader<'_>| {
-        let claim = outsider(group, r.string(), instance(r, 3));
+        let claim = outsider("", r.string(), instance(r, 3));
         let _reason = r.since(5, Reader::string);
         claim
     };
@@ -154,7 +158,8 @@ pub async fn leave(port: &Port, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
     r.finish()?;
     let (mut outcome, mut left) = (Ok(()), Vec::new());
     for claim in claims {
-        let result = as_member(port, claim.clone(), GroupRequest::Leave).await.map(drop);
+        let in_group = Claim { group: group.to_owned(), ..claim.clone() };
+        let result = as_member(port, in_group, GroupRequest::Leave).await.map(drop);
         if result.as_ref().is_err_and(|fault| {
             r.version < 3 || !matches!(fault.code, Code::UnknownMemberId | Code::FencedInstanceId)
         }) {

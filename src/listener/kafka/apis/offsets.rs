@@ -1,5 +1,7 @@
 //! The ends of a partition, the offset for a time, and deleting up to an offset.
 
+use std::collections::BTreeSet;
+
 use mortarmq_shards::content::kafka::{Record, record_batch};
 use mortarmq_shards::partition::fetch::Slice;
 use mortarmq_shards::partition::query::{Query, QueryAnswer};
@@ -19,7 +21,7 @@ const SEARCH_BYTES: usize = 512 << 10;
 
 /// Adds each partition's start and end, as a slice with no batches.
 async fn with_ends<'a, T>(port: &Port, topics: Located<'a, T>) -> Located<'a, (T, Slice)> {
-    let ends = located(&topics).map(|(location, _)| (*location, 0, 0));
+    let ends = BTreeSet::from_iter(located(&topics).map(|(location, _)| (*location, 0, 0)));
     let slices = read(port, None, ends, 0, 0).await;
     map_partitions(topics, |_, _, partition| {
         let (location, fields) = partition?;

@@ -35,6 +35,7 @@ fn exists(name: &str) -> Fault {
 
 /// Why the catalog would not create a topic of this name, as far as this node knows it.
 async fn check_name(port: &Port, name: &str) -> Outcome {
+    let _turn = port.await_turn().await;
     let catalog = port.catalog().await;
     let listed = catalog.topics.values().filter(|topic| topic.stands_alone);
     let names = Vec::from_iter(listed.map(|topic| &*topic.route.name).chain([OFFSETS_TOPIC]));

@@ -109,7 +109,8 @@ pub fn check<'a, I: Iterator<Item = &'a [u8]>>(
     let is_usual = keys.has_any()
         && keys.hashes.filter(|hash| sampled.iter().all(|key| fits(hash, key))) == keys.hashes;
     let is_ordered = || {
-        topic.limits.cleanup.compacts() || topic.groups.values().any(|group| group.rules.ordered)
+        topic.limits.cleanup.compacts()
+            || topic.native_groups().any(|(_, group)| group.rules.ordered)
     };
     if is_usual && !(keys.has_native && is_ordered()) {
         return Ok(Misplaced::default());

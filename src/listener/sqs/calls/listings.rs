@@ -62,10 +62,11 @@ async fn page(
     if !catalog.is_recovered {
         return Err(RequestError::MetadataReadOnly.into());
     }
+    let _turn = call.port.begin_listing(catalog.group_count()).await;
     let mut visible = Vec::new();
     for (name, target) in list(&catalog, None) {
         let is_candidate = Some(&name) >= first.as_ref() && is_wanted(&name, target.as_ref());
-        if is_candidate && call.may_see(&name).await? {
+        if is_candidate && visible.len() <= PAGE_MAX as usize && call.may_see(&name).await? {
             visible.push(name);
         }
     }

@@ -230,6 +230,10 @@ impl Cursor {
         context: &mut CursorContext,
     ) -> Result<(), Next> {
         let messages = seek(batch, Position::default(), first);
+        if let Some(keys) = self.keys.as_mut().filter(|_| first < batch.header.last()) {
+            let rest = Messages::at(batch, messages.position());
+            keys.copy_followers(first, rest, batch.header.appended_us);
+        }
         let attempts = self.ack_state.tries(first).attempts;
         let mut run =
             self.start_run(batch, messages.position(), attempts.saturating_add(1), context);

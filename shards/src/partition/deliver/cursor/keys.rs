@@ -2,6 +2,8 @@
 //!
 //! A key passes to its next message only when the settling of the one before is committed. If it
 //! passed sooner, a failover could bring the earlier message back after the later one.
+//!
+//! A message that waits is held by its key and its sequence. A copy of it is only a cache.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::hash::BuildHasher;
@@ -10,33 +12,28 @@ use super::held_copy::HeldCopy;
 use crate::content::message::Message;
 use crate::partition::deliver::ack_state::AckState;
 
-/// What a held message takes besides its copy: its entries in the trees here, which may be half
-/// empty, and the gap that it leaves in the cursor's ack state and in the replicated one.
-const OVERHEAD_BYTES: u64 = 192;
+/// What a held message takes, and what a copy takes besides its bytes: their entries in the trees
+/// here, which may be half empty.
+const HELD_BYTES: u64 = 80;
+const COPY_BYTES: u64 = 64;
 /// The hash of the empty key, which is never busy, and of no other.
 const KEYLESS: u64 = 0;
-
-#[derive(Debug)]
-struct Admitted {
-    hash: u64,
-    /// Only a message that had to wait has one.
-    copy: Option<HeldCopy>,
-}
 
 /// The message that there was no room to hold.
 #[derive(Clone, Copy, Debug)]
 struct Unheld {
     sequence: u64,
     hash: u64,
-    bytes: u64,
 }
 
 /// Keys go by a seeded 64-bit hash. Two that collide only wait for each other.
 #[derive(Debug, Default)]
 pub struct BusyKeys {
     hasher: foldhash::quality::RandomState,
-    /// The messages that the cursor has passed, until their settling is committed.
-    admitted: BTreeMap<u64, Admitted>,
+    /// The hash of each message that the cursor has passed, until its settling is committed.
+    admitted: BTreeMap<u64, u64>,
+    /// Of some messages that had to wait.
+    copies: BTreeMap<u64, HeldCopy>,
     /// The one message of each busy key that may be delivered.
     firsts: foldhash::HashMap<u64, u64>,
     /// The others, by hash and sequence.
@@ -52,6 +49,8 @@ pub struct BusyKeys {
     /// The memory of the keys whose ACK was refused. They stay busy until the cursor is rebuilt.
     refused_bytes: u64,
     room_bytes: u64,
+    /// How much of that copies may take.
+    copy_room_bytes: u64,
     unheld: Option<Unheld>,
 }
 
@@ -78,37 +77,82 @@ impl BusyKeys {
         if hash != KEYLESS {
             self.firsts.insert(hash, message.sequence);
         }
-        self.insert(message.sequence, Admitted { hash, copy: None });
+        self.insert(message.sequence, hash);
     }
 
     /// Puts a message behind the others of its key, or pauses if there is no room for it.
     pub fn hold(&mut self, message: &Message<'_>, appended_us: u64) -> bool {
         let (sequence, hash) = (message.sequence, self.hash(message.content.key));
-        let bytes = OVERHEAD_BYTES + HeldCopy::bytes_for(message);
-        if bytes > self.room_bytes {
-            self.unheld = Some(Unheld { sequence, hash, bytes });
-            return false;
+        while self.room_bytes < HELD_BYTES {
+            let Some(freed_bytes) = self.drop_newest_copy() else {
+                self.unheld = Some(Unheld { sequence, hash });
+                return false;
+            };
+            self.room_bytes += freed_bytes;
         }
-        let copy = HeldCopy::new(message, appended_us);
-        self.room_bytes -= bytes;
-        self.copy_bytes += weight(&copy);
+        self.room_bytes -= HELD_BYTES;
+        // Behind one that has no copy it is far from its turn, and nearer ones need the room.
+        let before = self.held.range((hash, 0)..(hash, sequence)).next_back();
+        if before.is_none_or(|(_, before)| self.copies.contains_key(before)) {
+            self.keep_copy(message, appended_us);
+        }
         self.held.insert((hash, sequence));
-        self.insert(sequence, Admitted { hash, copy: Some(copy) });
+        self.insert(sequence, hash);
         true
     }
 
-    fn insert(&mut self, sequence: u64, admitted: Admitted) {
-        self.admitted.insert(sequence, admitted);
+    /// Copies the messages of a batch that wait behind the one at `first`, as far as there is room.
+    /// Each would otherwise have the batch read again.
+    pub fn copy_followers<'a>(
+        &mut self,
+        first: u64,
+        mut messages: impl Iterator<Item = Message<'a>>,
+        appended_us: u64,
+    ) {
+        let Some(&hash) = self.admitted.get(&first) else { return };
+        let mut from = first;
+        while let Some(&(_, next)) = self.held.range((hash, from + 1)..=(hash, u64::MAX)).next()
+            && !self.copies.contains_key(&next)
+            && let Some(message) = messages.find(|message| message.sequence == next)
+            && self.keep_copy(&message, appended_us)
+        {
+            from = next;
+        }
+    }
+
+    /// Returns whether there was room.
+    fn keep_copy(&mut self, message: &Message<'_>, appended_us: u64) -> bool {
+        let bytes = COPY_BYTES + HeldCopy::bytes_for(message);
+        let fits = bytes <= self.room_bytes.min(self.copy_room_bytes);
+        if fits {
+            let copy = HeldCopy::new(message, appended_us);
+            self.room_bytes -= bytes;
+            self.copy_room_bytes -= bytes;
+            self.copy_bytes += weight(&copy);
+            self.copies.insert(message.sequence, copy);
+        }
+        fits
+    }
+
+    /// Returns the memory that this frees, if there was a copy.
+    fn drop_newest_copy(&mut self) -> Option<u64> {
+        let bytes = weight(&self.copies.pop_last()?.1);
+        self.copy_bytes -= bytes;
+        Some(bytes)
+    }
+
+    fn insert(&mut self, sequence: u64, hash: u64) {
+        self.admitted.insert(sequence, hash);
         self.reached = self.reached.max(sequence);
     }
 
     pub fn copy(&self, sequence: u64) -> Option<&HeldCopy> {
-        self.admitted.get(&sequence)?.copy.as_ref()
+        self.copies.get(&sequence)
     }
 
     /// The cursor has settled a message. Unless that is `durable`, it never commits.
     pub fn settle(&mut self, sequence: u64, durable: bool) {
-        match self.admitted.get(&sequence).map(|admitted| admitted.hash) {
+        match self.admitted.get(&sequence).copied() {
             Some(KEYLESS) => _ = self.admitted.remove(&sequence),
             hash if durable => {
                 self.settling.push_back(sequence);
@@ -116,7 +160,7 @@ impl BusyKeys {
                     self.out_of_turn = Some(sequence);
                 }
             }
-            Some(_) => self.refused_bytes += OVERHEAD_BYTES,
+            Some(_) => self.refused_bytes += HELD_BYTES,
             None => {}
         }
     }
@@ -141,9 +185,8 @@ impl BusyKeys {
     /// now.
     pub fn release(&mut self, first: u64, last: u64, mut freed: impl FnMut(u64)) {
         self.unheld.take_if(|unheld| (first..=last).contains(&unheld.sequence));
-        for (sequence, gone) in self.admitted.extract_if(first..=last, |_, _| true) {
-            let hash = gone.hash;
-            self.copy_bytes -= gone.copy.as_ref().map_or(0, weight);
+        for (sequence, hash) in self.admitted.extract_if(first..=last, |_, _| true) {
+            self.copy_bytes -= self.copies.remove(&sequence).as_ref().map_or(0, weight);
             if self.held.remove(&(hash, sequence)) {
                 continue;
             }
@@ -162,27 +205,23 @@ impl BusyKeys {
         }
     }
 
-    /// Gives up the newest copies until the rest fit in `bytes`. It forgets those that were still
-    /// held, and returns the first of them: the cursor has to pass them again.
+    /// Gives up the newest copies, and then the newest held messages, until the rest fit in `bytes`.
+    /// Returns the first message that it has forgotten: the cursor has to pass it again.
     pub fn shrink_to(&mut self, bytes: u64) -> Option<u64> {
-        let mut forgotten = Vec::new();
-        for (&sequence, admitted) in self.admitted.iter_mut().rev() {
-            if self.copy_bytes <= bytes {
-                break;
-            }
-            self.copy_bytes -= admitted.copy.take().as_ref().map_or(0, weight);
-            forgotten.extend(self.held.remove(&(admitted.hash, sequence)).then_some(sequence));
-        }
-        for sequence in &forgotten {
+        while self.held_bytes() > bytes && self.drop_newest_copy().is_some() {}
+        let excess = self.held_bytes().saturating_sub(bytes).div_ceil(HELD_BYTES) as usize;
+        let newest = self.admitted.iter().rev().map(|(sequence, hash)| (*hash, *sequence));
+        let forgotten = Vec::from_iter(newest.filter(|held| self.held.remove(held)).take(excess));
+        for (_, sequence) in &forgotten {
             self.admitted.remove(sequence);
             self.unheld = None;
         }
-        forgotten.pop()
+        forgotten.last().map(|(_, sequence)| *sequence)
     }
 
-    /// Sets how much more may be held, and ends a pause that is no longer needed.
-    pub fn allow(&mut self, room_bytes: u64) {
-        self.room_bytes = room_bytes;
+    /// Sets how much more it may take, and how much of that for copies. That may end a pause.
+    pub fn allow(&mut self, room_bytes: u64, copy_room_bytes: u64) {
+        (self.room_bytes, self.copy_room_bytes) = (room_bytes, copy_room_bytes);
         let is_free = self.unheld.is_some_and(|unheld| !self.firsts.contains_key(&unheld.hash));
         if is_free || self.wanted_bytes().is_some_and(|wanted| wanted <= room_bytes) {
             self.unheld = None;
@@ -193,19 +232,23 @@ impl BusyKeys {
     pub fn wanted_bytes(&self) -> Option<u64> {
         match self.unheld {
             // Going on may take a read, which room for one message would not repay.
-            Some(unheld) => Some(unheld.bytes.max(self.copy_bytes / 4)),
+            Some(_) => Some(HELD_BYTES.max(self.held.len() as u64 * HELD_BYTES / 4)),
             None => (self.refused_bytes > 0 && self.room_bytes == 0).then_some(1),
         }
     }
 
     /// The memory that counts against the shard's budget.
     pub fn bytes(&self) -> u64 {
-        self.copy_bytes + self.refused_bytes
+        self.held_bytes() + self.refused_bytes
+    }
+
+    fn held_bytes(&self) -> u64 {
+        self.held.len() as u64 * HELD_BYTES + self.copy_bytes
     }
 
     /// The message that this one waits for.
     pub fn blocker(&self, sequence: u64) -> Option<u64> {
-        let first = *self.firsts.get(&self.admitted.get(&sequence)?.hash)?;
+        let first = *self.firsts.get(self.admitted.get(&sequence)?)?;
         (first != sequence).then_some(first)
     }
 
@@ -215,5 +258,5 @@ impl BusyKeys {
 }
 
 fn weight(copy: &HeldCopy) -> u64 {
-    OVERHEAD_BYTES + copy.bytes()
+    COPY_BYTES + copy.bytes()
 }

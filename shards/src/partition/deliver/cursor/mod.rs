@@ -47,6 +47,8 @@ use crate::shard::{ControlRecord, CursorKey};
 const UNSETTLED_MAX: usize = 100_000;
 /// They also pause while this many that were taken from a queue are unsettled.
 const TAKEN_MAX: usize = 120_000;
+/// And while this many wait behind their keys, which is as far as SQS looks into a FIFO queue.
+const HELD_MAX: usize = 120_000;
 
 #[derive(Debug, Default)]
 pub struct Cursor {
@@ -160,7 +162,8 @@ impl Cursor {
     /// Whether first deliveries are paused.
     fn is_capped(&self) -> bool {
         let (ready, waiting) = self.redeliveries.counts();
-        ready + waiting + self.dead_letters.len() + self.held() >= UNSETTLED_MAX
+        ready + waiting + self.dead_letters.len() >= UNSETTLED_MAX
+            || self.held() >= HELD_MAX
             || self.ack_state.first_taken_ms.len() >= TAKEN_MAX
             || self.lacks_room()
     }

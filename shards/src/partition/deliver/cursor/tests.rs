@@ -48,7 +48,7 @@ fn drain(seed: u64) {
         match rng.u8(..100) {
             0..30 => {
                 let mut round = round(rng.u32(1..6));
-                cursor.keys.as_mut().unwrap().allow(rng.u64(..3000));
+                cursor.keys.as_mut().unwrap().allow(rng.u64(..1500), rng.u64(..1500));
                 cursor.deliver(&mut round, 8, LAST, |_| Some(batch.clone()), &mut context);
                 for run in &round.runs {
                     for (id, got) in (run.first_delivery_id..).zip(run.messages()) {
@@ -130,7 +130,7 @@ impl Queue {
     fn receive(&mut self) -> Vec<u64> {
         let (batch, mut round) = (batch(&[vec![7], vec![7], vec![7]]), round(10));
         round.credit_grant.member = MemberId::NOBODY;
-        self.cursor.keys.as_mut().unwrap().allow(1 << 20);
+        self.cursor.keys.as_mut().unwrap().allow(1 << 20, 1 << 20);
         self.cursor.deliver(&mut round, 10, 3, |_| Some(batch.clone()), &mut self.context);
         round.runs.iter().flat_map(|run| run.messages()).map(|got| got.sequence).collect()
     }

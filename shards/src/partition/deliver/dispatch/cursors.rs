@@ -1,15 +1,19 @@
 //! A shard's cursors, with the lists that spare it from walking them all.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, VecDeque};
 
 use fnv::FnvHashMap;
 
+use crate::model::{GroupId, PartitionId};
 use crate::partition::deliver::cursor::Cursor;
 use crate::shard::{ControlRecord, CursorKey};
 
 #[derive(Debug, Default)]
 pub struct Cursors {
     cursors: FnvHashMap<CursorKey, (Cursor, ListedOn)>,
+    /// The groups that have one in each partition, in order. A partition can have far more that do not.
+    groups: FnvHashMap<PartitionId, Vec<GroupId>>,
     /// Those that have changed since they were last reviewed.
     touched: VecDeque<CursorKey>,
     /// Those with ACKs that are in no control record yet.
@@ -62,6 +66,22 @@ impl Cursors {
         Some(cursor)
     }
 
+    /// Lets `change` see each cursor of a partition, and touches those for which it says so.
+    #[inline]
+    pub fn touch_in(
+        &mut self,
+        partition: PartitionId,
+        mut change: impl FnMut(&mut Cursor) -> bool,
+    ) {
+        for &group in self.groups.get(&partition).into_iter().flatten() {
+            let key = CursorKey { partition, group };
+            let (cursor, listing) = self.cursors.get_mut(&key).expect("its group is listed");
+            if change(cursor) && !std::mem::replace(&mut listing.is_touched, true) {
+                self.touched.push_back(key);
+            }
+        }
+    }
+
     /// Whether any of these waits for a read.
     pub fn any_loads<'a>(&self, keys: impl IntoIterator<Item = &'a CursorKey>) -> bool {
         keys.into_iter()
@@ -78,17 +98,21 @@ impl Cursors {
         self.cursors.values_mut().map(|(cursor, _)| cursor)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.cursors.is_empty()
-    }
-
     pub fn insert(&mut self, cursor: Cursor) {
+        let groups = self.groups.entry(cursor.key.partition).or_default();
+        groups.insert(groups.partition_point(|group| *group < cursor.key.group), cursor.key.group);
         let replaced = self.cursors.insert(cursor.key, (cursor, ListedOn::default()));
         assert!(replaced.is_none(), "a cursor is opened once");
     }
 
     pub fn remove(&mut self, key: CursorKey) -> Option<Cursor> {
         let (cursor, listing) = self.cursors.remove(&key)?;
+        if let Entry::Occupied(mut groups) = self.groups.entry(key.partition) {
+            groups.get_mut().retain(|group| *group != key.group);
+            if groups.get().is_empty() {
+                groups.remove();
+            }
+        }
         self.with_leases.remove(&key);
         listing.armed_ms.map(|armed_ms| self.timers.remove(&(armed_ms, key)));
         Some(cursor)

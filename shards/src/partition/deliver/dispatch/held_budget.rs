@@ -1,7 +1,8 @@
 //! Divides the memory for messages that wait behind a key among a shard's ordered cursors.
 //!
 //! Any cursor may hold more while all together have under three quarters of it. The last quarter is
-//! split evenly, so that cursors that are stuck cannot leave another with nothing.
+//! split evenly, so that cursors that are stuck cannot leave another with nothing. Copies of the
+//! messages are made only while under half is taken, so that the rest is there for their keys.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -21,7 +22,7 @@ pub struct HeldBudget {
     cursors: u64,
     /// The cursors that are paused, by the room that each waits for.
     paused: BTreeSet<(u64, CursorKey)>,
-    /// Some cursor grew, and took the sum over `max_bytes`.
+    /// The sum has just gone over `max_bytes`.
     overdrawn: bool,
 }
 
@@ -35,17 +36,13 @@ struct HeldShare {
 }
 
 impl HeldBudget {
-    /// It takes up to half of the budget for read-ahead.
-    pub fn new(budget_bytes: u64) -> Self {
-        Self { max_bytes: budget_bytes / 2, ..Self::default() }
+    pub fn bytes(&self) -> u64 {
+        self.bytes
     }
 
     pub fn set_budget(&mut self, bytes: u64) {
-        self.max_bytes = bytes / 2;
-    }
-
-    pub fn taken_bytes(&self) -> u64 {
-        self.bytes.min(self.max_bytes)
+        self.overdrawn |= bytes < self.max_bytes && self.bytes > bytes;
+        self.max_bytes = bytes;
     }
 
     fn common_bytes(&self) -> u64 {
@@ -73,7 +70,8 @@ impl HeldBudget {
         let grew = bytes > self.forget(cursor.key);
         (self.bytes, self.cursors) = (self.bytes + bytes, self.cursors + u64::from(owned));
         self.overdrawn |= grew && self.bytes > self.max_bytes;
-        keys.allow(self.common_room_bytes().max(self.assured_bytes().saturating_sub(bytes)));
+        let room_bytes = self.common_room_bytes().max(self.assured_bytes().saturating_sub(bytes));
+        keys.allow(room_bytes, (self.max_bytes / 2).saturating_sub(self.bytes));
         let wanted_bytes = keys.wanted_bytes();
         self.paused.extend(wanted_bytes.map(|wanted| (wanted, cursor.key)));
         self.claims.insert(cursor.key, HeldShare { bytes, owned, wanted_bytes });

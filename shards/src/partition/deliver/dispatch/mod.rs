@@ -33,8 +33,9 @@ use self::resumption::Resumption;
 use self::roster::Roster;
 use super::ack_state::AckState;
 use super::cursor::{Cursor, CursorContext, Ended, ReadResult, Target};
+use crate::memory::Use;
 use crate::model::{ConnectionId, GroupId, LEADER_EPOCH_SHIFT, Now, PartitionId, Policy, TopicId};
-use crate::partition::cache::{BatchCache, Read, Tail};
+use crate::partition::cache::{BatchCache, Read};
 use crate::partition::publish::Proposal;
 use crate::shard::{CursorKey, Leadership, Outgoing, ShardState};
 
@@ -58,11 +59,9 @@ pub struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub fn new(policy: Policy, budget_bytes: u64, seed: u64) -> Self {
+    pub fn new(policy: Policy, seed: u64) -> Self {
         Self {
             policy,
-            cache: BatchCache::new(budget_bytes),
-            held: HeldBudget::new(budget_bytes),
             context: CursorContext::new(seed, policy.e2e_latency_enabled),
             ..Self::default()
         }
@@ -81,9 +80,13 @@ impl Dispatcher {
         self.context.e2e.as_mut().map(|e2e| e2e.samples(self.context.now.ms())).unwrap_or_default()
     }
 
-    pub fn set_budget(&mut self, bytes: u64) {
-        self.cache.budget_bytes = bytes;
-        self.held.set_budget(bytes);
+    /// Tells `renew` what it holds for each use, and keeps to the allowance that it answers with.
+    pub fn draw_on(&mut self, mut renew: impl FnMut(Use, u64) -> u64) {
+        let Self { cache, held, cursors, context, .. } = self;
+        cache.tail.set_budget(renew(Use::Tail, cache.tail.bytes()));
+        let bytes = renew(Use::ReadAhead, cache.read_ahead_bytes());
+        cache.set_budget(bytes, cursors.iter_mut(), context.now.ms());
+        held.set_budget(renew(Use::Held, held.bytes()));
     }
 }
 
@@ -189,27 +192,14 @@ impl Dispatcher {
 impl Dispatcher {
     /// Wakes the cursors of a batch's partition, and caches it if any has a member or it is
     /// `followed`.
-    pub fn batch_committed(
-        &mut self,
-        batch: Batch,
-        readable: bool,
-        followed: bool,
-        state: &ShardState,
-    ) {
+    pub fn batch_committed(&mut self, batch: Batch, readable: bool, followed: bool) {
         let (id, mut consumed) = (PartitionId(batch.header.stream.0), followed);
-        let Some(partition) =
-            state.partitions.get(&id).filter(|_| followed || !self.cursors.is_empty())
-        else {
-            return;
-        };
-        for &group in partition.groups.keys() {
-            self.cursors.touch_if(CursorKey { partition: id, group }, |cursor| {
-                let is_attended = cursor.ownership.is_attended();
-                consumed |= is_attended;
-                // In a shared group, more messages may be work for more members.
-                is_attended && (!cursor.has_turn() || cursor.rules().is_shared())
-            });
-        }
+        self.cursors.touch_in(id, |cursor| {
+            let is_attended = cursor.ownership.is_attended();
+            consumed |= is_attended;
+            // In a shared group, more messages may be work for more members.
+            is_attended && (!cursor.has_turn() || cursor.rules().is_shared())
+        });
         if consumed && readable {
             self.cache.tail.insert(id, batch);
         }
@@ -230,6 +220,23 @@ impl Dispatcher {
         if let Some(cursor) = self.cursors.touch(key) {
             cursor.withdraw(first, last);
         }
+    }
+
+    /// The same for every cursor of a partition, but that of one group.
+    pub fn withdraw_from_all(
+        &mut self,
+        partition: PartitionId,
+        except: Option<GroupId>,
+        first: u64,
+        last: u64,
+    ) {
+        self.cursors.touch_in(partition, |cursor| {
+            let is_concerned = Some(cursor.key.group) != except;
+            if is_concerned {
+                cursor.withdraw(first, last);
+            }
+            is_concerned
+        });
     }
 
     pub fn leader_epoch_committed(&mut self, leader_epoch: u64) {
@@ -277,12 +284,12 @@ impl Dispatcher {
     pub fn stop_delivering(&mut self, out: &mut Outgoing) {
         self.roster.ids(|_| true).into_iter().for_each(|member| self.detach(member, false));
         self.cursors.keys().into_iter().for_each(|key| _ = self.close(key, out));
-        self.cache.tail = Tail::default();
+        self.cache.tail.clear();
     }
 
     /// The state is a checkpoint's or a snapshot's now.
     pub fn state_replaced(&mut self, state: &ShardState, out: &mut Outgoing) {
-        self.cache.tail = Tail::default();
+        self.cache.tail.clear();
         self.cursors.keys().into_iter().for_each(|key| self.rebuild(key, state, out));
     }
 
@@ -361,8 +368,7 @@ impl Dispatcher {
 
     /// The next read for a cursor that is behind, if there is room for it.
     pub fn poll_read(&mut self) -> Option<Read> {
-        let (taken_bytes, now_ms) = (self.held.taken_bytes(), self.context.now.ms());
-        self.cache.poll_read(self.cursors.iter_mut(), taken_bytes, now_ms)
+        self.cache.poll_read(self.cursors.iter_mut(), self.context.now.ms())
     }
 
     pub fn loaded(&mut self, key: CursorKey, from: u64, result: ReadResult) {

@@ -27,18 +27,19 @@ impl Rig {
         let policy =
             Policy { delivery_lease_ms: LEASE_MS, delivery_max_attempts: 2, ..Policy::default() };
         let mut rig = Self {
-            dispatcher: Dispatcher::new(policy, 1 << 20, 0),
+            dispatcher: Dispatcher::new(policy, 0),
             state: state(),
             leadership: serving(),
             proposal: Proposal::default(),
             out: Outgoing::new(ShardId(0)),
         };
+        rig.dispatcher.draw_on(|_, _| 1 << 20);
         rig.dispatcher.start_serving(&rig.state, &mut rig.out);
         rig.assign(1);
         let batch = batch(1, &[b"a", b"b"]);
         rig.state.append(&batch, std::iter::empty());
-        rig.dispatcher.batch_committed(batch, true, false, &rig.state);
-        rig.dispatcher.cache.seal(100);
+        rig.dispatcher.batch_committed(batch, true, false);
+        rig.dispatcher.cache.tail.seal(100, |_, _| false);
         assert!(matches!(rig.review()[..], [ToConnection::Ready { .. }]));
         rig
     }

@@ -35,12 +35,6 @@ pub struct Intake {
 }
 
 impl Intake {
-    pub fn new(budget_bytes: u64) -> Self {
-        let mut intake = Self::default();
-        intake.set_budgets(budget_bytes, budget_bytes);
-        intake
-    }
-
     /// Adds the publishes to the proposal, unless there is an `error` for them, and has `settle`
     /// act on the ACKs and NACKs. The result goes to [`Intake::await_commit`].
     pub fn execute(

@@ -14,13 +14,14 @@ struct Rig {
 
 impl Rig {
     fn new(producer_budget_bytes: u64) -> Self {
-        let (intake, out) = (Intake::new(producer_budget_bytes), Outgoing::new(ShardId(0)));
+        let (mut intake, out) = (Intake::default(), Outgoing::new(ShardId(0)));
+        intake.set_budgets(producer_budget_bytes, producer_budget_bytes);
         Self { intake, proposal: Proposal::default(), state: state(), out, entries: Vec::new() }
     }
 
     fn publish(&mut self, producer: u64, seqs: &[u64]) {
         let Self { intake, proposal, state, out, .. } = self;
-        let (quotas, scheduler) = (&mut Quotas::default(), &mut Scheduler::new(0, 0));
+        let (quotas, scheduler) = (&mut Quotas::default(), &mut Scheduler::new(0));
         let to = &mut PublishTarget { state, proposal, quotas, scheduler, now: Now::default() };
         let waiter = intake.execute(0, publishes(producer, seqs), None, to, |_, _| Ok(()));
         intake.await_commit(waiter, !proposal.is_empty(), state, out);

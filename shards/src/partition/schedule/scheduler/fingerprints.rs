@@ -15,13 +15,24 @@ pub struct Fingerprints {
     hasher: FixedState,
     /// Those of consecutive messages of each bucket, with the sequence of the first.
     buckets: FnvHashMap<BucketId, (u64, Vec<u16>)>,
-    room: usize,
+    count: usize,
+    max_count: usize,
 }
 
 impl Fingerprints {
-    pub fn new(budget_bytes: u64, seed: u64) -> Self {
-        let (hasher, buckets) = (FixedState::with_seed(seed), FnvHashMap::default());
-        Self { hasher, buckets, room: budget_bytes as usize / 2 }
+    pub fn new(seed: u64) -> Self {
+        Self { hasher: FixedState::with_seed(seed), ..Self::default() }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        (self.count * size_of::<u16>()) as u64
+    }
+
+    pub fn set_budget(&mut self, bytes: u64) {
+        self.max_count = bytes as usize / size_of::<u16>();
+        if self.count > self.max_count {
+            self.clear();
+        }
     }
 
     fn of(&self, key: &[u8]) -> u16 {
@@ -35,9 +46,11 @@ impl Fingerprints {
         let (first, prints) = self.buckets.entry(id).or_insert((sequence, Vec::new()));
         let end = *first + prints.len() as u64;
         let missing = (sequence + 1).saturating_sub(end) as usize;
-        if missing <= self.room && (end..sequence).all(|skipped| !bucket.has(skipped)) {
+        if self.count + missing <= self.max_count
+            && (end..sequence).all(|skipped| !bucket.has(skipped))
+        {
             prints.extend(std::iter::repeat_n(print, missing));
-            self.room -= missing;
+            self.count += missing;
         }
     }
 
@@ -56,10 +69,10 @@ impl Fingerprints {
     }
 
     pub fn forget(&mut self, bucket: BucketId) {
-        self.room += self.buckets.remove(&bucket).map_or(0, |(_, prints)| prints.len());
+        self.count -= self.buckets.remove(&bucket).map_or(0, |(_, prints)| prints.len());
     }
 
     pub fn clear(&mut self) {
-        self.room += self.buckets.drain().map(|(_, (_, prints))| prints.len()).sum::<usize>();
+        (self.buckets, self.count) = Default::default();
     }
 }

@@ -52,8 +52,17 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(budget_bytes: u64, seed: u64) -> Self {
-        Self { fingerprints: Fingerprints::new(budget_bytes / 2, seed), ..Self::default() }
+    pub fn new(seed: u64) -> Self {
+        Self { fingerprints: Fingerprints::new(seed), ..Self::default() }
+    }
+
+    /// The memory of what it knows of scheduled messages' keys.
+    pub fn key_bytes(&self) -> u64 {
+        self.fingerprints.bytes()
+    }
+
+    pub fn set_budget(&mut self, bytes: u64) {
+        self.fingerprints.set_budget(bytes);
     }
 
     /// The shard can commit from now on.

@@ -21,17 +21,18 @@ struct Rig {
     arrived: Vec<u8>,
 }
 
+fn scheduler() -> Scheduler {
+    let mut scheduler = Scheduler::new(0);
+    scheduler.set_budget(1 << 20);
+    scheduler
+}
+
 impl Rig {
     /// Each message has a key of one byte, and a delay.
     fn with(messages: &[(u8, u64)]) -> Self {
         let (proposal, in_buckets, arrived) = Default::default();
-        let mut rig = Self {
-            scheduler: Scheduler::new(1 << 20, 0),
-            state: state(),
-            proposal,
-            in_buckets,
-            arrived,
-        };
+        let mut rig =
+            Self { scheduler: scheduler(), state: state(), proposal, in_buckets, arrived };
         for &(key, delay_ms) in messages {
             let (mut content, due_ms) = (Vec::new(), at(delay_ms).unix_ms());
             Content { key: &[key], ..Content::default() }.encode(&mut content);
@@ -145,7 +146,7 @@ fn a_read_that_failed_is_tried_again_after_a_pause() {
 fn a_new_leader_goes_on_from_the_state_alone() {
     let mut rig = Rig::with(&[(1, 100), (2, HOUR_MS)]);
     rig.run(200);
-    rig.scheduler = Scheduler::new(1 << 20, 0);
+    rig.scheduler = scheduler();
     rig.scheduler.start_serving(&rig.state);
     assert_eq!(rig.run(2 * HOUR_MS), [1, 2]);
 }

@@ -1,0 +1,158 @@
+//! Keeps a replica that is catching up within its node's disk.
+//!
+//! A leader takes no more than its followers have room for, but only while they are in sync. One that
+//! is behind takes what fits, and then waits. It tells the leader how much it could hold, and gets a
+//! snapshot once the leader has no more than that.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use mortarmq_storage::record::batches;
+use raft::eraftpb::Message;
+
+use super::node::RaftNode;
+use super::store::from_raft;
+use crate::model::TICK_MS;
+
+/// A replica is catching up once it has been more than so many entries behind for this long.
+const CLOSE_ENTRIES: u64 = 4;
+const BEHIND_MS: u64 = 1000;
+/// After refusing a snapshot, it waits this long before it asks for entries again.
+const RETRY_MS: u64 = 2000;
+/// A wait is logged once it has lasted this long, and again at this interval.
+const BRIEF_MS: u64 = 1000;
+const REMIND_MS: u64 = 60_000;
+/// How long the fetching of a snapshot waits for room before it is given up.
+const FETCH_WAIT_TICKS: u64 = 2000 / TICK_MS;
+
+/// How much more the replica may write, and how many ticks have passed. Clones share it.
+#[derive(Clone)]
+pub(super) struct Allowance(Rc<Cell<(u64, u64)>>);
+
+impl Allowance {
+    fn bytes(&self) -> u64 {
+        self.0.get().0
+    }
+
+    fn spend(&self, bytes: u64) {
+        self.0.update(|(left, ticks)| (left.saturating_sub(bytes), ticks));
+    }
+
+    /// Waits until something may be written, and counts it. Returns `false` if that takes too long.
+    pub async fn take(&self, bytes: u64) -> bool {
+        let last_tick = self.0.get().1 + FETCH_WAIT_TICKS;
+        let is_over = || self.bytes() > 0 || self.0.get().1 >= last_tick;
+        std::future::poll_fn(|_| match is_over() {
+            true => std::task::Poll::Ready(()),
+            false => std::task::Poll::Pending,
+        })
+        .await;
+        let has_room = self.bytes() > 0;
+        self.spend(bytes);
+        has_room
+    }
+}
+
+pub(super) struct DiskFit {
+    pub allowance: Allowance,
+    /// What its whole node may still store. It is negative beyond the watermark.
+    headroom_bytes: i64,
+    close_ms: Option<u64>,
+    wait: Option<Wait>,
+}
+
+struct Wait {
+    /// When it refused a snapshot, if that is what did not fit.
+    refused_ms: Option<u64>,
+    /// The last time at which there was still no room.
+    seen_ms: u64,
+    log_ms: u64,
+    is_logged: bool,
+}
+
+impl DiskFit {
+    /// There is no limit until [`DiskFit::set_room`] gives one.
+    pub fn new() -> Self {
+        let allowance = Allowance(Rc::new(Cell::new((u64::MAX, 0))));
+        Self { allowance, headroom_bytes: i64::MAX, close_ms: None, wait: None }
+    }
+
+    pub fn set_room(&mut self, own_bytes: u64, headroom_bytes: i64) {
+        self.allowance.0.update(|(_, ticks)| (own_bytes, ticks));
+        self.headroom_bytes = headroom_bytes;
+    }
+
+    /// How many bytes of messages it could hold, in place of those that it has.
+    pub fn fitting_bytes(&self, node: &RaftNode) -> u64 {
+        node.log().held_bytes().saturating_add_signed(self.headroom_bytes)
+    }
+
+    /// Whether the leader is to send nothing.
+    pub fn is_waiting(&self, now_ms: u64) -> bool {
+        self.wait.as_ref().is_some_and(|wait| match wait.refused_ms {
+            Some(refused_ms) => now_ms < refused_ms + RETRY_MS,
+            None => self.allowance.bytes() == 0,
+        })
+    }
+
+    /// Whether it has waited for long enough to say so.
+    pub fn lacks_room(&self) -> bool {
+        self.wait.as_ref().is_some_and(|wait| wait.is_logged)
+    }
+
+    /// Whether it may take the entries of an append. Those without messages always fit.
+    pub fn admits(&mut self, append: &Message, node: &RaftNode) -> bool {
+        let now_ms = node.now.ms();
+        if append.index + append.entries.len() as u64 + CLOSE_ENTRIES >= append.commit {
+            (self.close_ms, self.wait) = (Some(now_ms), None);
+        }
+        let is_close = self.close_ms.is_some_and(|close_ms| now_ms <= close_ms + BEHIND_MS);
+        if is_close || append.index > node.last_index() {
+            return true;
+        }
+        let payloads = || append.entries.iter().map(|entry| from_raft(entry.clone()).payload);
+        if self.allowance.bytes() == 0 && payloads().any(|it| batches(&it).next().is_some()) {
+            self.begin_wait(None, now_ms);
+            return false;
+        }
+        self.allowance.spend(payloads().map(|payload| payload.len() as u64).sum());
+        true
+    }
+
+    /// Whether it may fetch a snapshot that has so many bytes of messages.
+    pub fn admits_snapshot(&mut self, bytes: u64, node: &RaftNode) -> bool {
+        let fits = bytes <= self.fitting_bytes(node);
+        if !fits {
+            self.begin_wait(Some(node.now.ms()), node.now.ms());
+        }
+        fits
+    }
+
+    fn begin_wait(&mut self, refused_ms: Option<u64>, now_ms: u64) {
+        let new = Wait { refused_ms, seen_ms: now_ms, log_ms: now_ms + BRIEF_MS, is_logged: false };
+        let wait = self.wait.get_or_insert(new);
+        (wait.refused_ms, wait.seen_ms) = (refused_ms, now_ms);
+    }
+
+    /// Returns whether it has just logged that there is no room.
+    pub fn tick(&mut self, node: &RaftNode) -> bool {
+        self.allowance.0.update(|(bytes, ticks)| (bytes, ticks + 1));
+        let now_ms = node.now.ms();
+        if !self.is_waiting(now_ms) || node.is_leader() {
+            self.wait.take_if(|wait| now_ms > wait.seen_ms + RETRY_MS);
+            return false;
+        }
+        let Some(wait) = &mut self.wait else { return false };
+        wait.seen_ms = now_ms;
+        let is_due = now_ms >= wait.log_ms;
+        if is_due {
+            (wait.log_ms, wait.is_logged) = (now_ms + REMIND_MS, true);
+            tracing::warn!(
+                log = node.path(),
+                "this node has no room to catch up, and waits; free some of its disk, raise its \
+                 disk_max_bytes, or consume or delete messages"
+            );
+        }
+        is_due
+    }
+}
