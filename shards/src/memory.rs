@@ -50,6 +50,8 @@ pub enum Use {
 }
 
 const CACHES: usize = Use::COUNT - Use::Tail as usize;
+/// These firm uses soon end, and can wait. The others would have to refuse, so they go first.
+const BRIEF: [Use; 4] = [Use::Requests, Use::Answers, Use::Compaction, Use::Snapshots];
 
 impl Use {
     fn is_cache(self) -> bool {
@@ -158,9 +160,16 @@ impl Pool {
             self.caches.fair_share(self.firm.rest(self.shared_bytes, 0), own_bytes)
         } else {
             let for_caches = CACHES as u64 * Use::Tail.assured_bytes(self.bytes);
-            let due = self.firm.rest(self.shared_bytes + assured - for_caches, own_bytes);
-            // It has to wait for the caches to give back what is due to it.
-            due.min(self.firm.rest(self.caches.rest(self.bytes, 0), own_bytes))
+            let firm_bytes = self.shared_bytes + assured - for_caches;
+            let due = self.firm.rest(firm_bytes, own_bytes);
+            match BRIEF.contains(&kind) {
+                // It has to wait for the caches to give back what is due to it.
+                true => due.min(self.firm.rest(self.caches.rest(self.bytes, 0), own_bytes)),
+                false => {
+                    let brief = BRIEF.iter().map(|kind| self.uses[*kind as usize].bytes.get());
+                    self.firm.rest(firm_bytes + brief.sum::<u64>(), own_bytes)
+                }
+            }
         };
         bytes.max(assured).min(kind.ceiling_bytes(self))
     }
@@ -250,6 +259,14 @@ mod tests {
         definitions.set(9000);
         let kinds = [Use::Answers, Use::DedupIds, Use::Tail];
         assert_eq!(kinds.map(|kind| pool.claim(kind).allowance()), [400, 200, 100]);
+    }
+
+    #[test]
+    fn slow_readers_have_no_dedup_id_refused() {
+        let pool = Pool::new(6400, 1);
+        let mut answers = pool.claim(Use::Answers);
+        answers.set(9000);
+        assert_eq!(pool.claim(Use::DedupIds).allowance(), 800);
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use crate::rig::{Cluster, message, until};
 
 const CAP_BYTES: u64 = 32 << 20;
-const VALUE: [u8; 1 << 18] = [7; 1 << 18];
+static VALUE: [u8; 1 << 18] = [7; 1 << 18];
 
 /// Node 3 has missed 100 MiB of the topic `t`, and waits for room.
 fn waiting(is_blank: bool) -> Cluster {

@@ -95,7 +95,7 @@ fn the_doctor_names_each_check_and_fails_on_a_bad_one() {
     let checks: Vec<_> = report.lines().map(|line| line.split('\t').next().unwrap()).collect();
     assert_eq!(
         checks.join(" "),
-        "config data_dir ports kernel io_uring memlock descriptors o_direct cores sync_latency level certificate file_system join grants"
+        "config data_dir ports kernel io_uring memlock descriptors o_direct cores sync_latency level certificate file_system join grants memory"
     );
     assert_eq!(std::fs::read_dir(dir.path()).unwrap().count(), 0);
     doctor(&["cores=[]"]).fails(1, "1 of the checks failed");

@@ -204,17 +204,17 @@ fn requests_that_name_very_many_things_take_turns() {
 #[test]
 fn large_joins_leave_room_for_small_groups() {
     let node = start(&[]);
-    let (mut client, metadata) = (Kafka::connect(&node), vec![0; 256 << 10]);
+    let (mut client, metadata) = (Kafka::connect(&node), vec![0; 1 << 20]);
     client.create_topic("t", 1, &[]).unwrap();
     let mut join = |group: &usize| {
         let mut r = client.call(11, 1, |w| {
-            w.string(&group.to_string()).i32(600_000).i32(0).string("");
+            w.string(&group.to_string()).i32(600_000).i32(600_000).string("");
             w.string("other").i32(1).string("p").bytes(&metadata)
         });
         r.i16()
     };
     let refused = (0..64).find(|group| join(group) == GROUP_MAX_SIZE_REACHED);
-    assert!(refused.is_some_and(|group| group >= 16), "{refused:?}");
+    assert!(refused.is_some_and(|group| group >= 4), "{refused:?}");
     client.join_group("small", &["t"]).unwrap();
     takes_a_large_publish_and_stays_under(&node, CAP_MIB);
 }
@@ -234,7 +234,7 @@ fn a_topic_takes_more_kafka_groups_than_native_ones() {
     let mut client = Kafka::connect(&node);
     assert_eq!(client.list_groups().unwrap().len(), 2000);
     assert_eq!(client.committed("g1999", "t", 0), Ok(0));
-    node.ok("groups create t native");
+    node.ok("groups create native --topic t");
     takes_a_large_publish_and_stays_under(&node, CAP_MIB);
 }
 

@@ -4,7 +4,7 @@ use mortarmq::protocol::{Publish, Reply, Request};
 
 use crate::rig::{Answer, Cluster, SINGLE, Wire, message, until};
 
-const PRODUCERS: u64 = 48;
+const PRODUCERS: u64 = 72;
 const SEQS: u64 = 12_000;
 
 /// With random keys, so that no window is regular.
@@ -30,12 +30,13 @@ fn sequences(answers: Vec<Answer>) -> Vec<Result<u64, u16>> {
 
 #[test]
 fn an_old_retry_is_answered_from_disk_by_the_next_leader() {
-    // Each shard then has 512 KiB for its windows, and the topic's partitions lie on two of them.
     let mut cluster =
-        Cluster::start(&[SINGLE, "memory_max_bytes=64 MiB", "shards=16", "retention_ms=0"]);
+        Cluster::start(&[SINGLE, "memory_max_bytes=64 MiB", "cores=[0]", "retention_ms=0"]);
     let first = cluster.leader();
     let mut wire = cluster.nodes[first].wire();
     let topic = wire.declare("t", 2);
+    // These leave the windows only their assured 1 MiB.
+    (0..9).for_each(|number| _ = wire.declare(&format!("wide{number}"), 4096));
     let stored = || (1..=SEQS).map(|seq| seq + seq / 100);
     let receipts = sequences(publish(&mut wire, topic, 1, stored()));
     for producer in 2..=PRODUCERS {

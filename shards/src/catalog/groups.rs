@@ -10,7 +10,7 @@ const GROUP_PARTITIONS_MAX: usize = 262_144;
 const TOPIC_GROUPS_MAX: usize = 1024;
 
 /// What each of these takes of a node's memory, in the catalog and in the shards.
-const TOPIC_BYTES: usize = 1000;
+const TOPIC_BYTES: usize = 2500;
 const PARTITION_BYTES: usize = 1400;
 const GROUP_BYTES: usize = 1400;
 const GROUP_PARTITION_BYTES: usize = 500;

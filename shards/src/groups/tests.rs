@@ -41,6 +41,7 @@ impl Leader {
     /// The next leader starts from a checkpoint. Returns how many were left without an answer.
     fn fail_over(&mut self) -> usize {
         self.stored = decode(&encode(&self.stored)).unwrap();
+        self.stored.recount();
         self.leader_epoch += 1;
         let unanswered = self.coordinator.step_down().count();
         self.coordinator.start_serving(self.leader_epoch, &self.stored, self.now_ms);

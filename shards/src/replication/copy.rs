@@ -1,6 +1,7 @@
 //! Fetches a snapshot's batches into packs, several ranges at once.
 
 use std::cell::RefCell;
+use std::rc::Rc;
 
 use futures_util::future::join_all;
 use mortarmq_storage::record::Batch;
@@ -28,7 +29,7 @@ pub(super) struct SnapshotCopy {
     /// The peer, and the index of its snapshot.
     pub from: (u64, u64),
     pub budget_bytes: usize,
-    pub allowance: Allowance,
+    pub allowance: Rc<Allowance>,
 }
 
 impl SnapshotCopy {
@@ -62,10 +63,10 @@ impl SnapshotCopy {
                 (first, silences) = match piece {
                     Piece::Batches(all) => {
                         let bytes = all.iter().map(|batch| batch.record().len() as u64).sum();
-                        if !self.allowance.take(bytes).await {
-                            return Ok(false);
+                        match self.allowance.write(bytes, add_through(pack, &all, last)).await {
+                            Some(next) => (next?, 0),
+                            None => return Ok(false),
                         }
-                        (add_through(pack, &all, last).await?, 0)
                     }
                     // What the peer has lost is repaired later, like any other damage.
                     Piece::Lost(lost) => (next_local.min(lost.saturating_add(1)), 0),

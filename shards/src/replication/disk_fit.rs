@@ -6,6 +6,7 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
+use std::task::Poll;
 
 use mortarmq_storage::record::batches;
 use raft::eraftpb::Message;
@@ -25,45 +26,57 @@ const REMIND_MS: u64 = 60_000;
 /// How long the fetching of a snapshot waits for room before it is given up.
 const FETCH_WAIT_TICKS: u64 = 2000 / TICK_MS;
 
-/// How much more the replica may write, and how many ticks have passed. Clones share it.
-#[derive(Clone)]
-pub(super) struct Allowance(Rc<Cell<(u64, u64)>>);
+/// How much more the replica may write. The tasks that fetch a snapshot share it.
+#[derive(Default)]
+pub(super) struct Allowance {
+    bytes: Cell<u64>,
+    /// What those tasks are writing, which the log does not count yet.
+    writing_bytes: Cell<u64>,
+    ticks: Cell<u64>,
+}
 
 impl Allowance {
     fn bytes(&self) -> u64 {
-        self.0.get().0
+        self.bytes.get()
     }
 
     fn spend(&self, bytes: u64) {
-        self.0.update(|(left, ticks)| (left.saturating_sub(bytes), ticks));
+        self.bytes.update(|left| left.saturating_sub(bytes));
     }
 
-    /// Waits until something may be written, and counts it. Returns `false` if that takes too long.
-    pub async fn take(&self, bytes: u64) -> bool {
-        let last_tick = self.0.get().1 + FETCH_WAIT_TICKS;
-        let is_over = || self.bytes() > 0 || self.0.get().1 >= last_tick;
-        std::future::poll_fn(|_| match is_over() {
-            true => std::task::Poll::Ready(()),
-            false => std::task::Poll::Pending,
-        })
-        .await;
-        let has_room = self.bytes() > 0;
+    /// Does a write of so many bytes once there is room, unless that takes too long.
+    pub async fn write<T>(&self, bytes: u64, write: impl Future<Output = T>) -> Option<T> {
+        let last_tick = self.ticks.get() + FETCH_WAIT_TICKS;
+        let is_over = || self.bytes() > 0 || self.ticks.get() >= last_tick;
+        std::future::poll_fn(|_| if is_over() { Poll::Ready(()) } else { Poll::Pending }).await;
+        if self.bytes() == 0 {
+            return None;
+        }
         self.spend(bytes);
-        has_room
+        self.writing_bytes.update(|all| all + bytes);
+        let written = write.await;
+        self.writing_bytes.update(|all| all - bytes);
+        Some(written)
     }
 }
 
 pub(super) struct DiskFit {
-    pub allowance: Allowance,
+    pub allowance: Rc<Allowance>,
     /// What its whole node may still store. It is negative beyond the watermark.
     headroom_bytes: i64,
     close_ms: Option<u64>,
     wait: Option<Wait>,
 }
 
+/// What did not fit.
+#[derive(Clone, Copy)]
+enum Refused {
+    Entries { bytes: u64 },
+    Snapshot { at_ms: u64 },
+}
+
 struct Wait {
-    /// When it refused a snapshot, if that is what did not fit.
-    refused_ms: Option<u64>,
+    refused: Refused,
     /// The last time at which there was still no room.
     seen_ms: u64,
     log_ms: u64,
@@ -73,12 +86,16 @@ struct Wait {
 impl DiskFit {
     /// There is no limit until [`DiskFit::set_room`] gives one.
     pub fn new() -> Self {
-        let allowance = Allowance(Rc::new(Cell::new((u64::MAX, 0))));
+        let allowance = Rc::new(Allowance { bytes: u64::MAX.into(), ..Allowance::default() });
         Self { allowance, headroom_bytes: i64::MAX, close_ms: None, wait: None }
     }
 
-    pub fn set_room(&mut self, own_bytes: u64, headroom_bytes: i64) {
-        self.allowance.0.update(|(_, ticks)| (own_bytes, ticks));
+    /// `own_bytes` leaves out the entries that are not written yet, so it may be too high unless the
+    /// log `is_quiet`.
+    pub fn set_room(&mut self, own_bytes: u64, headroom_bytes: i64, is_quiet: bool) {
+        let Allowance { bytes, writing_bytes, .. } = &*self.allowance;
+        let own_bytes = own_bytes.saturating_sub(writing_bytes.get());
+        bytes.update(|left| if is_quiet { own_bytes } else { own_bytes.min(left) });
         self.headroom_bytes = headroom_bytes;
     }
 
@@ -89,9 +106,9 @@ impl DiskFit {
 
     /// Whether the leader is to send nothing.
     pub fn is_waiting(&self, now_ms: u64) -> bool {
-        self.wait.as_ref().is_some_and(|wait| match wait.refused_ms {
-            Some(refused_ms) => now_ms < refused_ms + RETRY_MS,
-            None => self.allowance.bytes() == 0,
+        self.wait.as_ref().is_some_and(|wait| match wait.refused {
+            Refused::Entries { bytes } => self.allowance.bytes() < bytes,
+            Refused::Snapshot { at_ms } => now_ms < at_ms + RETRY_MS,
         })
     }
 
@@ -111,11 +128,12 @@ impl DiskFit {
             return true;
         }
         let payloads = || append.entries.iter().map(|entry| from_raft(entry.clone()).payload);
-        if self.allowance.bytes() == 0 && payloads().any(|it| batches(&it).next().is_some()) {
-            self.begin_wait(None, now_ms);
+        let bytes = payloads().map(|payload| payload.len() as u64).sum();
+        if self.allowance.bytes() < bytes && payloads().any(|it| batches(&it).next().is_some()) {
+            self.begin_wait(Refused::Entries { bytes }, now_ms);
             return false;
         }
-        self.allowance.spend(payloads().map(|payload| payload.len() as u64).sum());
+        self.allowance.spend(bytes);
         true
     }
 
@@ -123,20 +141,20 @@ impl DiskFit {
     pub fn admits_snapshot(&mut self, bytes: u64, node: &RaftNode) -> bool {
         let fits = bytes <= self.fitting_bytes(node);
         if !fits {
-            self.begin_wait(Some(node.now.ms()), node.now.ms());
+            self.begin_wait(Refused::Snapshot { at_ms: node.now.ms() }, node.now.ms());
         }
         fits
     }
 
-    fn begin_wait(&mut self, refused_ms: Option<u64>, now_ms: u64) {
-        let new = Wait { refused_ms, seen_ms: now_ms, log_ms: now_ms + BRIEF_MS, is_logged: false };
+    fn begin_wait(&mut self, refused: Refused, now_ms: u64) {
+        let new = Wait { refused, seen_ms: now_ms, log_ms: now_ms + BRIEF_MS, is_logged: false };
         let wait = self.wait.get_or_insert(new);
-        (wait.refused_ms, wait.seen_ms) = (refused_ms, now_ms);
+        (wait.refused, wait.seen_ms) = (refused, now_ms);
     }
 
     /// Returns whether it has just logged that there is no room.
     pub fn tick(&mut self, node: &RaftNode) -> bool {
-        self.allowance.0.update(|(bytes, ticks)| (bytes, ticks + 1));
+        self.allowance.ticks.update(|ticks| ticks + 1);
         let now_ms = node.now.ms();
         if !self.is_waiting(now_ms) || node.is_leader() {
             self.wait.take_if(|wait| now_ms > wait.seen_ms + RETRY_MS);

@@ -3,6 +3,7 @@
 //! The replica fetches the messages of a peer's snapshot that it lacks, swaps everything in with
 //! one checkpoint, and only then acknowledges.
 
+use std::rc::Rc;
 use std::task::{Context, Poll};
 
 use mortarmq_storage::record::{Batch, batches};
@@ -53,7 +54,7 @@ impl SnapshotReceiver {
         spares: Vec<Batch>,
         node: &RaftNode,
         fetcher: Fetcher,
-        allowance: Allowance,
+        allowance: Rc<Allowance>,
     ) {
         let (log, term) = (node.log().clone(), offer.index_term);
         let (missing, local_log) = match may_differ(&offer, node) {

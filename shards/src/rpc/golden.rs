@@ -230,7 +230,9 @@ fn the_bytes_of_messages_between_nodes_are_pinned() {
     trace::<(Hello, PeerMessage, Holdings, PinnedHead, ReplyTo, RpcRequest, Reply)>(&shapes);
     // These lie too deep for all of their variants to come up otherwise.
     trace::<(AdminRequest, AdminAnswer, ShardRequest, ShardAnswer, QueryAnswer)>(&shapes);
-    trace::<(ShardMessage, FromShard, ToConnection, RequestError)>(&shapes);
+    trace::<(ShardMessage, FromShard, ToConnection, RequestError, crate::partition::publish::Op)>(
+        &shapes,
+    );
     let Shapes { lines, variant_counts, .. } = shapes.into_inner();
     for (name, count) in variant_counts {
         let seen = lines.iter().filter(|line| line.0 == name).count();

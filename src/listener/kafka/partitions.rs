@@ -16,6 +16,8 @@ use crate::listener::session::{Port, RESERVE_BYTES};
 
 /// The most that is read while memory is tight. The reader may be slow, and hold it for long.
 const TIGHT_BYTES: usize = 256 << 10;
+/// The most that producers put in a batch by default.
+const BATCH_BYTES: usize = 1 << 20;
 
 /// A partition, and the shard that has it.
 pub type Location = (ShardId, PartitionId);
@@ -75,12 +77,17 @@ pub async fn confirm(
     port.query(one_each.into_values().map(|id| (id, Query::Confirm))).await.map(drop)
 }
 
-/// Drops the batches that do not fit, and returns the size of the rest.
-fn keep_within<'a>(slices: impl Iterator<Item = &'a mut Slice>, room: usize) -> usize {
-    let mut kept = 0;
-    for slice in slices {
+type Slices = BTreeMap<PartitionId, Result<Slice, RequestError>>;
+
+/// Drops the batches that do not fit, and returns the size of the rest. The partitions take turns at
+/// coming first. With `keeps_one`, the first batch stays whatever its size.
+fn keep_within(slices: &mut Slices, room: usize, keeps_one: bool, turn: usize) -> usize {
+    let mut all = Vec::from_iter(slices.values_mut().flatten().filter(|it| !it.batches.is_empty()));
+    let (first, mut kept) = (turn % all.len().max(1), 0);
+    all.rotate_left(first);
+    for slice in all {
         let fitting = slice.batches.iter().take_while(|batch| {
-            let fits = kept + batch.record().len() <= room;
+            let fits = kept + batch.record().len() <= room || (keeps_one && kept == 0);
             kept += if fits { batch.record().len() } else { 0 };
             fits
         });
@@ -99,14 +106,19 @@ pub async fn read(
     wanted: impl IntoIterator<Item = (Location, u64, usize)>,
     max_bytes: usize,
     deadline_ms: u64,
-) -> BTreeMap<PartitionId, Result<Slice, RequestError>> {
+) -> Slices {
     let mut by_shard: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for ((shard, id), from, bytes) in wanted {
         by_shard.entry(shard).or_default().push((id, from, bytes));
     }
-    let max_bytes = if port.is_tight.get() { max_bytes.min(TIGHT_BYTES) } else { max_bytes };
-    let mut room = if port.reserve(max_bytes, 0).await { max_bytes } else { RESERVE_BYTES };
+    let (is_tight, turn) = (port.is_tight.get(), port.turn.get());
+    let max_bytes = if is_tight { max_bytes.min(TIGHT_BYTES) } else { max_bytes };
+    // Each shard gives a whole batch, however little it is asked for.
+    let expected = if max_bytes == 0 { 0 } else { max_bytes.max(by_shard.len() * BATCH_BYTES) };
+    let mut room = if port.reserve(expected, 0).await { expected } else { RESERVE_BYTES };
     loop {
+        let permit =
+            if room < expected { Some(port.acquire(&port.unreserved).await) } else { None };
         for (&shard, wanted) in &by_shard {
             let max_bytes = room.min(max_bytes).div_ceil(by_shard.len());
             let fetch =
@@ -121,18 +133,19 @@ pub async fn read(
                 slices.extend(fetched);
             }
         }
-        let batches = slices.values().flatten().flat_map(|slice| &slice.batches);
-        let bytes = batches.map(|batch| batch.record().len()).sum();
+        drop(permit);
+        let bytes =
+            keep_within(&mut slices, if is_tight { max_bytes } else { usize::MAX }, true, turn);
         if bytes <= room || port.reserve(bytes, 0).await {
             port.held_bytes.set(bytes);
             return slices;
         }
-        let kept = keep_within(slices.values_mut().flatten(), room);
+        let kept = keep_within(&mut slices, room, false, turn);
         port.held_bytes.set(kept);
-        if kept > 0 || !port.reserve(bytes, deadline_ms).await {
+        room = bytes.max(expected);
+        if kept > 0 || !port.reserve(room, deadline_ms).await {
             return slices;
         }
-        room = bytes;
     }
 }
 

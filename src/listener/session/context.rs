@@ -19,6 +19,7 @@ use super::shared::Shared;
 
 /// How many topics an executor samples at once, which bounds the memory for their pages.
 const KEY_SAMPLERS: usize = 8;
+const UNRESERVED_READS: usize = 4;
 
 /// The fields are public so that they can be borrowed separately.
 pub struct Context {
@@ -41,6 +42,8 @@ pub struct Context {
     pub listers: Rc<Semaphore>,
     /// The permit to decompress a large batch while the budget is spent.
     pub expanders: Rc<Semaphore>,
+    /// A permit for each fetch that may read while the budget is spent.
+    pub unreserved: Rc<Semaphore>,
     pub round_robin: RoundRobin,
     pub budget: Budget,
     pub outbox: Outbox,
@@ -60,6 +63,7 @@ impl Context {
             key_samplers: Semaphore::new(KEY_SAMPLERS).into(),
             listers: Semaphore::new(1).into(),
             expanders: Semaphore::new(1).into(),
+            unreserved: Semaphore::new(UNRESERVED_READS).into(),
             round_robin: RoundRobin::default(),
             budget: Budget::new(pool),
             outbox: Outbox::default(),

@@ -15,6 +15,7 @@ use crate::shard::{Outgoing, ShardState};
 
 /// However many partitions have data, a read from disk gets this much.
 const READ_MIN_BYTES: usize = 32 << 10;
+const PROBING_BYTES: usize = 1 << 20;
 /// A partition's new batches are kept in memory for so many seconds after it was fetched.
 const FOLLOWED_TICKS: u8 = 10;
 
@@ -39,6 +40,8 @@ struct ReadingFetch {
     in_flight: usize,
     /// What its reads may yet bring. Each brings a whole batch, however little it asked for.
     room_bytes: usize,
+    /// Whether it has so little room that its first read goes alone, to show how large batches are.
+    is_probing: bool,
 }
 
 /// What a fetch may use of its shard.
@@ -112,7 +115,9 @@ impl Fetches {
             return out.reply(reply_to, self.answer(connection, slices, on.state));
         }
         let room_bytes = room + unstarted.iter().map(|read| read.max_bytes).sum::<usize>();
-        let fetch = ReadingFetch { reply_to, slices, unstarted, in_flight: 0, room_bytes };
+        let is_probing = room_bytes < PROBING_BYTES;
+        let fetch =
+            ReadingFetch { reply_to, slices, unstarted, in_flight: 0, room_bytes, is_probing };
         self.reading.insert(connection, fetch);
         self.queue.push_back(connection);
     }
@@ -120,6 +125,7 @@ impl Fetches {
     pub fn poll_read(&mut self) -> Option<Read> {
         loop {
             if let Some(fetch) = self.reading.get_mut(self.queue.front()?)
+                && !(fetch.is_probing && fetch.in_flight > 0)
                 && let Some(read) = fetch.unstarted.pop_front()
             {
                 fetch.in_flight += 1;
@@ -142,6 +148,8 @@ impl Fetches {
             (fetch.in_flight - 1, fetch.room_bytes.saturating_sub(bytes));
         if fetch.room_bytes == 0 {
             fetch.unstarted.clear();
+        } else if std::mem::take(&mut fetch.is_probing) {
+            self.queue.push_front(connection);
         }
         let (id, slice) = &mut fetch.slices[at];
         match (result, slice.as_mut(), state.partitions.get(id)) {
