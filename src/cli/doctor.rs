@@ -20,7 +20,8 @@ use crate::config::{self, Config, cpu_quota};
 
 const KERNEL_MIN: (u32, u32) = (5, 8);
 /// What a node can take beyond `memory_max_bytes`, as the manual states it.
-const OUTSIDE_BUDGET_MIB: u64 = 192;
+const PROCESS_MIB: u64 = 64;
+const EXECUTOR_MIB: u64 = 96;
 const SLOW_SYNC: Duration = Duration::from_millis(5);
 
 /// The result of one check: `ok`, `warn` or `fail`, and its detail, which includes any fix.
@@ -68,7 +69,7 @@ pub fn run(args: &ConfigArgs, style: Style) -> Outcome {
         ("file_system", file_system(directory)),
         ("join", join(&config)),
         ("grants", credentials.map_or_else(unknown, |read| grants(&config, read))),
-        ("memory", memory(config.policy.memory_max_bytes, machine_bytes())),
+        ("memory", memory(&config, machine_bytes())),
     ];
     report(&checks, style)
 }
@@ -205,11 +206,12 @@ fn machine_bytes() -> u64 {
     limits.into_iter().filter_map(read).fold(physical, u64::min)
 }
 
-fn memory(budget_bytes: u64, machine_bytes: u64) -> Check {
-    let (budget, machine) = (budget_bytes >> 20, machine_bytes >> 20);
+fn memory(config: &Config, machine_bytes: u64) -> Check {
+    let (budget, machine) = (config.policy.memory_max_bytes >> 20, machine_bytes >> 20);
+    let beyond = PROCESS_MIB + EXECUTOR_MIB * config.cpus().0.len() as u64;
     let detail = format!("memory_max_bytes is {budget} MiB of this machine's {machine} MiB");
-    if budget + OUTSIDE_BUDGET_MIB > machine {
-        warn(format!("{detail}, and a node takes up to {OUTSIDE_BUDGET_MIB} MiB more; lower it"))
+    if budget + beyond > machine {
+        warn(format!("{detail}, and a node takes up to {beyond} MiB more; lower it"))
     } else if machine >= 8 * budget {
         warn(format!("{detail}; if the broker has it to itself, raise that to {}MiB", machine / 2))
     } else {

@@ -19,6 +19,9 @@ use mortarmq_storage::record::{Batch, BatchHeader, PayloadWriter, batches};
 use super::native::fixtures::{self, catalog, route, snapshot, stored};
 use super::session::{Context, Outbound, Session};
 
+/// The clock runs up to this time, which is enough for a handler to give up on an election.
+const WAIT_MS: u64 = 400;
+
 /// The context of a node whose topic is called both `t` and `q`. It has the queue `/g/q` and the
 /// Kafka group `k`, and one message in each partition.
 pub fn context() -> Context {
@@ -40,9 +43,12 @@ pub fn settle(session: &mut impl Session, context: &mut Context) -> usize {
     loop {
         session.advance(context);
         let sent = Vec::from_iter(context.outbox.drain());
-        let is_due = session.due_ms(context.now_ms) <= context.now_ms;
-        if sent.is_empty() && (!is_due || session.is_over(context.now_ms)) {
-            return count;
+        if sent.is_empty() {
+            let due_ms = session.due_ms(context.now_ms);
+            if due_ms > context.now_ms.max(WAIT_MS) || session.is_over(context.now_ms) {
+                return count;
+            }
+            context.now_ms = context.now_ms.max(due_ms);
         }
         for answer in sent.into_iter().filter_map(answer) {
             if let ToConnection::Answers { outcomes, .. } = &answer {

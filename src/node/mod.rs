@@ -1,5 +1,6 @@
 //! `mortarmq serve`: puts the parts of a node together, and runs it until it stops.
 
+mod allocator;
 mod listeners;
 mod reload;
 mod signals;
@@ -32,6 +33,9 @@ pub fn run(config: Config, rescue: Rescue) -> ExitCode {
 fn start_and_wait(config: &Config, rescue: Rescue) -> Result<(), NodeError> {
     // Catch signals first, so that one that comes during the start stops the node cleanly.
     let signals = signals::catch()?;
+    if let Err(error) = allocator::watch(config.policy.memory_max_bytes) {
+        tracing::warn!("cannot watch its own memory, so it may take more: {error}; mount /proc");
+    }
     let (node, reloader) = start::start(config, rescue)?;
     signals::forward(signals, &node, reloader);
     node.wait()

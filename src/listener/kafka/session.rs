@@ -341,6 +341,7 @@ impl Session for KafkaSession {
                 + if self.is_held { 0 } else { self.input.unparsed_bytes() },
             output_bytes: self.output.shrink() + self.port.held_bytes.get() + work_bytes,
         };
+        self.account.announced_bytes = self.input.announced_bytes();
         context.budget.charge(&mut self.account, holding, context.now_ms);
     }
 

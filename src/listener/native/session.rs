@@ -153,6 +153,7 @@ impl Session for NativeSession {
             partial_bytes: if self.wait.is_some() { 0 } else { self.input.unparsed_bytes() },
             output_bytes: self.replies.output.shrink() + self.consumer.granted_bytes() + call_bytes,
         };
+        self.account.announced_bytes = self.input.announced_bytes();
         context.budget.charge(&mut self.account, holding, context.now_ms);
     }
 

@@ -2,8 +2,8 @@
 //!
 //! Once either is spent, each connection may still hold a little, so that small requests keep
 //! flowing. Large ones go through *lanes*, each of which lets one connection at a time overdraw.
-//! Each direction has two: a client that turns out to be slow moves from the quick lane to the slow
-//! one.
+//! A client that turns out to be slow moves from a quick lane to the slow one. Requests of a usual
+//! size have a quick lane of their own.
 
 use std::rc::Rc;
 
@@ -32,6 +32,9 @@ struct Pace {
 
 const QUICK: Pace = Pace { bytes_per_ms: 16 << 10, patience_ms: 100 };
 const SLOW: Pace = Pace { bytes_per_ms: 1, patience_ms: 5000 };
+/// The lanes for large requests, for slow ones, and for those of a usual size.
+const PACES: [Pace; 3] = [QUICK, SLOW, QUICK];
+const USUAL_BYTES: usize = 2 << 20;
 
 pub struct Budget {
     /// The sums over all accounts.
@@ -39,7 +42,8 @@ pub struct Budget {
     answers: Claim,
     /// The quick lane and the slow one.
     answering: [Option<ConnectionId>; 2],
-    reading: [Option<Lane>; 2],
+    /// In the order of [`PACES`].
+    reading: [Option<Lane>; 3],
 }
 
 struct Lane {
@@ -75,7 +79,10 @@ pub struct Account {
     answering_ms: Option<u64>,
     reads_slowly: bool,
     denied: bool,
-    has_lane: bool,
+    /// The lane for requests that it has.
+    lane: Option<usize>,
+    /// The size of the request that it is reading, as far as that is known.
+    pub announced_bytes: Option<usize>,
     /// Whether its unfinished request has lost the quick lane.
     is_slow: bool,
     is_evicted: bool,
@@ -88,7 +95,7 @@ fn is_crowded(claim: &Claim) -> bool {
 impl Budget {
     pub fn new(pool: &Rc<Pool>) -> Self {
         let (requests, answers) = (pool.claim(Use::Requests), pool.claim(Use::Answers));
-        Self { requests, answers, answering: [None; 2], reading: [None, None] }
+        Self { requests, answers, answering: [None; 2], reading: Default::default() }
     }
 
     /// Whether there is room for more answers.
@@ -131,17 +138,18 @@ impl Budget {
     }
 
     fn enter_lane(&mut self, account: &mut Account, partial_bytes: usize, now_ms: u64) -> bool {
-        let (at, holder) = (usize::from(account.is_slow), account.connection);
+        let is_usual = account.announced_bytes.is_some_and(|bytes| bytes <= USUAL_BYTES);
+        let wanted = if account.is_slow { 1 } else { 2 * usize::from(is_usual) };
+        let (at, holder) = (account.lane.unwrap_or(wanted), account.connection);
         let new = Lane { holder, partial_bytes, owed_bytes: 0, counted_ms: now_ms };
         let lane = self.reading[at].get_or_insert(new);
-        account.has_lane = lane.holder == holder;
-        if !account.has_lane && lane.partial_bytes >= RESERVE_BYTES {
+        account.lane = (lane.holder == holder).then_some(at);
+        if account.lane.is_none() && lane.partial_bytes >= RESERVE_BYTES {
             let waited_ms = now_ms.saturating_sub(std::mem::replace(&mut lane.counted_ms, now_ms));
-            lane.owed_bytes +=
-                waited_ms.min(2 * RETRY_MS) as usize * [QUICK, SLOW][at].bytes_per_ms;
+            lane.owed_bytes += waited_ms.min(2 * RETRY_MS) as usize * PACES[at].bytes_per_ms;
         }
-        account.denied |= !account.has_lane;
-        account.has_lane
+        account.denied |= account.lane.is_none();
+        account.lane.is_some()
     }
 
     /// Records what a connection now holds. With little left, it gives up its lanes.
@@ -153,10 +161,10 @@ impl Budget {
         replace(&mut self.requests, &mut account.request_bytes, request_bytes);
         replace(&mut self.answers, &mut account.answer_bytes, holding.output_bytes);
         self.review_answer(account, now_ms);
-        if account.has_lane {
-            self.review_lane(account, holding);
+        if let Some(at) = account.lane {
+            self.review_lane(at, account, holding);
         }
-        account.is_slow &= account.has_lane || holding.partial_bytes >= RESERVE_BYTES;
+        account.is_slow &= account.lane.is_some() || holding.partial_bytes >= RESERVE_BYTES;
     }
 
     fn review_answer(&mut self, account: &mut Account, now_ms: u64) {
@@ -176,19 +184,18 @@ impl Budget {
         }
     }
 
-    fn review_lane(&mut self, account: &mut Account, holding: Holding) {
-        let (at, Holding { partial_bytes, input_bytes, .. }) =
-            (usize::from(account.is_slow), holding);
+    fn review_lane(&mut self, at: usize, account: &mut Account, holding: Holding) {
+        let Holding { partial_bytes, input_bytes, .. } = holding;
         let lane = self.reading[at].as_mut().expect("the account has it");
         let before = std::mem::replace(&mut lane.partial_bytes, partial_bytes);
         lane.owed_bytes = lane.owed_bytes.saturating_sub(partial_bytes.saturating_sub(before));
-        let Pace { bytes_per_ms, patience_ms } = [QUICK, SLOW][at];
+        let Pace { bytes_per_ms, patience_ms } = PACES[at];
         let is_late = lane.owed_bytes > bytes_per_ms * patience_ms as usize;
         if is_late || input_bytes < RESERVE_BYTES {
             account.is_evicted |= is_late
                 && partial_bytes > READ_BYTES
                 && (is_crowded(&self.requests) || account.is_slow);
-            (self.reading[at], account.has_lane, account.is_slow) = (None, false, is_late);
+            (self.reading[at], account.lane, account.is_slow) = (None, None, is_late);
         }
     }
 }
@@ -202,7 +209,7 @@ impl Account {
     /// another wants its lane.
     pub fn retry_ms(&self, now_ms: u64) -> Option<u64> {
         let late_ms = self.answering_ms.map(|since_ms| since_ms + QUICK_ANSWER_MS + 1);
-        let retry_ms = (self.denied || self.has_lane).then_some(now_ms + RETRY_MS);
+        let retry_ms = (self.denied || self.lane.is_some()).then_some(now_ms + RETRY_MS);
         retry_ms.or(late_ms.filter(|late_ms| *late_ms > now_ms))
     }
 
@@ -278,6 +285,13 @@ mod tests {
         assert_eq!(wait_ms(&mut all, |ms| MIB + ms * 32), Some(120));
         let (budget, [first, _]) = &mut all;
         assert!(!first.is_evicted() && budget.read_limit(first, (0, MIB), 120) > 0);
+    }
+
+    #[test]
+    fn a_request_of_a_usual_size_waits_for_no_large_one() {
+        let mut all = spent();
+        all.1[1].announced_bytes = Some(MIB + 1);
+        assert_eq!(wait_ms(&mut all, |ms| MIB + ms * 20_000), Some(0));
     }
 
     #[test]

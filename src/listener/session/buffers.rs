@@ -61,6 +61,11 @@ impl ReadBuffer {
         self.ended
     }
 
+    /// The length that the next frame begins with.
+    pub fn announced_bytes(&self) -> Option<usize> {
+        Some(u32::from_be_bytes(*self.kept.first_chunk()?) as usize)
+    }
+
     pub fn unparsed_bytes(&self) -> usize {
         self.kept.len() + self.withheld_bytes
     }

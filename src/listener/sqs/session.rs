@@ -165,6 +165,7 @@ impl Session for SqsSession {
             },
             output_bytes: STANDING_BYTES + self.output.shrink() + self.port.held_bytes.get(),
         };
+        self.account.announced_bytes = Some(holding.partial_bytes);
         context.budget.charge(&mut self.account, holding, context.now_ms);
     }
 
