@@ -145,6 +145,7 @@ fn the_metadata_of_offsets_is_bounded_and_a_commit_that_adds_none_still_passes()
     let refused = (0..64).find(|group| commit(*group, &text) == OFFSET_METADATA_TOO_LARGE);
     assert!(refused.is_some_and(|group| group >= 4), "{refused:?}");
     assert_eq!((commit(0, &text), commit(99, "")), (0, 0));
+    assert_eq!(client.committed(&refused.unwrap().to_string(), "t", 255), Ok(-1));
     takes_a_large_publish_and_stays_under(&node, 150);
 }
 

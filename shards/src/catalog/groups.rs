@@ -1,8 +1,8 @@
 //! Finds the catalog's groups by name and by id, and limits their number.
 
-use super::state::{Catalog, Group, GroupKey, SharedMap, SharedSet, Topic};
+use super::group_index::{Count, GroupIndex};
+use super::state::{Catalog, Group, GroupKey, SharedMap, Topic};
 use crate::model::{GroupId, Limit, Policy, RequestError, TopicId};
-use crate::partition::deliver::GroupRules;
 
 /// The limits of native groups and queues. Kafka's have as many however little memory there is.
 const GROUPS_MAX: usize = 65_535;
@@ -12,49 +12,7 @@ const TOPIC_GROUPS_MAX: usize = 1024;
 /// What each of these takes of a node's memory, in the catalog and in the shards.
 const TOPIC_BYTES: usize = 2500;
 const PARTITION_BYTES: usize = 1400;
-const GROUP_BYTES: usize = 1400;
-const GROUP_PARTITION_BYTES: usize = 500;
 const OWNER_BYTES: usize = 300;
-/// How often a group's name is there.
-const NAME_COPIES: usize = 4;
-
-/// It is not stored.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct GroupIndex {
-    topics: SharedSet<(String, TopicId)>,
-    names: SharedMap<GroupId, (String, TopicId)>,
-    native: Count,
-    kafka: Count,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-struct Count {
-    groups: usize,
-    partitions: usize,
-    name_bytes: usize,
-}
-
-impl Count {
-    /// Adds a group with a `sign` of 1, and takes one away with -1.
-    fn change(&mut self, sign: isize, name: &str, partitions: usize) {
-        let by = |all: usize, own: usize| all.wrapping_add_signed(sign * own as isize);
-        self.groups = by(self.groups, 1);
-        self.partitions = by(self.partitions, partitions);
-        self.name_bytes = by(self.name_bytes, name.len());
-    }
-
-    fn bytes(self) -> usize {
-        self.groups * GROUP_BYTES
-            + self.partitions * GROUP_PARTITION_BYTES
-            + self.name_bytes * NAME_COPIES
-    }
-}
-
-impl GroupIndex {
-    fn count(&mut self, rules: GroupRules) -> &mut Count {
-        if rules.is_kafka() { &mut self.kafka } else { &mut self.native }
-    }
-}
 
 impl Topic {
     /// Its groups that are not Kafka's, of which there are few.

@@ -3,7 +3,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `state`, `dlqs`, `stored` | The list, its edits, and their bytes |
-//! | `groups` | Finds groups by name and by id, and limits their number |
+//! | `groups`, `group_index` | Finds groups by name and by id, and limits their number |
 //! | `settings` | What can be set on a topic |
 //! | `messages` | The requests that its leader answers |
 //! | `log` | The list together with its Raft group |
@@ -13,6 +13,7 @@
 
 mod dlqs;
 mod feed;
+mod group_index;
 mod groups;
 mod leases;
 mod log;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use mortarmq_storage::layout;
 use rpds::{RedBlackTreeMapSync, RedBlackTreeSetSync};
 
-use super::groups::GroupIndex;
+use super::group_index::GroupIndex;
 use super::settings::TopicLimits;
 use crate::cluster::Members;
 use crate::groups::slots::CoordinatorSlots;

@@ -52,6 +52,7 @@ impl DiskLimits {
                 .map(|(headroom, margin)| margin as i64 - headroom)
                 .fold(0, i64::max) as u64,
             reclaiming,
+            is_waiting: false,
         }
     }
 }
@@ -92,16 +93,20 @@ impl DiskSpace {
     ) {
         let (mut used_bytes, mut free_bytes, mut reclaiming) =
             (catalog_bytes, UNKNOWN_FREE_BYTES, false);
-        let mut limits = self.limits;
+        let (mut limits, mut is_waiting) = (self.limits, false);
         for status in replicas {
             limits.reserve_bytes += limits.shard_reserve_bytes;
             let Some(status) = status else { continue };
             used_bytes += status.disk_bytes;
             free_bytes = status.disk_free_bytes.min(free_bytes);
             reclaiming |= status.reclaiming;
+            is_waiting |= status.lacks_room;
         }
         self.used_ratio = limits.used_ratio(used_bytes, free_bytes);
-        self.rooms.insert(self.node_id, limits.room(used_bytes, free_bytes, reclaiming));
+        self.rooms.insert(
+            self.node_id,
+            Room { is_waiting, ..limits.room(used_bytes, free_bytes, reclaiming) },
+        );
     }
 
     /// Whether publishes are refused.
@@ -139,12 +144,16 @@ impl DiskSpace {
         is_in_sync: impl Fn(u64) -> bool,
         now_ms: u64,
     ) -> Room {
-        let rooms = self.rooms.iter().filter(|(id, _)| **id == self.node_id || is_in_sync(**id));
-        let ample = Room { headroom_bytes: AMPLE_BYTES, early_trim_bytes: 0, reclaiming: false };
+        let rooms = self
+            .rooms
+            .iter()
+            .filter(|(id, room)| **id == self.node_id || (is_in_sync(**id) && !room.is_waiting));
+        let ample = Room { headroom_bytes: AMPLE_BYTES, ..Room::default() };
         let room = rooms.clone().fold(ample, |tightest, (_, room)| Room {
             headroom_bytes: tightest.headroom_bytes.min(room.headroom_bytes),
             early_trim_bytes: tightest.early_trim_bytes.max(room.early_trim_bytes),
             reclaiming: tightest.reclaiming || room.reclaiming,
+            is_waiting: tightest.is_waiting || room.is_waiting,
         });
         if room.headroom_bytes > 0 {
             self.gauges.remove(&group);
@@ -160,7 +169,7 @@ impl DiskSpace {
         }
         gauge.is_full |= now_ms - gauge.reached_ms.max(gauge.reclaimed_ms) >= WAIT_MS
             || now_ms - gauge.reached_ms >= RECLAIM_WAIT_MS;
-        if gauge.is_full && !has_warned {
+        if gauge.is_full && !has_warned && !room.is_waiting {
             for (node_id, _) in rooms.filter(|(_, room)| room.headroom_bytes <= 0) {
                 tracing::warn!(
                     node_id,

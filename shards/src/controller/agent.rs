@@ -167,7 +167,11 @@ impl Agent {
                 heartbeat.leads.push((group, Lead { node_id, leader_epoch, tier }));
                 heartbeat.took_over.extend(status.took_over.then_some(group));
             }
-            if !self.is_leaving && !status.rejoining && !status.stalled {
+            if !self.is_leaving
+                && !status.rejoining
+                && !status.stalled
+                && !self.disk.own_room().is_waiting
+            {
                 is_ready(group, status.applied);
             }
             heartbeat.repairing.extend(status.repairing.then_some(group));
@@ -181,10 +185,12 @@ impl Agent {
         // A single leader has already shown that it is steady, by winning the catalog.
         let is_steady = |id| !members.spreads_leaders() || self.leader_table.is_steady(id, now_ms);
         let is_fit = |id| self.leader_table.is_ready(id, group) && is_steady(id);
-        let is_dismissed = members.phase_in(group, self.node_id) != Some(MemberPhase::Active);
+        let lacks_room = self.disk.own_room().is_waiting;
+        let is_dismissed =
+            lacks_room || members.phase_in(group, self.node_id) != Some(MemberPhase::Active);
         match members.preferred_leader(shard, self.monitor.health().leader_id) {
             _ if self.is_leaving || status.stalled => ElectionPolicy::Abstain,
-            Some(leader) if leader == self.node_id => ElectionPolicy::Lead,
+            Some(leader) if leader == self.node_id && !lacks_room => ElectionPolicy::Lead,
             Some(leader) if is_fit(leader) => ElectionPolicy::Favour(leader),
             _ if is_dismissed && status.role == Role::Leader => ElectionPolicy::Abstain,
             _ => ElectionPolicy::Any,
@@ -270,6 +276,7 @@ impl Agent {
                     headroom => status.disk_bytes + (headroom as u64).div_ceil(shards.into()),
                 },
                 headroom_bytes: room.headroom_bytes,
+                lacks_room: room.is_waiting,
                 full_node: self.disk.full_node(group),
                 early_trim_bytes: room.early_trim_bytes,
                 busy,

@@ -27,6 +27,7 @@ pub const WELL: ShardStatus = ShardStatus {
     rejoining: false,
     lagging: false,
     stalled: false,
+    lacks_room: false,
     reclaiming: false,
     repairing: false,
     busy: false,

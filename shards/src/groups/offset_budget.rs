@@ -1,6 +1,5 @@
 //! Keeps the metadata of a shard's committed offsets within its memory.
 
-use crate::model::{Limit, RequestError};
 use crate::partition::deliver::CommittedOffset;
 use crate::shard::{CursorKey, ShardState};
 
@@ -37,18 +36,18 @@ impl OffsetBudget {
     }
 
     /// A commit whose metadata is no longer than the last one's always passes.
-    pub fn admit(
+    pub fn admits(
         &mut self,
         cursor: CursorKey,
         offset: &CommittedOffset,
         state: &ShardState,
-    ) -> Result<(), RequestError> {
+    ) -> bool {
         let before = state.ack_state(cursor).and_then(|known| known.committed_offset.as_ref());
         let growth = bytes_of(Some(offset)).saturating_sub(bytes_of(before));
         if growth > 0 && self.used_bytes() + growth > self.limit_bytes {
-            return Err(RequestError::Quota(Limit::OffsetMetadata));
+            return false;
         }
         self.added_bytes[0] += growth;
-        Ok(())
+        true
     }
 }

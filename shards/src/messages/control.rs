@@ -153,6 +153,8 @@ pub struct NodeStatus {
     pub disk_limit_bytes: u64,
     /// What all its shards together may still store. It is negative beyond the watermark.
     pub headroom_bytes: i64,
+    /// See [`ShardStatus::lacks_room`], which holds for one of its replicas.
+    pub lacks_room: bool,
     /// The node whose disk refuses publishes, if the tier says that one does.
     pub full_node: u64,
     /// How many bytes of settled messages to give up before their time.
@@ -271,6 +273,8 @@ pub struct ShardStatus {
     pub lagging: bool,
     /// Whether its disk does not answer.
     pub stalled: bool,
+    /// Whether it is behind, and waits for room on its disk.
+    pub lacks_room: bool,
     /// Whether it is freeing space.
     pub reclaiming: bool,
     /// Whether it knows of messages that it cannot read.

@@ -207,6 +207,4 @@ pub enum Limit {
     GroupPartitions,
     #[error("Kafka's groups (as many as memory_max_bytes holds; delete some, or raise it)")]
     KafkaGroups,
-    #[error("the metadata of committed offsets (an eighth of memory_max_bytes)")]
-    OffsetMetadata,
 }

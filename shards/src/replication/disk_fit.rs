@@ -3,6 +3,9 @@
 //! A leader takes no more than its followers have room for, but only while they are in sync. One that
 //! is behind takes what fits, and then waits. It tells the leader how much it could hold, and gets a
 //! snapshot once the leader has no more than that.
+//!
+//! A node that waits has filled its disk, and must not stop the shards in which it is still in sync.
+//! So it leads none, and there too takes only what fits.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -64,6 +67,8 @@ pub(super) struct DiskFit {
     pub allowance: Rc<Allowance>,
     /// What its whole node may still store. It is negative beyond the watermark.
     headroom_bytes: i64,
+    /// Whether any replica of its node waits. The leaders then no longer heed that node's room.
+    pub node_lacks_room: bool,
     close_ms: Option<u64>,
     wait: Option<Wait>,
 }
@@ -87,7 +92,13 @@ impl DiskFit {
     /// There is no limit until [`DiskFit::set_room`] gives one.
     pub fn new() -> Self {
         let allowance = Rc::new(Allowance { bytes: u64::MAX.into(), ..Allowance::default() });
-        Self { allowance, headroom_bytes: i64::MAX, close_ms: None, wait: None }
+        Self {
+            allowance,
+            headroom_bytes: i64::MAX,
+            node_lacks_room: false,
+            close_ms: None,
+            wait: None,
+        }
     }
 
     /// `own_bytes` leaves out the entries that are not written yet, so it may be too high unless the
@@ -120,11 +131,18 @@ impl DiskFit {
     /// Whether it may take the entries of an append. Those without messages always fit.
     pub fn admits(&mut self, append: &Message, node: &RaftNode) -> bool {
         let now_ms = node.now.ms();
-        if append.index + append.entries.len() as u64 + CLOSE_ENTRIES >= append.commit {
-            (self.close_ms, self.wait) = (Some(now_ms), None);
+        // Raft rejects this one by itself.
+        if append.index > node.last_index() {
+            return true;
+        }
+        let is_at_head =
+            append.index + append.entries.len() as u64 + CLOSE_ENTRIES >= append.commit;
+        if is_at_head {
+            self.close_ms = Some(now_ms);
         }
         let is_close = self.close_ms.is_some_and(|close_ms| now_ms <= close_ms + BEHIND_MS);
-        if is_close || append.index > node.last_index() {
+        if is_close && !self.node_lacks_room {
+            self.wait = None;
             return true;
         }
         let payloads = || append.entries.iter().map(|entry| from_raft(entry.clone()).payload);
@@ -133,6 +151,7 @@ impl DiskFit {
             self.begin_wait(Refused::Entries { bytes }, now_ms);
             return false;
         }
+        self.wait.take_if(|_| is_at_head);
         self.allowance.spend(bytes);
         true
     }

@@ -154,7 +154,7 @@ pub struct NodeProgress {
 }
 
 /// How much more a node may store.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Room {
     /// Up to the high watermark; negative beyond it.
     pub headroom_bytes: i64,
@@ -162,6 +162,8 @@ pub struct Room {
     pub early_trim_bytes: u64,
     /// Whether it is freeing space.
     pub reclaiming: bool,
+    /// Whether a replica waits for room to catch up. The node then keeps to its disk by itself.
+    pub is_waiting: bool,
 }
 
 /// The kinds of Raft message that travel. Proposals and snapshots are not among them.

@@ -166,7 +166,8 @@ impl Replica {
     }
 
     /// Sets how much more it may write while it catches up, and how much more its node may.
-    pub fn set_room(&mut self, own_bytes: u64, headroom_bytes: i64) {
+    pub fn set_room(&mut self, own_bytes: u64, headroom_bytes: i64, node_lacks_room: bool) {
+        self.disk_fit.node_lacks_room = node_lacks_room;
         let is_quiet = self.appends.is_empty() && !self.raw.has_ready();
         self.disk_fit.set_room(own_bytes, headroom_bytes, is_quiet);
     }

@@ -131,7 +131,6 @@ impl Fault {
             RequestError::NotOwner => Code::GroupAuthorizationFailed,
             RequestError::StaleEpoch => Code::IllegalGeneration,
             RequestError::OtherProtocol => Code::InconsistentGroupProtocol,
-            RequestError::Quota(Limit::OffsetMetadata) => Code::OffsetMetadataTooLarge,
             RequestError::Quota(_) => Code::PolicyViolation,
             _ => Code::CoordinatorLoadInProgress,
         };

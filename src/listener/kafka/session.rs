@@ -55,6 +55,8 @@ struct InProgress {
     work: LocalBoxFuture<'static, Parsed<Handled>>,
     /// Whether it is a Produce, which must finish even if its client has gone.
     writes: bool,
+    /// Whether it waits for other clients.
+    may_wait: bool,
     bytes: usize,
     /// What it has been granted for being wide.
     work_bytes: Rc<Cell<usize>>,
@@ -151,8 +153,10 @@ impl KafkaSession {
                 let at_once = Produce::read(header, &mut r.narrow());
                 match at_once.map(|produce| produce.check_at_once(&self.port)) {
                     Ok(Some(checked)) => self.send(checked),
-                    Ok(None) => self.spawn(frame, true, 0),
-                    Err(Malformed) => self.spawn(frame, true, wide_bytes(header.api, frame.len())),
+                    Ok(None) => self.spawn(header.api, frame, 0),
+                    Err(Malformed) => {
+                        self.spawn(header.api, frame, wide_bytes(header.api, frame.len()))
+                    }
                 }
             }
             _ if !self.receipts.is_empty() => return Ok(false),
@@ -171,7 +175,7 @@ impl KafkaSession {
                 }
                 self.output.append(w.finish());
             }
-            (_, Some(_)) => self.spawn(frame, false, wide_bytes(header.api, frame.len())),
+            (_, Some(_)) => self.spawn(header.api, frame, wide_bytes(header.api, frame.len())),
             (_, None) => return Err(Malformed),
         }
         Ok(true)
@@ -186,7 +190,9 @@ impl KafkaSession {
         self.receipts.send(checked, &self.port);
     }
 
-    fn spawn(&mut self, frame: &[u8], writes: bool, wide_bytes: usize) {
+    fn spawn(&mut self, api: Api, frame: &[u8], wide_bytes: usize) {
+        let writes = api == Api::Produce;
+        let may_wait = matches!(api, Api::Fetch | Api::JoinGroup | Api::SyncGroup);
         let (bytes, frame, port) = (2 * frame.len(), frame.to_vec(), self.port.clone());
         let work_bytes = Rc::new(Cell::new(0));
         let granted = work_bytes.clone();
@@ -205,7 +211,7 @@ impl KafkaSession {
             apis::serve(header.api, client_id, &port, &mut r, &mut w).await?;
             Ok(Handled::Response(w.finish()))
         });
-        self.task = Some(InProgress { work, writes, bytes, work_bytes });
+        self.task = Some(InProgress { work, writes, may_wait, bytes, work_bytes });
     }
 
     /// Polls the task until it has to wait, and returns whether it has ended.
@@ -333,7 +339,7 @@ impl Session for KafkaSession {
             self.task.as_ref().map_or((0, 0), |task| (task.bytes, task.work_bytes.get()));
         // A join or a fetch can wait for minutes, and must not keep a lane for that long.
         let waiting_bytes =
-            self.task.as_ref().filter(|task| !task.writes).map_or(0, |_| task_bytes);
+            self.task.as_ref().filter(|task| task.may_wait).map_or(0, |_| task_bytes);
         let holding = Holding {
             spare_bytes: self.input.shrink() - self.input.unparsed_bytes(),
             input_bytes: self.input.unparsed_bytes() + self.receipts.bytes + task_bytes,

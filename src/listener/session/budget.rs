@@ -195,6 +195,12 @@ impl Budget {
             account.is_evicted |= is_late
                 && partial_bytes > READ_BYTES
                 && (is_crowded(&self.requests) || account.is_slow);
+            if account.is_evicted {
+                tracing::warn!(
+                    "closing a connection whose large request is too slow while others wait for \
+                     memory; raise memory_max_bytes"
+                );
+            }
             (self.reading[at], account.lane, account.is_slow) = (None, None, is_late);
         }
     }

@@ -77,6 +77,8 @@ pub enum QueryAnswer {
     CommittedOffset(PartitionId, Option<CommittedOffset>),
     /// The commit is the group's first in the partition, which it did not read from the start.
     BeganLate(PartitionId, GroupId),
+    /// The commit is not stored, since there is no memory for its metadata.
+    NoRoom(PartitionId),
     /// Whether the partition has a publish's seq or dedup id, and its producer's highest seq.
     Repeat {
         is_known: bool,

@@ -144,7 +144,9 @@ impl Shard {
             return Err(RequestError::UnknownGroup);
         }
         let last = state.last_of(cursor.partition).ok_or(RequestError::UnknownTopic)?;
-        self.offset_budget.admit(cursor, &offset, state)?;
+        if !self.offset_budget.admits(cursor, &offset, state) {
+            return Ok(QueryAnswer::NoRoom(cursor.partition));
+        }
         let generation = self.commit_fences.pass(cursor, committer.generation, state)?;
         let offset = state.timelines.forks(cursor.partition).correct(offset, last);
         let reading = readers.reading(cursor, committer, &offset, state);

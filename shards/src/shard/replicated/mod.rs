@@ -154,7 +154,7 @@ impl ReplicatedShard {
 
     fn pass_on_room(&mut self) {
         let own_bytes = self.node.disk_limit_bytes.saturating_sub(self.replica.log().disk_bytes());
-        self.replica.set_room(own_bytes, self.node.headroom_bytes);
+        self.replica.set_room(own_bytes, self.node.headroom_bytes, self.node.lacks_room);
     }
 
     /// Keeps the shard's idea of who leads in step with Raft's. It must run before every apply, or

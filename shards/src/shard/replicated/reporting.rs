@@ -85,6 +85,7 @@ impl ReplicatedShard {
             rejoining: self.replica.is_rejoining(),
             lagging: self.replica.has_laggard(),
             stalled: self.replica.stalled_ms() >= STALLED_MS,
+            lacks_room: self.replica.lacks_room(),
             reclaiming: self.node.early_trim_bytes > 0
                 && (self.upkeep.is_reclaiming() || self.replica.is_checkpointing()),
             disk_bytes: self.disk.bytes,

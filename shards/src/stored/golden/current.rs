@@ -264,9 +264,10 @@ fn the_bytes_of_spread_clusters_are_pinned() {
         offers: [(GroupName::Catalog, 3)].into(),
         ..Heartbeat::default()
     };
-    let room = Room { headroom_bytes: -300, early_trim_bytes: 2, reclaiming: true };
+    let room =
+        Room { headroom_bytes: -300, early_trim_bytes: 2, reclaiming: true, is_waiting: false };
     let message = PeerMessage::Heartbeat(heartbeat, room, NodeProgress::default());
-    pins(&encode(&message), "08 01 0104 010201 00 0100 00 00 010003 d7040201 0000000000");
+    pins(&encode(&message), "08 01 0104 010201 00 0100 00 00 010003 d704020100 0000000000");
     let reasons = [Reason::StorageFull, Reason::ShardStalled, Reason::NoQuorum, Reason::Starting];
     pins(&encode(&reasons.map(Tier::ReadOnly)), "0200 0201 0202 0203");
 }

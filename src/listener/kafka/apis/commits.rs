@@ -40,8 +40,17 @@ pub async fn commit(port: &Port, client: u64, r: &mut Reader<'_>, w: &mut Writer
     if let Ok(answers) = &outcome {
         begin_elsewhere(port, client, answers).await;
     }
+    let refused = BTreeSet::from_iter(outcome.iter().flatten().filter_map(|answer| match answer {
+        QueryAnswer::NoRoom(id) => Some(*id),
+        _ => None,
+    }));
     let outcome = outcome.map(drop);
-    w.throttle(3).topics(topics, |w, partition| w.code(&partition.and(outcome.clone())));
+    w.throttle(3).topics(topics, |w, partition| {
+        w.code(&partition.and_then(|((_, id), _)| match refused.contains(&id) {
+            true => Err(Code::OffsetMetadataTooLarge.into()),
+            false => outcome.clone(),
+        }))
+    });
     Ok(())
 }
 
