@@ -78,6 +78,8 @@ pub struct Account {
     /// Since when it holds a large answer.
     answering_ms: Option<u64>,
     reads_slowly: bool,
+    /// Whether that took a lane.
+    has_overdrawn: bool,
     denied: bool,
     /// The lane for requests that it has.
     lane: Option<usize>,
@@ -114,6 +116,7 @@ impl Budget {
         let has_room = if reads_slowly { !self.is_tight() } else { self.has_room() };
         let granted = has_room
             || *self.answering[usize::from(reads_slowly)].get_or_insert(connection) == connection;
+        account.has_overdrawn |= granted && !has_room;
         account.denied |= !granted;
         granted
     }
@@ -172,6 +175,7 @@ impl Budget {
         let lanes = if account.answer_bytes < 2 * RESERVE_BYTES {
             account.reads_slowly =
                 account.answering_ms.take().map_or(account.reads_slowly, is_late);
+            account.has_overdrawn = false;
             &mut self.answering[..]
         } else if is_late(*account.answering_ms.get_or_insert(now_ms)) && !is_crowded(&self.answers)
         {
@@ -216,7 +220,7 @@ impl Account {
     pub fn retry_ms(&self, now_ms: u64) -> Option<u64> {
         let late_ms = self.answering_ms.map(|since_ms| since_ms + QUICK_ANSWER_MS + 1);
         let retry_ms = (self.denied || self.lane.is_some()).then_some(now_ms + RETRY_MS);
-        retry_ms.or(late_ms.filter(|late_ms| *late_ms > now_ms))
+        retry_ms.or(late_ms.filter(|late_ms| self.has_overdrawn && *late_ms > now_ms))
     }
 
     pub fn forget_denial(&mut self) {

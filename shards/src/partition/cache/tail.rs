@@ -8,7 +8,7 @@ use mortarmq_storage::record::Batch;
 use crate::content::kafka::record_batch;
 use crate::model::PartitionId;
 
-/// The newest entries stay up to this size even once they are settled, for readers with no group.
+/// The newest entries stay up to this size even once they are settled, for slower readers.
 const SETTLED_BYTES: u64 = 8 << 20;
 
 /// A batch keeps its whole entry in memory, so whole entries are counted, and evicted.
@@ -42,7 +42,7 @@ impl Tail {
         }
     }
 
-    /// Ends an entry. It evicts older ones that do not fit, or that no group needs any more.
+    /// Ends an entry. It evicts older ones that do not fit, or that no reader needs any more.
     pub fn seal(&mut self, payload_bytes: usize, is_settled: impl Fn(PartitionId, u64) -> bool) {
         let count = std::mem::take(&mut self.unsealed);
         if count == 0 {

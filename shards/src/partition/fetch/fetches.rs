@@ -15,7 +15,7 @@ use crate::shard::{Outgoing, ShardState};
 
 /// However many partitions have data, a read from disk gets this much.
 const READ_MIN_BYTES: usize = 32 << 10;
-const PROBING_BYTES: usize = 1 << 20;
+const PROBING_BYTES: usize = 256 << 10;
 /// A partition's new batches are kept in memory for so many seconds after it was fetched.
 const FOLLOWED_TICKS: u8 = 10;
 
@@ -27,8 +27,8 @@ pub struct Fetches {
     queue: VecDeque<ConnectionId>,
     watchers: BTreeSet<(PartitionId, ConnectionId)>,
     watches: BTreeMap<ConnectionId, Vec<(PartitionId, u64)>>,
-    /// For how many more ticks each partition is followed.
-    followed: FnvHashMap<PartitionId, u8>,
+    /// For how many more ticks each partition is followed, and where it was last fetched from.
+    followed: FnvHashMap<PartitionId, (u8, u64)>,
     pub readers: Readers,
 }
 
@@ -85,7 +85,7 @@ impl Fetches {
             if let Ok(Slice { batches, converter, .. }) = &mut slice
                 && max_bytes > 0
             {
-                self.followed.insert(id, FOLLOWED_TICKS);
+                self.followed.insert(id, (FOLLOWED_TICKS, from));
                 // While the disk is read, a pass may remove a copy, and the state then forgets it.
                 if on.state.is_compacted(id.topic()) {
                     converter.hidden = on.state.partitions[&id].copies(from, u64::MAX);
@@ -115,7 +115,7 @@ impl Fetches {
             return out.reply(reply_to, self.answer(connection, slices, on.state));
         }
         let room_bytes = room + unstarted.iter().map(|read| read.max_bytes).sum::<usize>();
-        let is_probing = room_bytes < PROBING_BYTES;
+        let is_probing = room_bytes <= PROBING_BYTES;
         let fetch =
             ReadingFetch { reply_to, slices, unstarted, in_flight: 0, room_bytes, is_probing };
         self.reading.insert(connection, fetch);
@@ -224,9 +224,14 @@ impl Fetches {
         !self.followed.is_empty() && self.followed.contains_key(&id)
     }
 
+    /// Whether the partition's last fetch began after this message.
+    pub fn has_passed(&self, id: PartitionId, sequence: u64) -> bool {
+        self.followed.get(&id).is_some_and(|(_, from)| *from > sequence)
+    }
+
     /// Once a second.
     pub fn tick(&mut self) {
-        self.followed.retain(|_, ticks| {
+        self.followed.retain(|_, (ticks, _)| {
             *ticks -= 1;
             *ticks > 0
         });

@@ -199,10 +199,8 @@ impl Machine for Shard {
         }
         scheduled.flush(&mut self.state);
         self.advance_floors(&mut acked, log);
-        let is_settled = |id, last| {
-            self.state.partitions.get(&id).is_none_or(|partition| last <= partition.ack_floor)
-        };
-        self.dispatcher.cache.tail.seal(entry.payload.len(), is_settled);
+        self.dispatcher
+            .seal(entry.payload.len(), &self.state, |id, last| self.fetches.has_passed(id, last));
         self.quotas.entry_committed(entry.index);
         // The other shards should hear of the room before a client hears of the ACK that made it.
         self.quotas.report(&mut self.out);

@@ -66,6 +66,10 @@ impl Cursors {
         Some(cursor)
     }
 
+    pub fn has_any_in(&self, partition: PartitionId) -> bool {
+        self.groups.contains_key(&partition)
+    }
+
     /// Lets `change` see each cursor of a partition, and touches those for which it says so.
     #[inline]
     pub fn touch_in(

@@ -205,6 +205,20 @@ impl Dispatcher {
         }
     }
 
+    /// Ends the entry that is being applied. `is_fetched` says whether Kafka's readers have passed a
+    /// message.
+    pub fn seal(
+        &mut self,
+        payload_bytes: usize,
+        state: &ShardState,
+        is_fetched: impl Fn(PartitionId, u64) -> bool,
+    ) {
+        self.cache.tail.seal(payload_bytes, |id, last| {
+            state.partitions.get(&id).is_none_or(|partition| last <= partition.ack_floor)
+                || (!self.cursors.has_any_in(id) && is_fetched(id, last))
+        });
+    }
+
     /// A cursor's replicated ack state has settled more, which may free some of its keys.
     pub fn settling_committed(&mut self, key: CursorKey, state: &ShardState) {
         if let Some(committed) = state.ack_state(key)
