@@ -10,11 +10,13 @@ use std::time::Duration;
 
 use mimalloc::sys::mi_option_purge_delay;
 
-const INTERVAL: Duration = Duration::from_millis(50);
+/// It looks again before the process could be over its budget at this pace, within this range.
+const GROWTH_BYTES_PER_MS: u64 = 2 << 20;
+const INTERVAL_MS: (u64, u64) = (50, 500);
 /// The program itself, and some freed memory.
 const SLACK_BYTES: u64 = 64 << 20;
 /// Memory is given back at once for so many intervals after the process was last over its budget.
-const STRICT_INTERVALS: u32 = 60;
+const STRICT_INTERVALS: u32 = 20;
 
 pub fn watch(budget_bytes: u64) -> io::Result<()> {
     let (status, usual_ms) =
@@ -22,8 +24,9 @@ pub fn watch(budget_bytes: u64) -> io::Result<()> {
     let mut strict_intervals = 0_u32;
     let work = move || {
         loop {
-            std::thread::sleep(INTERVAL);
-            let is_over = resident_bytes(&status) > Some(budget_bytes.saturating_add(SLACK_BYTES));
+            let resident = resident_bytes(&status).unwrap_or(0);
+            let left_bytes = budget_bytes.saturating_add(SLACK_BYTES).saturating_sub(resident);
+            let is_over = left_bytes == 0;
             strict_intervals =
                 if is_over { STRICT_INTERVALS } else { strict_intervals.saturating_sub(1) };
             let delay_ms = if strict_intervals > 0 { 0 } else { usual_ms };
@@ -34,6 +37,8 @@ pub fn watch(budget_bytes: u64) -> io::Result<()> {
                 mimalloc::collect(true);
                 mimalloc::option_set(mi_option_purge_delay, 0);
             }
+            let sleep_ms = (left_bytes / GROWTH_BYTES_PER_MS).clamp(INTERVAL_MS.0, INTERVAL_MS.1);
+            std::thread::sleep(Duration::from_millis(sleep_ms));
         }
     };
     std::thread::Builder::new().name("allocator".to_owned()).spawn(work).map(drop)
