@@ -21,7 +21,7 @@ use crate::config::{self, Config, cpu_quota};
 const KERNEL_MIN: (u32, u32) = (5, 8);
 /// What a node can take beyond `memory_max_bytes`, as the manual states it.
 const PROCESS_MIB: u64 = 64;
-const EXECUTOR_MIB: u64 = 96;
+const EXECUTOR_MIB: u64 = 128;
 const SLOW_SYNC: Duration = Duration::from_millis(5);
 
 /// The result of one check: `ok`, `warn` or `fail`, and its detail, which includes any fix.

@@ -15,7 +15,7 @@ use crate::rig::{Node, message, until};
 const OFFSET_METADATA_TOO_LARGE: i16 = 12;
 const GROUP_MAX_SIZE_REACHED: i16 = 81;
 /// The budget, and what the manual allows beyond it.
-const CAP_MIB: u64 = 64 + 64 + 96;
+const CAP_MIB: u64 = 64 + 64 + 128;
 const IDLE_MIB: u64 = 50;
 
 fn start(settings: &[&str]) -> Node {

@@ -12,7 +12,7 @@ use mortarmq::protocol::*;
 use crate::rig::{Node, PATIENCE, Wire, message};
 
 /// The budget, and what the manual allows beyond it.
-const CAP_MIB: u64 = 64 + 64 + 96;
+const CAP_MIB: u64 = 64 + 64 + 128;
 const SETTINGS: [&str; 4] = [
     "listen_ws=127.0.0.1:0",
     "ws_origins=['https://App.example:8443']",

@@ -36,6 +36,8 @@ pub(super) struct Allowance {
     /// What those tasks are writing, which the log does not count yet.
     writing_bytes: Cell<u64>,
     ticks: Cell<u64>,
+    /// Whether one of them has given up for lack of room.
+    has_run_out: Cell<bool>,
 }
 
 impl Allowance {
@@ -53,6 +55,7 @@ impl Allowance {
         let is_over = || self.bytes() > 0 || self.ticks.get() >= last_tick;
         std::future::poll_fn(|_| if is_over() { Poll::Ready(()) } else { Poll::Pending }).await;
         if self.bytes() == 0 {
+            self.has_run_out.set(true);
             return None;
         }
         self.spend(bytes);
@@ -69,6 +72,8 @@ pub(super) struct DiskFit {
     headroom_bytes: i64,
     /// Whether any replica of its node waits. The leaders then no longer heed that node's room.
     pub node_lacks_room: bool,
+    /// The size of the last snapshot that it began to fetch.
+    admitted_bytes: u64,
     close_ms: Option<u64>,
     wait: Option<Wait>,
 }
@@ -96,6 +101,7 @@ impl DiskFit {
             allowance,
             headroom_bytes: i64::MAX,
             node_lacks_room: false,
+            admitted_bytes: 0,
             close_ms: None,
             wait: None,
         }
@@ -112,7 +118,10 @@ impl DiskFit {
 
     /// How many bytes of messages it could hold, in place of those that it has.
     pub fn fitting_bytes(&self, node: &RaftNode) -> u64 {
-        node.log().held_bytes().saturating_add_signed(self.headroom_bytes)
+        // Its files can take more than their messages. If so, only a smaller snapshot will do.
+        let most =
+            if self.allowance.has_run_out.get() { self.admitted_bytes / 4 * 3 } else { u64::MAX };
+        node.log().held_bytes().min(most).saturating_add_signed(self.headroom_bytes)
     }
 
     /// Whether the leader is to send nothing.
@@ -159,10 +168,19 @@ impl DiskFit {
     /// Whether it may fetch a snapshot that has so many bytes of messages.
     pub fn admits_snapshot(&mut self, bytes: u64, node: &RaftNode) -> bool {
         let fits = bytes <= self.fitting_bytes(node);
-        if !fits {
+        if fits {
+            self.admitted_bytes = bytes;
+            self.allowance.has_run_out.set(false);
+        } else {
             self.begin_wait(Refused::Snapshot { at_ms: node.now.ms() }, node.now.ms());
         }
         fits
+    }
+
+    /// It has all of a snapshot. No more entries may come, so nothing else would end the wait.
+    pub fn end_wait(&mut self) {
+        self.wait = None;
+        self.allowance.has_run_out.set(false);
     }
 
     fn begin_wait(&mut self, refused: Refused, now_ms: u64) {

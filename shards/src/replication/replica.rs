@@ -459,6 +459,7 @@ impl Replica {
     }
 
     fn acknowledge(&mut self, offer: &Offer) {
+        self.disk_fit.end_wait();
         let (msg_type, to, index) = (MessageType::MsgAppendResponse, offer.from, offer.index);
         self.send(offer.term.map(|term| Message { msg_type, to, term, index, ..Message::new() }));
     }

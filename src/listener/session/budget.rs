@@ -218,9 +218,13 @@ impl Account {
     /// When to look at the budget again. Nothing wakes a connection when memory is freed, or when
     /// another wants its lane.
     pub fn retry_ms(&self, now_ms: u64) -> Option<u64> {
-        let late_ms = self.answering_ms.map(|since_ms| since_ms + QUICK_ANSWER_MS + 1);
-        let retry_ms = (self.denied || self.lane.is_some()).then_some(now_ms + RETRY_MS);
-        retry_ms.or(late_ms.filter(|late_ms| self.has_overdrawn && *late_ms > now_ms))
+        // While the budget is crowded, a lane outlasts that time.
+        let late_ms = self.answering_ms.filter(|_| self.has_overdrawn).map(|since_ms| {
+            Some(since_ms).filter(|ms| ms + QUICK_ANSWER_MS >= now_ms).unwrap_or(now_ms)
+                + QUICK_ANSWER_MS
+                + 1
+        });
+        (self.denied || self.lane.is_some()).then_some(now_ms + RETRY_MS).or(late_ms)
     }
 
     pub fn forget_denial(&mut self) {

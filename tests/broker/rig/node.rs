@@ -205,6 +205,18 @@ impl Node {
 
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.pid() as i32), signal).unwrap();
+        // Its threads run on until the signal reaches them. One that waits for the disk stops before
+        // it does anything more.
+        let is_running = |task: std::fs::DirEntry| {
+            let status = std::fs::read_to_string(task.path().join("status")).unwrap_or_default();
+            !status.contains("iou-")
+                && (status.contains("State:\tR") || status.contains("State:\tS"))
+        };
+        until("it has stopped", || {
+            let tasks =
+                std::fs::read_dir(format!("/proc/{}/task", self.pid())).into_iter().flatten();
+            signal != Signal::SIGSTOP || !tasks.flatten().any(is_running)
+        });
     }
 
     /// Sends SIGHUP, and says whether the files were taken.
