@@ -17,9 +17,9 @@ const SILENT_TICKS: u64 = 1200 / TICK_MS;
 /// former owner in, since changes are being answered without it.
 const BEHIND_TICKS: u64 = 10_000 / TICK_MS;
 
-pub struct SnapshotFacts<'a> {
+pub struct SnapshotFacts {
     pub cluster_id: u64,
-    pub kafka_addresses: &'a BTreeMap<u64, String>,
+    pub kafka_addresses: BTreeMap<u64, String>,
     pub has_started: bool,
     pub is_recovered: bool,
     pub is_claimed: bool,
@@ -88,7 +88,7 @@ impl CatalogFeed {
         &mut self,
         (catalog, index): (&mut Catalog, u64),
         is_alone: bool,
-        node: SnapshotFacts<'_>,
+        node: SnapshotFacts,
     ) -> Option<CatalogSnapshot> {
         if let Some((_, until_ms)) = self.offered.take_if(|(needed, _)| *needed <= index) {
             self.confirmed_until_ms = self.confirmed_until_ms.max(until_ms);
@@ -109,14 +109,14 @@ impl CatalogFeed {
             last.set_catalog(catalog, index);
         } else if (last.confirmed_until_ms, last.usable_until_ms) == times
             && (last.is_recovered, last.is_claimed) == (is_recovered, node.is_claimed)
-            && last.kafka_addresses == *node.kafka_addresses
+            && last.kafka_addresses == node.kafka_addresses
         {
             return None;
         }
         (last.confirmed_until_ms, last.usable_until_ms) = times;
         (last.is_recovered, last.is_claimed) = (is_recovered, node.is_claimed);
         last.cluster_id = node.cluster_id;
-        last.kafka_addresses.clone_from(node.kafka_addresses);
+        last.kafka_addresses.clone_from(&node.kafka_addresses);
         Some(last.clone())
     }
 }
@@ -129,7 +129,7 @@ mod tests {
     fn times(feed: &mut CatalogFeed, index: u64) -> (u64, u64) {
         let node = SnapshotFacts {
             cluster_id: 0,
-            kafka_addresses: &BTreeMap::new(),
+            kafka_addresses: BTreeMap::new(),
             has_started: true,
             is_recovered: true,
             is_claimed: false,

@@ -106,7 +106,7 @@ impl CatalogLog {
     }
 
     /// The snapshot to hand to the executors, if there is a new one.
-    pub fn poll_snapshot(&mut self, mut node: SnapshotFacts<'_>) -> Option<CatalogSnapshot> {
+    pub fn poll_snapshot(&mut self, mut node: SnapshotFacts) -> Option<CatalogSnapshot> {
         // A node that has lost its log starts only once there is a leader, which may be never. So it
         // gives up on one as any other node does, or its requests would wait for ever.
         node.has_started |= self.replica.is_rejoining() && !self.replica.is_alone();

@@ -26,8 +26,8 @@ pub struct NodeOptions {
 #[derive(Debug, Default)]
 pub struct Nodes {
     pub options: NodeOptions,
-    /// Where Kafka's clients reach this node, and the peers that are linked.
-    pub kafka_addresses: BTreeMap<u64, String>,
+    /// Where each node last said that Kafka's clients reach it.
+    advertised: BTreeMap<u64, String>,
     known: Arc<Members>,
     /// The last revision that it has asked to have written to the superblock.
     asked: u64,
@@ -78,9 +78,27 @@ impl Nodes {
             self.releases.insert(peer, release);
             self.linked.insert(peer);
         } else {
-            self.kafka_addresses.remove(&peer);
             self.linked.remove(&peer);
         }
+    }
+
+    pub fn on_advertised(&mut self, node_id: u64, address: String) {
+        self.advertised.insert(node_id, address);
+    }
+
+    pub fn advertised(&self, node_id: u64) -> Option<&String> {
+        self.advertised.get(&node_id)
+    }
+
+    /// The nodes that Kafka's clients are told of by node `own`: those that it reaches. If they are
+    /// no majority, it may be the one that is cut off or removed, and so names every member. Clients
+    /// forget whoever is left out, and would have nobody else to ask.
+    pub fn kafka_addresses(&self, own: u64) -> BTreeMap<u64, String> {
+        let (members, is_reached) = (&self.known.nodes, |id| id == own || self.is_linked(id));
+        let is_sure = 2 * members.keys().filter(|id| is_reached(**id)).count() > members.len();
+        let is_listed = |id| is_reached(id) || (!is_sure && members.contains_key(&id));
+        let listed = self.advertised.iter().filter(|(id, _)| is_listed(**id));
+        listed.map(|(id, address)| (*id, address.clone())).collect()
     }
 
     pub fn on_progress(&mut self, peer: u64, report: NodeProgress) {
@@ -108,5 +126,30 @@ impl Nodes {
             lacks_join: self.options.lacks_join,
             bootstrapped: shards.bootstrapped(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::Member;
+
+    /// Whom node 1 names, once it has lost its links to the `lost` ones of nodes 2 and 3.
+    fn listed(members: &[u64], lost: &[u64]) -> Vec<u64> {
+        let nodes = members.iter().map(|id| (*id, Member::default())).collect();
+        let known = Arc::new(Members { nodes, ..Members::default() });
+        let mut nodes = Nodes::new(NodeOptions::default(), known);
+        (2..=3).for_each(|id| nodes.on_link(id, Some(Release::own())));
+        (1..=3).for_each(|id| nodes.on_advertised(id, format!("mq{id}:9092")));
+        lost.iter().for_each(|id| nodes.on_link(*id, None));
+        nodes.kafka_addresses(1).into_keys().collect()
+    }
+
+    #[test]
+    fn only_a_node_that_reaches_a_majority_hides_members_from_clients() {
+        assert_eq!(listed(&[1, 2, 3], &[3]), [1, 2]);
+        assert_eq!(listed(&[1, 2, 3], &[2, 3]), [1, 2, 3]);
+        assert_eq!(listed(&[2, 3], &[2, 3]), [1, 2, 3], "it has been removed");
+        assert_eq!(listed(&[1, 2], &[2, 3]), [1, 2], "node 3 has been removed");
     }
 }

@@ -121,10 +121,10 @@ impl Agent {
         self.leader_table.map()
     }
 
-    pub fn facts(&self) -> SnapshotFacts<'_> {
+    pub fn facts(&self) -> SnapshotFacts {
         SnapshotFacts {
             cluster_id: self.cluster_id,
-            kafka_addresses: &self.nodes.kafka_addresses,
+            kafka_addresses: self.nodes.kafka_addresses(self.node_id),
             has_started: self.monitor.has_started(),
             is_recovered: self.monitor.is_current(),
             is_claimed: self.monitor.is_claimed,
@@ -294,7 +294,7 @@ impl Agent {
         let Some(heartbeat) = heartbeat.cloned() else { return Vec::new() };
         self.quiet_ticks = HEARTBEAT_TICKS;
         let progress = self.nodes.own_report(catalog.rejoining, &self.replicas);
-        let address = self.nodes.kafka_addresses.get(&self.node_id).cloned();
+        let address = self.nodes.advertised(self.node_id).cloned();
         let heartbeat = PeerMessage::Heartbeat(heartbeat, self.disk.own_room(), progress);
         address.map(PeerMessage::Advertised).into_iter().chain([heartbeat]).collect()
     }

@@ -92,8 +92,9 @@ impl Controller {
     /// Says which cluster this is, and where Kafka's clients reach this node.
     pub fn advertise(&mut self, cluster_id: u64, address: Option<String>) {
         self.agent.cluster_id = cluster_id;
-        let own = address.map(|address| (self.agent.node_id, address));
-        self.agent.nodes.kafka_addresses.extend(own);
+        if let Some(address) = address {
+            self.agent.nodes.on_advertised(self.agent.node_id, address);
+        }
     }
 
     #[cfg(feature = "sim")]
@@ -288,9 +289,7 @@ impl Driver for Controller {
         match arrival {
             _ if self.life == ControllerLife::Closing => {}
             Arrival::Packet(packet) => match packet.message {
-                PeerMessage::Advertised(address) => {
-                    _ = self.agent.nodes.kafka_addresses.insert(peer, address)
-                }
+                PeerMessage::Advertised(address) => self.agent.nodes.on_advertised(peer, address),
                 PeerMessage::Heartbeat(heartbeat, room, progress) => {
                     self.agent.on_heartbeat(peer, (heartbeat, room, progress), now.ms())
                 }
