@@ -134,3 +134,23 @@ pub fn memory_mib(pid: u32, field: &str) -> Option<f64> {
     let line = status.lines().find(|line| line.starts_with(field))?;
     Some(line.split_whitespace().nth(1)?.parse::<f64>().ok()? / 1024.0)
 }
+
+/// How much a process has read from disks.
+pub fn read_bytes(pid: u32) -> Result<u64> {
+    let counts = std::fs::read_to_string(format!("/proc/{pid}/io"))?;
+    let count = counts.lines().find_map(|line| line.strip_prefix("read_bytes: "));
+    Ok(count.context("the kernel does not count reads")?.parse()?)
+}
+
+/// Waits, for a few seconds at most, until a server is idle and the disk has what it wrote.
+pub fn settle(pid: u32) {
+    const STEP: Duration = Duration::from_millis(100);
+    for _ in 0..50 {
+        let before = cpu_time(&[pid]);
+        std::thread::sleep(STEP);
+        if cpu_time(&[pid]) < before + STEP / 10 {
+            break;
+        }
+    }
+    nix::unistd::sync();
+}

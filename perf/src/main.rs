@@ -23,6 +23,7 @@ mod scale;
 mod spread;
 mod sqs;
 mod suite;
+mod versus;
 mod via_client;
 
 use std::io::Write;
@@ -96,6 +97,8 @@ enum Command {
     },
     /// Run every workload beside Redis, NATS and fio, and write JSON, a table and plots
     Suite(suite::Suite),
+    /// Send the same requests to MortarMQ and to Apache Kafka, and write a table and a plot
+    Kafka(versus::Versus),
     /// Plot throughput and p99 against the number of pinned cores
     Scale(scale::Scale),
     /// Plot throughput against the number of nodes, each with a limited link of its own
@@ -206,6 +209,7 @@ fn main() -> Result<()> {
         Command::CatchUp(copies) => report::rows(&copies.catch_up()?, json),
         Command::Restarts(restarts) => restarts.run(json)?,
         Command::Suite(suite) => suite.run()?,
+        Command::Kafka(versus) => versus.run()?,
         Command::Backlog { rig, gib } => report::rows(&endurance::backlog(&rig, &gib)?, json),
         Command::Soak { rig, minutes, rate } => {
             let (minutes, counts) = endurance::soak(&rig, minutes, rate)?;

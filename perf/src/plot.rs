@@ -31,7 +31,9 @@ pub fn draw(out: &Path, figures: &Figures, nats: &str) -> Result<()> {
         .iter()
         .filter_map(|(label, name)| Some(((*label).to_owned(), figures.median(name)?)))
         .collect();
-    bars(&page, "100-byte messages a second, one core", &rows, 390)?;
+    bars(&page, "100-byte messages a second, one core", &rows, 390, |label, _| {
+        label.starts_with("MortarMQ")
+    })?;
     page.present()?;
 
     let path = out.join("sweeps.svg");
@@ -47,7 +49,7 @@ pub fn draw(out: &Path, figures: &Figures, nats: &str) -> Result<()> {
         let point = |value: &u32| {
             Some((value.to_string(), figures.median(&format!("sweep.{name}.{value}.{part}"))?))
         };
-        bars(panel, unit, &values.iter().filter_map(point).collect::<Vec<_>>(), 70)?;
+        bars(panel, unit, &values.iter().filter_map(point).collect::<Vec<_>>(), 70, |_, _| true)?;
     }
     Ok(page.present()?)
 }
@@ -58,17 +60,27 @@ pub fn columns(path: &Path, rows: &[Row]) -> Result<()> {
     page.fill(&WHITE)?;
     for (at, panel) in (1..).zip(page.split_evenly((1, rows[0].len() - 1))) {
         let values: Vec<_> = rows.iter().map(|row| (show(row[0].1), row[at].1)).collect();
-        bars(&panel, &format!("{}, by {}", rows[0][at].0, rows[0][0].0), &values, 70)?;
+        bars(&panel, &format!("{}, by {}", rows[0][at].0, rows[0][0].0), &values, 70, |_, _| true)?;
     }
     Ok(page.present()?)
 }
 
-/// Horizontal bars from zero, each with its label on the left and its figure at its end.
+/// A bar for each ratio.
+pub fn ratios(path: &Path, title: &str, rows: &[(String, f64)]) -> Result<()> {
+    let page = SVGBackend::new(path, (900, 50 + 28 * rows.len() as u32)).into_drawing_area();
+    page.fill(&WHITE)?;
+    bars(&page, title, rows, 390, |_, ratio| ratio >= 1.0)?;
+    Ok(page.present()?)
+}
+
+/// Horizontal bars from zero, each with its label on the left and its figure at its end. One
+/// that `stands_out` is in colour.
 fn bars(
     area: &DrawingArea<SVGBackend<'_>, Shift>,
     title: &str,
     rows: &[(String, f64)],
     left: i32,
+    stands_out: fn(&str, f64) -> bool,
 ) -> Result<()> {
     let (width, height) = area.dim_in_pixel();
     let text = |size: u32, side| {
@@ -84,7 +96,7 @@ fn bars(
             42 + at * step + step / 2,
             left + (value / most * f64::from(width as i32 - left - 80)) as i32,
         );
-        let colour = if label.starts_with(['R', 'N']) { THEIRS } else { OURS };
+        let colour = if stands_out(label, *value) { OURS } else { THEIRS };
         area.draw(&Rectangle::new(
             [(left, middle - step / 3), (right, middle + step / 3)],
             colour.filled(),

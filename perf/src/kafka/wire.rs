@@ -2,11 +2,14 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::ops::Range;
+use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, ensure};
 use mortarmq_shards::content::kafka::{BatchWriter, Producer, Record};
 
 use crate::crowd::Client;
+use crate::link::PATIENCE;
 
 #[derive(Clone, Copy)]
 pub enum Codec {
@@ -15,13 +18,20 @@ pub enum Codec {
     Zstd = 4,
 }
 
-/// A batch of 100-byte records, which compress to about half.
-pub fn batch(records: usize, codec: Codec) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
+pub fn connect(port: u16) -> Result<TcpStream> {
+    let socket = TcpStream::connect(("127.0.0.1", port))?;
+    socket.set_nodelay(true)?;
+    socket.set_read_timeout(Some(PATIENCE))?;
+    Ok(socket)
+}
+
+/// A batch of records with values of `size` bytes. Those of 100 compress to about half.
+pub fn batch(records: usize, size: usize, codec: Codec) -> Result<Vec<u8>> {
+    let (mut bytes, time_ms) = (Vec::new(), UNIX_EPOCH.elapsed()?.as_millis() as i64);
     let mut writer = BatchWriter::new(&mut bytes);
     for _ in 0..records {
-        let value = format!("{:032x}{:068}", fastrand::u128(..), fastrand::u64(..));
-        writer.push(&Record { value: Some(value.as_bytes()), ..Record::default() });
+        let value = format!("{:032x}{:02$}", fastrand::u128(..), fastrand::u64(..), size - 32);
+        writer.push(&Record { time_ms, value: Some(value.as_bytes()), ..Record::default() });
     }
     writer.finish(0, Some(Producer { id: 0, epoch: 0, sequence: 0 }));
     let plain = bytes.split_off(61);
@@ -40,26 +50,43 @@ pub fn batch(records: usize, codec: Codec) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// A request's header, with no correlation id and no client id.
+pub fn header(api: u8, version: u8) -> [u8; 10] {
+    [0, api, 0, version, 0, 0, 0, 0, 0, 0]
+}
+
+pub fn put_string(out: &mut Vec<u8>, text: &str) {
+    out.extend((text.len() as u16).to_be_bytes());
+    out.extend(text.as_bytes());
+}
+
+/// Appends what `write` appends, after its length.
+pub fn frame(out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) {
+    let start = out.len() + 4;
+    out.extend([0; 4]);
+    write(out);
+    let length = (out.len() - start) as u32;
+    out[start - 4..start].copy_from_slice(&length.to_be_bytes());
+}
+
 /// A request about one topic. `each` appends what follows a partition's number.
-fn request(
+pub fn request(
     out: &mut Vec<u8>,
     head: &[&[u8]],
     topic: &str,
-    partitions: &[u32],
-    mut each: impl FnMut(usize, &mut Vec<u8>),
+    partitions: impl ExactSizeIterator<Item = u32>,
+    mut each: impl FnMut(u32, &mut Vec<u8>),
 ) {
-    out.extend([0; 4]);
-    head.iter().for_each(|field| out.extend(*field));
-    out.extend(1u32.to_be_bytes());
-    out.extend((topic.len() as u16).to_be_bytes());
-    out.extend(topic.as_bytes());
-    out.extend((partitions.len() as u32).to_be_bytes());
-    for (at, number) in partitions.iter().enumerate() {
-        out.extend(number.to_be_bytes());
-        each(at, out);
-    }
-    let length = out.len() as u32 - 4;
-    out[..4].copy_from_slice(&length.to_be_bytes());
+    frame(out, |out| {
+        head.iter().for_each(|field| out.extend(*field));
+        out.extend(1u32.to_be_bytes());
+        put_string(out, topic);
+        out.extend((partitions.len() as u32).to_be_bytes());
+        for number in partitions {
+            out.extend(number.to_be_bytes());
+            each(number, out);
+        }
+    });
 }
 
 fn number(input: &mut &[u8], bytes: usize) -> Result<u64> {
@@ -68,38 +95,50 @@ fn number(input: &mut &[u8], bytes: usize) -> Result<u64> {
 }
 
 /// What follows `skip` bytes of a response, once it is whole.
-fn body(mut input: &[u8], skip: usize) -> Option<&[u8]> {
+pub fn body(mut input: &[u8], skip: usize) -> Option<&[u8]> {
     number(&mut input, 4).ok().filter(|length| *length == input.len() as u64).and(input.get(skip..))
 }
 
-/// An idempotent producer, which sends one batch to each of its partitions at a time.
+/// An idempotent producer, which sends the same batch to its partitions in turn.
 pub struct Writer {
-    pub topic: String,
-    pub partitions: Vec<u32>,
+    topic: String,
+    partitions: Range<u32>,
+    /// How many of them one request has.
+    width: u32,
     batch: Vec<u8>,
-    sequence: u32,
+    /// How many batches it has sent.
+    sent: u32,
 }
 
 impl Writer {
-    pub fn new(topic: &str, partitions: Vec<u32>, batch: &[u8]) -> Self {
+    /// Each request has all the partitions.
+    pub fn new(topic: &str, partitions: Range<u32>, batch: &[u8]) -> Self {
         let mut batch = batch.to_vec();
         batch[43..51].copy_from_slice(&fastrand::i64(0..).to_be_bytes());
-        Self { topic: topic.to_owned(), partitions, batch, sequence: 0 }
+        Self { topic: topic.to_owned(), width: partitions.len() as u32, partitions, batch, sent: 0 }
+    }
+
+    pub fn with_width(self, width: u32) -> Self {
+        Self { width, ..self }
     }
 }
 
 impl Client for Writer {
     fn ask(&mut self, output: &mut Vec<u8>) {
-        self.batch[53..57].copy_from_slice(&self.sequence.to_be_bytes());
-        self.sequence += number(&mut &self.batch[57..], 4).unwrap_or(0) as u32;
-        let crc = crc32c::crc32c(&self.batch[21..]);
-        self.batch[17..21].copy_from_slice(&crc.to_be_bytes());
-        // The header, no transaction, acks=all and a timeout.
-        let head: [&[u8]; 4] =
-            [&[0, 0, 0, 3, 0, 0, 0, 0, 0, 0], &[0xff; 2], &[0xff; 2], &[0, 1, 0, 0]];
-        request(output, &head, &self.topic, &self.partitions, |_, out| {
-            out.extend((self.batch.len() as u32).to_be_bytes());
-            out.extend(&self.batch);
+        let Self { topic, partitions, width, batch, sent } = self;
+        let (count, records) = (partitions.len() as u32, number(&mut &batch[57..], 4).unwrap_or(0));
+        let numbers = (*sent..*sent + *width).map(|at| partitions.start + at % count);
+        // No transaction, acks=all and a timeout.
+        let head: [&[u8]; 4] = [&header(0, 3), &[0xff; 2], &[0xff; 2], &[0, 1, 0, 0]];
+        request(output, &head, topic, numbers, |_, out| {
+            // The batch is the same for a whole round of the partitions.
+            if sent.is_multiple_of(count) {
+                batch[53..57].copy_from_slice(&(*sent / count * records as u32).to_be_bytes());
+                let crc = crc32c::crc32c(&batch[21..]);
+                batch[17..21].copy_from_slice(&crc.to_be_bytes());
+            }
+            *sent += 1;
+            frame(out, |out| out.extend_from_slice(batch));
         });
     }
 
@@ -113,14 +152,18 @@ impl Client for Writer {
 /// A consumer with no group, which checks that no offset is missing.
 pub struct Fetcher {
     topic: String,
-    partitions: Vec<u32>,
-    offsets: Vec<u64>,
+    partitions: Range<u32>,
+    /// The next offset of each.
+    pub offsets: Vec<u64>,
     wait_ms: u32,
+    /// The partition after the last that had records. Like Java's consumer, it begins there.
+    turn: u32,
 }
 
 impl Fetcher {
-    pub fn new(topic: &str, partitions: Vec<u32>, wait_ms: u32) -> Self {
-        Self { topic: topic.to_owned(), offsets: vec![0; partitions.len()], partitions, wait_ms }
+    pub fn new(topic: &str, partitions: Range<u32>, wait_ms: u32) -> Self {
+        let offsets = vec![0; partitions.len()];
+        Self { topic: topic.to_owned(), offsets, partitions, wait_ms, turn: 0 }
     }
 
     pub fn records(&self) -> u64 {
@@ -130,12 +173,13 @@ impl Fetcher {
 
 impl Client for Fetcher {
     fn ask(&mut self, output: &mut Vec<u8>) {
-        // The header, no replica, the wait, and Java's default sizes.
+        // No replica, the wait, and Java's default sizes.
         let (wait, most) = (self.wait_ms.to_be_bytes(), (50u32 << 20).to_be_bytes());
-        let head: [&[u8]; 6] =
-            [&[0, 1, 0, 4, 0, 0, 0, 0, 0, 0], &[0xff; 4], &wait, &[0, 0, 0, 1], &most, &[0]];
-        request(output, &head, &self.topic, &self.partitions, |at, out| {
-            out.extend(self.offsets[at].to_be_bytes());
+        let head: [&[u8]; 6] = [&header(1, 4), &[0xff; 4], &wait, &[0, 0, 0, 1], &most, &[0]];
+        let (start, count) = (self.partitions.start, self.partitions.len() as u32);
+        let numbers = (0..count).map(|at| start + (self.turn + at) % count);
+        request(output, &head, &self.topic, numbers, |number, out| {
+            out.extend(self.offsets[(number - start) as usize].to_be_bytes());
             out.extend((1u32 << 20).to_be_bytes());
         });
     }
@@ -143,22 +187,20 @@ impl Client for Fetcher {
     fn is_answered(&mut self, input: &[u8]) -> Result<bool> {
         let Some(mut rest) = body(input, 18 + self.topic.len()) else { return Ok(false) };
         while !rest.is_empty() {
-            let (partition, code) = (number(&mut rest, 4)?, number(&mut rest, 2)?);
+            let (partition, code) = (number(&mut rest, 4)? as u32, number(&mut rest, 2)?);
             ensure!(code == 0, "a fetch got error {code}");
-            let at = self
-                .partitions
-                .iter()
-                .position(|number| u64::from(*number) == partition)
-                .context("a stray partition")?;
+            ensure!(self.partitions.contains(&partition), "a stray partition");
+            let at = partition - self.partitions.start;
             rest = &rest[20..];
-            let length = number(&mut rest, 4)? as usize;
+            let (length, next) = (number(&mut rest, 4)? as usize, &mut self.offsets[at as usize]);
             let mut batches = rest.split_off(..length).context("the records are cut short")?;
-            while !batches.is_empty() {
-                let (offset, length) =
-                    (number(&mut batches, 8)?, number(&mut batches, 4)? as usize);
-                ensure!(offset == self.offsets[at], "offset {offset} is out of place");
-                self.offsets[at] += number(&mut &batches[45..], 4)?;
-                batches = &batches[length..];
+            // Apache Kafka cuts the last batch short.
+            while let (Ok(offset), Ok(length)) = (number(&mut batches, 8), number(&mut batches, 4))
+                && let Some(batch) = batches.split_off(..length as usize)
+            {
+                ensure!(offset == *next, "offset {offset} is out of place");
+                *next += number(&mut &batch[45..], 4)?;
+                self.turn = at + 1;
             }
         }
         Ok(true)
@@ -183,4 +225,9 @@ pub fn receive(
     buffer.resize(buffer.len().max(end), 0);
     socket.read_exact(&mut buffer[4..end])?;
     client.is_answered(&buffer[..end]).map(drop)
+}
+
+pub fn call(socket: &TcpStream, client: &mut impl Client, buffer: &mut Vec<u8>) -> Result<()> {
+    send(socket, client)?;
+    receive(socket, client, buffer)
 }

@@ -1,10 +1,8 @@
 //! Three nodes of either broker, which can be ended and started one at a time.
 
-use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -12,6 +10,7 @@ use crate::Target;
 use crate::broker::{Rig, cluster_commands};
 use crate::host::{self, Process};
 use crate::link::Link;
+use crate::peers::apache_kafka::{Launcher, Prepared};
 
 pub const NODES: usize = 3;
 pub const TOPIC: &str = "steady";
@@ -28,13 +27,6 @@ pub struct Cluster {
     /// Ends when every node is in sync, and leads its share.
     wait: Command,
     pub dir: TempDir,
-}
-
-/// What the launcher's `prepare` prints.
-#[derive(Deserialize)]
-struct Prepared {
-    ports: Vec<u16>,
-    commands: Vec<Vec<String>>,
 }
 
 fn addresses(ports: &[u16]) -> Vec<String> {
@@ -55,17 +47,10 @@ impl Cluster {
         Self { nodes: Vec::new(), kafka, native, commands, wait, dir }.start_all()
     }
 
-    pub fn apache_kafka(rig: &Rig, launcher: &Path) -> Result<Self> {
+    pub fn apache_kafka(rig: &Rig, launcher: &Launcher) -> Result<Self> {
         let dir = rig.scratch()?;
-        let prepared = host::output(Command::new(launcher).arg("prepare").arg(dir.path()))?;
-        let Prepared { ports, commands } = serde_json::from_str(&prepared)?;
-        let pinned = |words: &Vec<String>| {
-            let mut command = host::pinned(&rig.broker_cpus, &words[0]);
-            command.args(&words[1..]);
-            command
-        };
-        let (commands, mut wait) = (commands.iter().map(pinned).collect(), Command::new(launcher));
-        wait.arg("wait").args(ports.iter().map(u16::to_string));
+        let Prepared { ports, commands, wait } =
+            launcher.prepare(dir.path(), NODES, &rig.broker_cpus, &[])?;
         let (nodes, native) = (Vec::new(), Vec::new());
         Self { nodes, kafka: addresses(&ports), native, commands, wait, dir }.start_all()
     }

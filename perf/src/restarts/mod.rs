@@ -4,7 +4,6 @@
 mod cluster;
 mod producers;
 
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -16,6 +15,7 @@ use self::cluster::{Cluster, NODES};
 use self::producers::{JavaProducer, RustProducer, SteadyProducer};
 use crate::broker::Rig;
 use crate::measure::median;
+use crate::peers::apache_kafka::Launcher;
 use crate::{host, report};
 
 /// A backup that ends sooner than this has not waited for the frozen node.
@@ -33,9 +33,8 @@ pub struct Restarts {
     /// Only these parts; by default, all
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
-    /// The script that runs Apache Kafka and its Java producer
-    #[arg(long, default_value = "scripts/apache_kafka.py")]
-    launcher: PathBuf,
+    #[command(flatten)]
+    launcher: Launcher,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -93,7 +92,7 @@ impl Restarts {
         };
         match part {
             Part::Java | Part::Kafka => {
-                let mut producer = JavaProducer::start(&self.launcher, &cluster, self.rate)?;
+                let mut producer = JavaProducer::start(&self.launcher.script, &cluster, self.rate)?;
                 self.restart_and_kill(&mut cluster, &mut producer)
             }
             Part::Rust => {
