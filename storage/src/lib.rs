@@ -25,5 +25,7 @@ pub use error::{Damage, Error, Result};
 pub use format::checkpoint::{Run, Terms};
 pub use format::commit::{Entry, HardState};
 pub use format::{FORMAT, layout, parse_untrusted, record};
-pub use log::{Boundary, Log, OnDamage, Options, Pack, Packs, Reclaim, Recovered, Remains, View};
+pub use log::{
+    Boundary, Log, OnDamage, Options, Pack, Packs, Reclaim, Recovered, Remains, Sweep, Swept, View,
+};
 pub use ranges::Range;

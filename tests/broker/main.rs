@@ -3,6 +3,7 @@
 #![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "it runs in real time")]
 
 mod access;
+mod backlogs;
 mod backups;
 mod catalog;
 mod catching_up;

@@ -67,7 +67,7 @@ fn small_batches_that_hold_16_mb_are_expanded_in_turn() {
     let mut packed = encoder.finish().unwrap();
     let length = packed.len() as u32 - 12;
     packed[22] |= 1;
-    let checksum = crc32c::crc32c(&packed[21..]);
+    let checksum = crc_fast::crc32_iscsi(&packed[21..]);
     packed[8..12].copy_from_slice(&length.to_be_bytes());
     packed[17..21].copy_from_slice(&checksum.to_be_bytes());
 

@@ -17,7 +17,7 @@ pub(crate) mod schedule;
 mod state;
 mod timelines;
 
-pub(crate) use self::cache::{Purpose, Read};
+pub(crate) use self::cache::{Purpose, Read, SweepId, SweepResult, SweepingCursors, Sweeps};
 pub(crate) use self::pieces::Pieces;
 pub(crate) use self::ranges::Ranges;
 pub(crate) use self::state::{Fate, Partition, within};

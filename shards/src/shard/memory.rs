@@ -9,11 +9,14 @@ use crate::memory::{Claim, Pool, PoolReport, Use};
 pub struct ShardMemory {
     pool: Rc<Pool>,
     claims: Vec<Claim>,
+    /// They read ahead too, beside the cursors.
+    pub sweeps: Claim,
 }
 
 impl ShardMemory {
     pub fn new(pool: Rc<Pool>) -> Self {
-        Self { claims: Use::VARIANTS.iter().map(|kind| pool.claim(*kind)).collect(), pool }
+        let claims = Use::VARIANTS.iter().map(|kind| pool.claim(*kind)).collect();
+        Self { claims, sweeps: pool.claim(Use::ReadAhead), pool }
     }
 
     /// Records what the shard holds for a use, and returns how much it may.

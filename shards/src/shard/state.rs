@@ -142,6 +142,11 @@ impl ShardState {
         is_first_native
     }
 
+    /// Whether a message is as it was appended. What compaction has replaced may lie in the log too.
+    pub fn is_in_segments(&self, partition: PartitionId, sequence: u64) -> bool {
+        sequence > self.layers.of(partition).last()
+    }
+
     /// Follows [`ShardState::append`], for a batch of Kafka's that is not damaged.
     pub fn note_records(&mut self, batch: &Batch, records: RecordBatch<'_>) {
         if let Some(partition) = self.partitions.get_mut(&PartitionId(batch.header.stream.0)) {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bytes::BufMut;
+use bytes::{BufMut, Bytes};
 use mortarmq_shards::content::kafka::{put_varint, take_varint};
 
 use super::fault::Outcome;
@@ -197,6 +197,8 @@ pub struct Writer {
     pub version: i16,
     is_flexible: bool,
     pub out: Vec<u8>,
+    lent: Vec<(usize, Bytes)>,
+    lent_bytes: usize,
     start: usize,
     /// Whether the struct that is being written has its tagged fields already.
     is_tagged: bool,
@@ -208,7 +210,7 @@ impl Writer {
         let start = out.len();
         out.put_i32(0);
         out.put_i32(correlation);
-        Self { version, is_flexible, out, start, is_tagged: false }
+        Self { version, is_flexible, out, lent: Vec::new(), lent_bytes: 0, start, is_tagged: false }
     }
 
     fn length(&mut self, length: Option<usize>, classic_bytes: usize) {
@@ -239,17 +241,31 @@ impl Writer {
     }
 
     /// Writes a bytes field that `write` appends in place, and returns its length.
-    pub fn bytes_with(&mut self, write: impl FnOnce(&mut Vec<u8>)) -> usize {
-        let start = self.out.len() + 4;
+    pub fn bytes_with(&mut self, write: impl FnOnce(&mut Self)) -> usize {
         self.out.put_i32(0);
-        write(&mut self.out);
-        let length = self.out.len() - start;
+        let (start, before) = (self.out.len(), self.written_bytes());
+        write(self);
+        let length = self.written_bytes() - before;
         // A varint may be longer than it needs to be.
         let padded = [0, 7, 14, 21]
             .map(|shift| ((length + 1) >> shift) as u8 & 0x7f | u8::from(shift < 21) << 7);
         let prefix = if self.is_flexible { padded } else { (length as u32).to_be_bytes() };
         self.out[start - 4..start].copy_from_slice(&prefix);
         length
+    }
+
+    /// Writes a `part` of a buffer. A large one is not copied.
+    #[inline]
+    pub fn lend(&mut self, buffer: &Bytes, part: &[u8]) {
+        if part.len() < LENT_MIN_BYTES {
+            return self.out.put_slice(part);
+        }
+        self.lent.push((self.out.len(), buffer.slice_ref(part)));
+        self.lent_bytes += part.len();
+    }
+
+    pub fn written_bytes(&self) -> usize {
+        self.out.len() + self.lent_bytes
     }
 
     pub fn nullable_string(&mut self, text: Option<&str>) -> &mut Self {
@@ -339,10 +355,24 @@ impl Writer {
         self
     }
 
-    pub fn finish(mut self) -> Vec<u8> {
+    /// Ends a message to which nothing was lent.
+    pub fn finish(self) -> Vec<u8> {
+        assert!(self.lent.is_empty(), "a part of the message would be missing");
+        self.into_response().bytes
+    }
+
+    pub fn into_response(mut self) -> Response {
         self.tags();
-        let length = (self.out.len() - self.start - 4) as u32;
+        let length = (self.written_bytes() - self.start - 4) as u32;
         self.out[self.start..self.start + 4].copy_from_slice(&length.to_be_bytes());
-        self.out
+        Response { bytes: self.out, lent: self.lent }
     }
 }
+
+pub struct Response {
+    pub bytes: Vec<u8>,
+    /// The parts that are not in `bytes`, each with the place where it belongs there.
+    pub lent: Vec<(usize, Bytes)>,
+}
+/// To copy less than this costs less than to send it as a piece of its own.
+const LENT_MIN_BYTES: usize = 512;

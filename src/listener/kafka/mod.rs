@@ -11,6 +11,7 @@ mod epochs;
 pub mod fault;
 #[cfg(any(test, fuzzing))]
 pub mod fixtures;
+mod output;
 mod partitions;
 mod produce;
 mod receipts;

@@ -77,11 +77,11 @@ pub async fn confirm(
     port.query(one_each.into_values().map(|id| (id, Query::Confirm))).await.map(drop)
 }
 
-type Slices = BTreeMap<PartitionId, Result<Slice, RequestError>>;
+pub type SliceMap = BTreeMap<PartitionId, Result<Slice, RequestError>>;
 
 /// Drops the batches that do not fit, and returns the size of the rest. The partitions take turns at
 /// coming first. With `keeps_one`, the first batch stays whatever its size.
-fn keep_within(slices: &mut Slices, room: usize, keeps_one: bool, turn: usize) -> usize {
+fn keep_within(slices: &mut SliceMap, room: usize, keeps_one: bool, turn: usize) -> usize {
     let mut all = Vec::from_iter(slices.values_mut().flatten().filter(|it| !it.batches.is_empty()));
     let (first, mut kept) = (turn % all.len().max(1), 0);
     all.rotate_left(first);
@@ -106,7 +106,7 @@ pub async fn read(
     wanted: impl IntoIterator<Item = (Location, u64, usize)>,
     max_bytes: usize,
     deadline_ms: u64,
-) -> Slices {
+) -> SliceMap {
     let mut by_shard: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for ((shard, id), from, bytes) in wanted {
         by_shard.entry(shard).or_default().push((id, from, bytes));

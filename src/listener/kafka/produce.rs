@@ -3,8 +3,8 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use futures_util::FutureExt;
-use mortarmq_shards::catalog::{AdminRequest, CatalogSnapshot};
-use mortarmq_shards::content::kafka::{Producer, RecordBatch};
+use mortarmq_shards::catalog::{AdminRequest, Topic};
+use mortarmq_shards::content::kafka::{MARKER, Producer, RecordBatch};
 use mortarmq_shards::model::{Origin, RequestError, ShardId};
 use mortarmq_shards::partition::publish::{Op, Publish, Requests};
 
@@ -76,11 +76,16 @@ impl<'a> Produce<'a> {
             topics: Vec::new(),
             by_shard: Vec::new(),
         };
+        let all_bytes = partitions(&self.topics).map(|bytes| bytes.len() + MARKER.len()).sum();
         for (name, partitions) in self.topics {
+            let topic = granted_topic(port, &catalog, name, Grant::Publish);
+            let topic = self.validity.clone().and(topic);
             let mut receipts = Vec::with_capacity(partitions.len());
             for (number, bytes) in partitions {
-                let added = match &self.validity {
-                    Ok(()) => checked.add((name, number), bytes, &catalog, port, may_ask).await,
+                let added = match &topic {
+                    Ok(topic) => {
+                        checked.add((topic, number), (bytes, all_bytes), port, may_ask).await
+                    }
                     Err(fault) => Err(fault.clone()),
                 };
                 // A stopping node refuses every later batch too.
@@ -99,15 +104,14 @@ impl<'a> Produce<'a> {
 }
 
 impl Checked {
+    /// A batch's `bytes` come with the size of all in its request.
     async fn add(
         &mut self,
-        (name, number): (&str, i32),
-        bytes: &[u8],
-        catalog: &CatalogSnapshot,
+        (topic, number): (&Topic, i32),
+        (bytes, all_bytes): (&[u8], usize),
         port: &Port,
         may_ask: bool,
     ) -> Outcome<BatchReceipt> {
-        let topic = granted_topic(port, catalog, name, Grant::Publish)?;
         let (shard, partition) = location(&topic.route, number)?;
         // With acks=0 the producer would not hear of it, and the batch would be lost.
         if self.is_answered {
@@ -143,7 +147,7 @@ impl Checked {
             };
             decided.map_err(Fault::of_partition)?;
             let catalog = port.catalog().await;
-            let topic = granted_topic(port, &catalog, name, Grant::Publish)?;
+            let topic = granted_topic(port, &catalog, &topic.route.name, Grant::Publish)?;
             checked = keys::check(topic, partition.number(), &sample, keys);
         };
         drop((plain, permit));
@@ -158,7 +162,9 @@ impl Checked {
         }
 
         let at = self.by_shard.iter().position(|(other, _)| *other == shard).unwrap_or_else(|| {
-            let empty = Requests { connection: port.id, ops: Vec::new(), contents: Vec::new() };
+            // Only the first shard is given room for all. It is often the only one.
+            let contents = Vec::with_capacity(if self.by_shard.is_empty() { all_bytes } else { 0 });
+            let empty = Requests { connection: port.id, ops: Vec::new(), contents };
             self.by_shard.push((shard, empty));
             self.by_shard.len() - 1
         });

@@ -43,7 +43,7 @@ impl Receipts {
         let mut bytes = topics.map(|(name, all)| 256 + name.len() + 160 * all.len()).sum();
         let shards = request.by_shard.iter().map(|(shard, _)| *shard).collect();
         for (shard, requests) in std::mem::take(&mut request.by_shard) {
-            bytes += requests.contents.len();
+            bytes += requests.contents.capacity();
             port.tell_shard(shard, ToShard::Requests(requests));
         }
         self.bytes += bytes;

@@ -1,6 +1,7 @@
 //! One Kafka client's connection: splits its input into requests, and runs them in order.
 
 use std::cell::Cell;
+use std::io::IoSlice;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,14 +12,14 @@ use mortarmq_shards::model::{ConnectionId, RequestError};
 use mortarmq_shards::partition::publish::Outcome;
 
 use super::apis;
-use super::codec::{Malformed, Parsed};
+use super::codec::{Malformed, Parsed, Response};
+use super::output::Output;
 use super::produce::{Checked, Produce};
 use super::receipts::Receipts;
 use super::request::{Api, Header, api_versions};
 use super::sasl::Sasl;
 use crate::listener::session::{
     Account, Context, Holding, IDLE_MS, LINGER, LOGIN_MS, Login, Port, ReadBuffer, Session,
-    WriteBuffer,
 };
 
 const REQUEST_MAX_BYTES: usize = 32 << 20;
@@ -47,7 +48,7 @@ fn wide_bytes(api: Api, frame_bytes: usize) -> usize {
 }
 
 enum Handled {
-    Response(Vec<u8>),
+    Response(Response),
     Checked(Checked),
 }
 
@@ -67,7 +68,7 @@ pub struct KafkaSession {
     login: Option<Login>,
     sasl: Sasl,
     input: ReadBuffer,
-    output: WriteBuffer,
+    output: Output,
     account: Account,
     receipts: Receipts,
     task: Option<InProgress>,
@@ -133,7 +134,7 @@ impl KafkaSession {
 
     /// Returns `false`, having done nothing, if the request has to wait.
     fn begin(&mut self, frame: &[u8], context: &Context) -> Parsed<bool> {
-        let is_backed_up = self.output.unsent().len() >= self.limit(UNSENT_MAX_BYTES);
+        let is_backed_up = self.output.len() >= self.limit(UNSENT_MAX_BYTES);
         if self.task.is_some() || self.receipts.is_full() || is_backed_up {
             return Ok(false);
         } else if self.sasl == Sasl::AwaitsBare {
@@ -173,7 +174,7 @@ impl KafkaSession {
                     }
                     _ => api_versions(&mut w),
                 }
-                self.output.append(w.finish());
+                self.output.append(w.into_response(), context.now_ms);
             }
             (_, Some(_)) => self.spawn(header.api, frame, wide_bytes(header.api, frame.len())),
             (_, None) => return Err(Malformed),
@@ -209,7 +210,7 @@ impl KafkaSession {
             }
             let mut w = header.respond(Vec::new());
             apis::serve(header.api, client_id, &port, &mut r, &mut w).await?;
-            Ok(Handled::Response(w.finish()))
+            Ok(Handled::Response(w.into_response()))
         });
         self.task = Some(InProgress { work, writes, may_wait, bytes, work_bytes });
     }
@@ -223,7 +224,7 @@ impl KafkaSession {
         self.task = None;
         self.port.held_bytes.set(0);
         match done {
-            Ok(Handled::Response(response)) => self.output.append(response),
+            Ok(Handled::Response(response)) => self.output.append(response, context.now_ms),
             Ok(Handled::Checked(checked)) => self.send(checked),
             Err(Malformed) => self.close("the request is malformed"),
         }
@@ -237,7 +238,7 @@ impl KafkaSession {
     }
 
     fn waits_for_broker(&self) -> bool {
-        self.output.unsent().is_empty()
+        self.output.is_empty()
             && (self.task.is_some() || !self.receipts.is_empty() || self.is_held || self.is_paused)
     }
 
@@ -245,7 +246,7 @@ impl KafkaSession {
     fn deadline_ms(&self) -> u64 {
         match self.login {
             None => self.opened_ms + LOGIN_MS,
-            Some(_) if self.input.is_empty() && self.output.unsent().is_empty() => {
+            Some(_) if self.input.is_empty() && self.output.is_empty() => {
                 self.active_ms + SILENT_MS
             }
             Some(_) => self.active_ms + IDLE_MS,
@@ -260,7 +261,7 @@ impl Session for KafkaSession {
             login: None,
             sasl: Sasl::default(),
             input: ReadBuffer::default(),
-            output: WriteBuffer::default(),
+            output: Output::default(),
             account: Account::new(id),
             receipts: Receipts::default(),
             task: None,
@@ -345,7 +346,9 @@ impl Session for KafkaSession {
             input_bytes: self.input.unparsed_bytes() + self.receipts.bytes + task_bytes,
             partial_bytes: waiting_bytes
                 + if self.is_held { 0 } else { self.input.unparsed_bytes() },
-            output_bytes: self.output.shrink() + self.port.held_bytes.get() + work_bytes,
+            output_bytes: self.output.shrink(context.now_ms)
+                + self.port.held_bytes.get()
+                + work_bytes,
         };
         self.account.announced_bytes = self.input.announced_bytes();
         context.budget.charge(&mut self.account, holding, context.now_ms);
@@ -353,7 +356,7 @@ impl Session for KafkaSession {
 
     fn read_limit(&mut self, context: &mut Context) -> usize {
         let (queued, unparsed) =
-            (self.receipts.bytes + self.output.unsent().len(), self.input.unparsed_bytes());
+            (self.receipts.bytes + self.output.len(), self.input.unparsed_bytes());
         let most = self.limit(usize::MAX);
         let is_ahead = self.is_held && unparsed >= READ_AHEAD_BYTES.min(most);
         let limit = match self.is_closing || self.input.has_ended() || is_ahead {
@@ -379,7 +382,11 @@ impl Session for KafkaSession {
     }
 
     fn unsent(&self) -> &[u8] {
-        self.output.unsent()
+        self.output.first_piece()
+    }
+
+    fn unsent_pieces(&self) -> Vec<IoSlice<'_>> {
+        self.output.pieces()
     }
 
     fn handle_sent(&mut self, bytes: usize, now_ms: u64) {
@@ -391,15 +398,15 @@ impl Session for KafkaSession {
         let task_ms = self.task.is_some().then(|| self.port.due_ms(now_ms));
         let rate_ms =
             self.login.as_ref().map(Login::publish_due_ms).filter(|due_ms| *due_ms > now_ms);
-        [task_ms, rate_ms, self.stop_ms.filter(|_| !self.is_closing), self.account.retry_ms(now_ms)]
+        let stop_ms = self.stop_ms.filter(|_| !self.is_closing);
+        [task_ms, rate_ms, stop_ms, self.output.due_ms, self.account.retry_ms(now_ms)]
             .into_iter()
             .flatten()
             .fold(self.deadline_ms(), u64::min)
     }
 
     fn is_over(&self, now_ms: u64) -> bool {
-        let is_done =
-            self.is_closing && self.receipts.is_empty() && self.output.unsent().is_empty();
+        let is_done = self.is_closing && self.receipts.is_empty() && self.output.is_empty();
         // A client that has gone needs no answer to a long poll or a join.
         let is_abandoned =
             self.input.has_ended() && self.task.as_ref().is_some_and(|task| !task.writes);

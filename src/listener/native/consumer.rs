@@ -1,7 +1,7 @@
 //! The subscriptions of one connection. It routes requests and the shards' messages to the right
 //! one, and shares the connection's output fairly among them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Included, Unbounded};
 
 use fnv::FnvHashMap;
@@ -28,6 +28,8 @@ pub struct SessionConsumer {
     /// Whether the client accepts headers and timestamps in MSG.
     pub is_extended: bool,
     subscriptions: BTreeMap<u16, Subscription>,
+    /// Those that may have something to do. No turn of the connection looks at the others.
+    active: BTreeSet<u16>,
     /// The id of each member's subscription.
     members: FnvHashMap<MemberId, u16>,
     last_id: u16,
@@ -126,7 +128,7 @@ impl SessionConsumer {
         context: &Context,
     ) -> Result<Option<HeldPull>, Rejected> {
         let subscription_id = pull.member.subscription_id;
-        let subscription = self.get(subscription_id)?;
+        let subscription = self.wake(subscription_id)?;
         if subscription.requested.stream {
             return Ok(None);
         }
@@ -159,6 +161,7 @@ impl SessionConsumer {
             return;
         };
         let subscription = self.subscriptions.get_mut(&id).expect("a member has a subscription");
+        self.active.insert(id);
         match message {
             ToConnection::Ready { shard, .. } => subscription.handle_ready(shard),
             ToConnection::Called { shard, .. } => subscription.handle_called(shard),
@@ -190,6 +193,7 @@ impl SessionConsumer {
 
     /// Handles the RPC client's news of a leader, which concerns every subscription that it serves.
     fn handle_news(&mut self, message: ToConnection, replies: &mut Replies, context: &mut Context) {
+        self.active.extend(self.subscriptions.keys());
         for subscription in self.subscriptions.values_mut() {
             match message {
                 ToConnection::Lost(shard, leader_epoch) => {
@@ -236,7 +240,8 @@ impl SessionConsumer {
         // Starting after the last one that granted keeps a subscription from starving the others.
         let last = self.last_granter;
         for ids in [(Excluded(last), Unbounded), (Unbounded, Included(last))] {
-            for (&id, subscription) in self.subscriptions.range_mut(ids) {
+            for &id in self.active.range(ids) {
+                let subscription = self.subscriptions.get_mut(&id).expect("it has not left");
                 let mut state = GrantState::Granted;
                 if promised < limit && subscription.granted_bytes.is_none() {
                     state = subscription.grant_credit(account, context);
@@ -248,6 +253,7 @@ impl SessionConsumer {
                 pull = pull.or(subscription.pull_state(state));
             }
         }
+        self.active.retain(|id| !self.subscriptions[id].is_resting());
         pull
     }
 
@@ -268,13 +274,17 @@ impl SessionConsumer {
 
     /// The memory that is set aside for what the outstanding credit grants may bring.
     pub fn granted_bytes(&self) -> usize {
-        self.subscriptions.values().filter_map(|subscription| subscription.granted_bytes).sum()
+        self.each_active().filter_map(|subscription| subscription.granted_bytes).sum()
+    }
+
+    fn each_active(&self) -> impl Iterator<Item = &Subscription> {
+        self.active.iter().map(|id| &self.subscriptions[id])
     }
 
     /// The times at which a read pause must be reported, or credit returned.
     pub fn deadlines(&self) -> impl Iterator<Item = u64> {
         let pause = self.read_pause.due_ms().filter(|_| !self.subscriptions.is_empty());
-        let credits = self.subscriptions.values().map(|subscription| &subscription.credit);
+        let credits = self.each_active().map(|subscription| &subscription.credit);
         credits.filter_map(WindowCredit::due_ms).chain(pause)
     }
 
@@ -311,10 +321,17 @@ impl SessionConsumer {
     }
 
     #[inline]
-    pub fn get(&mut self, id: u16) -> Result<&mut Subscription, Rejected> {
+    pub fn get(&self, id: u16) -> Result<&Subscription, Rejected> {
         let message = "there is no such subscription, or its group was deleted or handed over; subscribe again";
         let unknown = || Rejected::invalid(ErrorCode::UNKNOWN_MEMBER, message);
-        self.subscriptions.get_mut(&id).ok_or_else(unknown)
+        self.subscriptions.get(&id).ok_or_else(unknown)
+    }
+
+    /// A subscription that is about to be changed.
+    pub fn wake(&mut self, id: u16) -> Result<&mut Subscription, Rejected> {
+        self.get(id)?;
+        self.active.insert(id);
+        Ok(self.subscriptions.get_mut(&id).expect("it has just been found"))
     }
 
     pub fn control_ack(
@@ -336,6 +353,7 @@ impl SessionConsumer {
 
     pub fn leave(&mut self, id: u16, lost: bool, replies: &mut Replies, outbox: &mut Outbox) {
         let subscription = self.subscriptions.remove(&id).expect("the caller checked the id");
+        self.active.remove(&id);
         self.members.remove(&subscription.joined.member);
         self.notices.forget_subscription(id);
         // Earlier ACKs must reach the shards while the member is still attached.

@@ -386,7 +386,7 @@ impl NativeSession {
                 self.replies.ok(Reply::Empty(op));
             }
             (Request::Credit(credit), _) => {
-                let window = self.consumer.get(credit.subscription_id)?.resize(&credit, context);
+                let window = self.consumer.wake(credit.subscription_id)?.resize(&credit, context);
                 self.replies.ok(Reply::Credit(window));
             }
             (Request::ControlAck(ack), _) => {

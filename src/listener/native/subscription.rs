@@ -299,6 +299,14 @@ impl Subscription {
         self.owned.values().copied().filter(move |notice| shard_of(notice) == shard)
     }
 
+    /// Whether it has nothing to do until a shard or its client says more.
+    pub fn is_resting(&self) -> bool {
+        self.ready.is_empty()
+            && self.granted_bytes.is_none()
+            && self.demand.is_none()
+            && self.credit.due_ms().is_none()
+    }
+
     /// Whether it has nothing in flight, and nothing on its way.
     pub fn is_idle(&self) -> bool {
         self.credit.is_idle() && self.granted_bytes.is_none()

@@ -5,6 +5,8 @@ use super::budget::READ_BYTES;
 /// The size of the scratch buffer: one read, after an unfinished frame that is cheaper to copy than
 /// the read would be.
 pub const SCRATCH_BYTES: usize = READ_BYTES + READ_BYTES / 3;
+/// A buffer that is in use keeps its capacity, up to this much.
+const SPARE_MAX_BYTES: usize = 4 * READ_BYTES;
 
 /// The input that has been received but not yet parsed. Reads go into the executor's scratch buffer
 /// and are parsed there, so only what is left over is kept here.
@@ -28,17 +30,40 @@ impl ReadBuffer {
     /// Takes the `prefilled` bytes and what was read after them. `parse` is given all the unparsed
     /// input, and returns how much of it was used.
     #[inline]
-    pub fn receive(&mut self, bytes: &[u8], prefilled: usize, parse: impl FnOnce(&[u8]) -> usize) {
+    pub fn receive(
+        &mut self,
+        mut bytes: &[u8],
+        prefilled: usize,
+        mut parse: impl FnMut(&[u8]) -> usize,
+    ) {
         debug_assert!(prefilled == 0 || prefilled == self.kept.len());
         self.ended = bytes.len() == prefilled;
-        if prefilled == self.kept.len() {
-            let used = parse(bytes);
-            self.kept.clear();
-            self.kept.extend_from_slice(&bytes[used..]);
-        } else {
-            self.kept.extend_from_slice(bytes);
-            self.resume(parse);
+        if prefilled < self.kept.len() {
+            // Only what completes the kept frame is copied, if that frame can then be used.
+            let lacking = frame_bytes(&self.kept).saturating_sub(self.kept.len()).min(bytes.len());
+            self.keep(bytes.split_off(..lacking).unwrap_or_default());
+            self.resume(&mut parse);
+            if bytes.is_empty() {
+                return;
+            } else if !self.kept.is_empty() {
+                self.keep(bytes);
+                return self.resume(parse);
+            }
         }
+        let used = parse(bytes);
+        self.kept.clear();
+        self.keep(&bytes[used..]);
+    }
+
+    /// Once a good part of a frame has come, it makes room for all, so that nothing moves again.
+    #[inline]
+    fn keep(&mut self, bytes: &[u8]) {
+        let all = if self.kept.is_empty() { bytes } else { &self.kept };
+        let frame_bytes = frame_bytes(all).min(SPARE_MAX_BYTES);
+        if self.kept.len() + bytes.len() > SCRATCH_BYTES - READ_BYTES {
+            self.kept.reserve_exact(frame_bytes.saturating_sub(self.kept.len()));
+        }
+        self.kept.extend_from_slice(bytes);
     }
 
     /// Gives the kept bytes to `parse` again.
@@ -63,7 +88,7 @@ impl ReadBuffer {
 
     /// The length that the next frame begins with.
     pub fn announced_bytes(&self) -> Option<usize> {
-        Some(u32::from_be_bytes(*self.kept.first_chunk()?) as usize)
+        announced_bytes(&self.kept)
     }
 
     pub fn unparsed_bytes(&self) -> usize {
@@ -74,6 +99,15 @@ impl ReadBuffer {
     pub fn shrink(&mut self) -> usize {
         shrink(&mut self.kept) + self.withheld_bytes
     }
+}
+
+fn announced_bytes(input: &[u8]) -> Option<usize> {
+    Some(u32::from_be_bytes(*input.first_chunk()?) as usize)
+}
+
+/// The size of the first frame with its length, or 0 if that is not known.
+fn frame_bytes(input: &[u8]) -> usize {
+    announced_bytes(input).map_or(0, |bytes| size_of::<u32>() + bytes)
 }
 
 /// The output that has not been written to the socket yet.
@@ -120,7 +154,7 @@ impl WriteBuffer {
 /// left.
 fn shrink(buffer: &mut Vec<u8>) -> usize {
     if buffer.capacity() > 2 * buffer.len() + 1024
-        && (buffer.is_empty() || buffer.capacity() > 4 * READ_BYTES)
+        && (buffer.is_empty() || buffer.capacity() > SPARE_MAX_BYTES)
     {
         *buffer = buffer.to_vec();
     }
@@ -142,6 +176,35 @@ mod tests {
                 input.len()
             });
             assert!(buffer.is_empty() && !buffer.has_ended() && buffer.shrink() <= 1024);
+        }
+    }
+
+    #[test]
+    fn frames_come_whole_and_in_order_however_they_are_cut_and_held_up() {
+        for mut random in (0..20).map(fastrand::Rng::with_seed) {
+            let frame = |number: u8| {
+                let bytes = [1, 5000, READ_BYTES / 2, 3 * READ_BYTES][random.usize(..4)];
+                [&(bytes as u32).to_be_bytes()[..], &vec![number; bytes]].concat()
+            };
+            let (sent, mut parsed) = ((0..20).flat_map(frame).collect::<Vec<_>>(), Vec::new());
+            let mut parse = |input: &[u8], most: usize| {
+                let (mut rest, before) = (input, parsed.len());
+                let next = || rest.split_off(..frame_bytes(rest).max(1));
+                std::iter::from_fn(next).take(most).for_each(|it| parsed.extend_from_slice(it));
+                parsed.len() - before
+            };
+            let (mut buffer, mut scratch, mut rest) =
+                (ReadBuffer::default(), vec![0; SCRATCH_BYTES], &sent[..]);
+            while let Some(read) = rest
+                .split_off(..rest.len().min(random.usize(1..READ_BYTES)))
+                .filter(|read| !read.is_empty())
+            {
+                let (kept, most) = (buffer.prefill(&mut scratch), random.usize(..3));
+                scratch[kept..kept + read.len()].copy_from_slice(read);
+                buffer.receive(&scratch[..kept + read.len()], kept, |input| parse(input, most));
+            }
+            buffer.resume(|input| parse(input, usize::MAX));
+            assert!(parsed == sent && buffer.is_empty());
         }
     }
 

@@ -1,6 +1,7 @@
 //! What a protocol implements in order to be served, and the stream that it is served on.
 
 use std::cell::Cell;
+use std::io::IoSlice;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -66,10 +67,15 @@ pub trait Session: 'static {
     /// Takes what a WebSocket has to tell after a read.
     fn handle_framing(&mut self, _: &Framing, _: &mut Context) {}
 
-    /// The bytes that are waiting to be written to the client.
+    /// The bytes that are waiting to be written to the client, or the first piece of them.
     fn unsent(&self) -> &[u8];
 
-    /// The first `bytes` of [`Session::unsent`] have been written.
+    /// The leading pieces of those bytes, if they lie in several.
+    fn unsent_pieces(&self) -> Vec<IoSlice<'_>> {
+        Vec::new()
+    }
+
+    /// The first `bytes` of either have been written.
     fn handle_sent(&mut self, bytes: usize, now_ms: u64);
 
     /// The latest time at which [`Session::advance`] must be called again.

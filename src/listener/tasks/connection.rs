@@ -170,7 +170,10 @@ impl<S: Session> ClientTask<'_, S> {
         if self.session.unsent().is_empty() {
             return Poll::Pending;
         }
-        let written = ready!(Pin::new(&mut self.stream).poll_write(task, self.session.unsent()))?;
+        let written = ready!(match &self.session.unsent_pieces()[..] {
+            [] => Pin::new(&mut self.stream).poll_write(task, self.session.unsent()),
+            pieces => Pin::new(&mut self.stream).poll_write_vectored(task, pieces),
+        })?;
         self.session.handle_sent(written, now_ms);
         self.facts.sent_bytes.fetch_add(written as u64, Relaxed);
         self.unflushed = true;

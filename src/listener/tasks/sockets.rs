@@ -4,7 +4,7 @@
 //! small request at a time, that is a seventh of the broker's work.
 
 use std::cell::{Cell, RefCell};
-use std::io;
+use std::io::{self, IoSlice};
 use std::os::fd::{AsRawFd, RawFd};
 use std::pin::Pin;
 use std::rc::Rc;
@@ -17,11 +17,12 @@ use glommio::net::TcpStream;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Token};
 use nix::errno::Errno;
-use nix::sys::socket::{MsgFlags, recv, send};
+use nix::sys::socket::{MsgFlags, recv, send, sendmsg};
 use slab::Slab;
 
 /// The most sockets that one turn wakes, so that the shards get theirs in between.
 const EVENTS: usize = 128;
+const SENDING: MsgFlags = MsgFlags::MSG_DONTWAIT.union(MsgFlags::MSG_NOSIGNAL);
 
 pub struct Sockets {
     epoll: RefCell<mio::Poll>,
@@ -146,8 +147,16 @@ impl AsyncWrite for Socket {
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
-        self.sides[1].poll(context, bytes.len(), || send(self.stream.as_raw_fd(), bytes, flags))
+        self.sides[1].poll(context, bytes.len(), || send(self.stream.as_raw_fd(), bytes, SENDING))
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        pieces: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let (descriptor, bytes) = (self.stream.as_raw_fd(), pieces.iter().map(|it| it.len()).sum());
+        self.sides[1].poll(context, bytes, || sendmsg::<()>(descriptor, pieces, &[], SENDING, None))
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {

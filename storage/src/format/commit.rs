@@ -17,7 +17,7 @@ use super::Enveloped;
 use crate::disk::BLOCK_BYTES;
 use crate::ids::FileId;
 use crate::layout;
-use crate::record::batches;
+use crate::record::{batch_places, batches};
 
 pub(crate) const HEAD_BYTES: usize = 57;
 pub(crate) const ENTRY_HEAD_BYTES: usize = 24;
@@ -229,9 +229,8 @@ pub(crate) fn entry_crc(entry: &Entry, place: Place) -> u32 {
     let fields = [entry.index, entry.term, entry.payload.len() as u64];
     hasher.update(fields.map(u64::to_le_bytes).as_flattened());
     let mut from = 0;
-    for (offset, batch) in batches(&entry.payload) {
-        hasher.update(&entry.payload[from..offset + batch.head().len()]);
-        from = offset + batch.record().len();
+    for (_, batch) in batch_places(&entry.payload) {
+        hasher.update(&entry.payload[std::mem::replace(&mut from, batch.end)..batch.body]);
     }
     hasher.update(&entry.payload[from..]);
     hasher.finalize()

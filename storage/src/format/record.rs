@@ -34,6 +34,7 @@ pub struct BatchHeader {
 }
 
 impl BatchHeader {
+    #[inline]
     pub fn last(&self) -> u64 {
         self.first + (u64::from(self.count) - 1)
     }
@@ -53,6 +54,7 @@ pub struct Batch {
 
 impl Batch {
     /// The items, in the writer's own encoding.
+    #[inline]
     pub fn body(&self) -> &[u8] {
         &self.record[usize::from(self.body_at)..]
     }
@@ -64,6 +66,7 @@ impl Batch {
     }
 
     /// The whole record as stored, which is itself a valid payload.
+    #[inline]
     pub fn record(&self) -> &Bytes {
         &self.record
     }
@@ -85,36 +88,57 @@ pub enum Record<C = Bytes> {
 /// Iterates over the records of a payload. A malformed one is `None`, and the last. It checks no
 /// CRC.
 pub fn records(payload: &Bytes) -> impl Iterator<Item = Option<Record>> + '_ {
-    let mut offset = 0;
-    std::iter::from_fn(move || {
-        let parsed = (offset < payload.len()).then(|| parse(payload, offset))?;
-        offset = parsed.as_ref().map_or(payload.len(), |(_, end)| *end);
-        Some(parsed.map(|(record, _)| record))
+    places(payload).map(|place| {
+        place.map(|place| match place.header {
+            Some(header) => Record::Batch(place.batch(header, payload)),
+            None => Record::Control(payload.slice(place.body..place.end)),
+        })
     })
 }
 
 /// Iterates over the batches of a payload, each with its offset, up to any malformed record.
 pub fn batches(payload: &Bytes) -> impl Iterator<Item = (usize, Batch)> + '_ {
-    let mut next = 0;
+    batch_places(payload).map(|(header, place)| (place.start, place.batch(header, payload)))
+}
+
+/// Where a record lies in its payload.
+pub(crate) struct RecordPlace {
+    pub start: usize,
+    pub body: usize,
+    pub end: usize,
+    /// A control record has none.
+    header: Option<BatchHeader>,
+}
+
+impl RecordPlace {
+    #[inline]
+    fn batch(&self, header: BatchHeader, payload: &Bytes) -> Batch {
+        let (record, body_at) = (payload.slice(self.start..self.end), self.body - self.start);
+        Batch { header, record, body_at: body_at as u8 }
+    }
+}
+
+/// As [`batches`], for those who need no share of the buffer.
+pub(crate) fn batch_places(payload: &[u8]) -> impl Iterator<Item = (BatchHeader, RecordPlace)> {
+    places(payload).flatten().filter_map(|place| Some((place.header?, place)))
+}
+
+fn places(payload: &[u8]) -> impl Iterator<Item = Option<RecordPlace>> {
+    let mut offset = 0;
     std::iter::from_fn(move || {
-        loop {
-            let (record, end) = parse(payload, next)?;
-            let offset = std::mem::replace(&mut next, end);
-            if let Record::Batch(batch) = record {
-                return Some((offset, batch));
-            }
-        }
+        let place = (offset < payload.len()).then(|| parse(payload, offset))?;
+        offset = place.as_ref().map_or(payload.len(), |place| place.end);
+        Some(place)
     })
 }
 
-/// The record at `offset`, and where it ends.
-fn parse(payload: &Bytes, offset: usize) -> Option<(Record, usize)> {
-    let (&kind, rest) = payload[offset..].split_first()?;
+#[inline]
+fn parse(payload: &[u8], start: usize) -> Option<RecordPlace> {
+    let (&kind, rest) = payload[start..].split_first()?;
     let (length, rest) = rest.split_first_chunk()?;
     let content = rest.get(..u32::from_le_bytes(*length) as usize)?;
-    let end = offset + PREFIX_BYTES + content.len();
-    let record = match kind {
-        CONTROL => Record::Control(payload.slice(offset + PREFIX_BYTES..end)),
+    let (header, body) = match kind {
+        CONTROL => (None, content),
         BATCH => {
             let mut rest = content.get(CRC_BYTES..)?;
             let stream = StreamId(take_varint(&mut rest)?);
@@ -123,15 +147,12 @@ fn parse(payload: &Bytes, offset: usize) -> Option<(Record, usize)> {
             first.checked_add(count.into())?;
             let (appended_us, body) = rest.split_first_chunk()?;
             let appended_us = u64::from_le_bytes(*appended_us);
-            Record::Batch(Batch {
-                header: BatchHeader { stream, first, count, appended_us },
-                record: payload.slice(offset..end),
-                body_at: (end - offset - body.len()) as u8,
-            })
+            (Some(BatchHeader { stream, first, count, appended_us }), body)
         }
         _ => return None,
     };
-    Some((record, end))
+    let end = start + PREFIX_BYTES + content.len();
+    Some(RecordPlace { start, body: end - body.len(), end, header })
 }
 
 /// Builds a payload, record by record.

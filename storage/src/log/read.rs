@@ -19,7 +19,7 @@ use crate::{Damage, Entry, Error, Log, Range, Result};
 const GAP_BYTES: u64 = 32 << 10;
 const READ_MAX_BYTES: u64 = 1 << 20;
 /// How many reads one call has in flight.
-const READS: usize = 16;
+pub(super) const READS: usize = 16;
 
 /// The streams as they were at one moment. Their files stay for as long as it lives.
 pub struct View {
@@ -191,7 +191,7 @@ async fn fetch<T>(
 }
 
 /// Copies out the bytes of the leading extents, end to end. `None` if the file is missing.
-async fn gather(files: &Files, id: FileId, extents: &[Extent]) -> Result<Option<Bytes>> {
+pub(super) async fn gather(files: &Files, id: FileId, extents: &[Extent]) -> Result<Option<Bytes>> {
     let Some(file) = files.open(id).await? else { return Ok(None) };
     let end = |extent: &Extent| u64::from(extent.offset) + u64::from(extent.bytes);
     // A second read wastes at most a block, so one read spans a wider gap only if it is small

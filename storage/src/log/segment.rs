@@ -11,7 +11,7 @@ use crate::format::checkpoint::ListedFile;
 use crate::format::commit::{ENTRY_HEAD_BYTES, Entry, stored_bytes};
 use crate::format::index::{Extent, Extents};
 use crate::ids::FileId;
-use crate::record::{StreamId, batches};
+use crate::record::{StreamId, batch_places};
 
 /// The entries themselves are indexed as this stream, by their index.
 pub(crate) const ENTRIES: StreamId = StreamId(0);
@@ -85,15 +85,15 @@ pub(crate) fn extents_of(
     let offset = u32::try_from(offset).expect("a segment is under 4 GiB");
     let bytes = stored_bytes(entry) as u32;
     let whole = Extent { first: entry.index, count: 1, offset, bytes, appended_us: 0 };
-    let parts = batches(&entry.payload).map(move |(at, batch)| {
+    let parts = batch_places(&entry.payload).map(move |(header, place)| {
         let extent = Extent {
-            first: batch.header.first,
-            count: batch.header.count,
-            offset: offset + (ENTRY_HEAD_BYTES + at) as u32,
-            bytes: batch.record().len() as u32,
-            appended_us: batch.header.appended_us,
+            first: header.first,
+            count: header.count,
+            offset: offset + (ENTRY_HEAD_BYTES + place.start) as u32,
+            bytes: (place.end - place.start) as u32,
+            appended_us: header.appended_us,
         };
-        (batch.header.stream, extent)
+        (header.stream, extent)
     });
     (!file.is_pack()).then_some((ENTRIES, whole)).into_iter().chain(parts)
 }

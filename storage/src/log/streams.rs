@@ -94,7 +94,11 @@ impl Stream {
 
     /// The span that holds `sequence`, or else the next one.
     pub fn span_from(&self, sequence: u64) -> Option<&Span> {
-        self.spans.get(self.spans.partition_point(|span| span.last < sequence))
+        self.spans_from(sequence).next()
+    }
+
+    pub fn spans_from(&self, sequence: u64) -> impl Iterator<Item = &Span> {
+        self.spans.range(self.spans.partition_point(|span| span.last < sequence)..)
     }
 
     pub fn bytes(&self) -> u64 {

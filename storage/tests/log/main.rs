@@ -4,6 +4,7 @@ mod crashes;
 mod damage;
 mod growing;
 mod reclaiming;
+mod sweeping;
 
 use std::rc::Rc;
 use std::task::{Context, Waker};

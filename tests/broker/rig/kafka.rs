@@ -211,19 +211,23 @@ impl Kafka {
         });
     }
 
-    /// Like any consumer, it leaves out the records before the `offset` that it asked for.
     pub fn receive_fetch(&mut self, offset: i64) -> Outcome<Fetched> {
         let mut r = self.receive().expect("the broker closed the connection");
-        check(r.skip(4).partition().i16())?;
-        let (high_watermark, _stable, _aborted) = (r.i64(), r.i64(), r.array(|r| r.raw(16)));
-        let mut fetched = Fetched { messages: Vec::new(), next_offset: offset, high_watermark };
-        let mut batches = Reader::new(r.bytes());
-        while !batches.is_empty() {
-            let (base_offset, batch) = (batches.i64(), batches.bytes());
-            fetched.read_batch(base_offset, &mut Reader::new(batch));
-        }
-        fetched.messages.retain(|message| message.offset >= offset);
-        Ok(fetched)
+        Fetched::read(r.skip(4).partition(), offset)
+    }
+
+    /// One fetch of a topic's first partitions, each from its offset.
+    pub fn fetch_all(&mut self, topic: &str, offsets: &[i64]) -> Vec<Fetched> {
+        let mut r = self.call(1, 4, |w| {
+            w.i32(-1).i32(0).i32(1).i32(50 << 20).i8(0).i32(1).string(topic);
+            let numbered = Vec::from_iter((0..).zip(offsets));
+            w.array(&numbered, |w, (number, offset)| w.i32(*number).i64(**offset).i32(1 << 20))
+        });
+        let all = r.skip(4).only().array(|r| {
+            let number = r.i32() as usize;
+            (number, Fetched::read(r, offsets[number]).unwrap())
+        });
+        BTreeMap::from_iter(all).into_values().collect()
     }
 
     /// Fetches from `offset` to the partition's end. Panics where a consumer would be stuck.
@@ -271,6 +275,20 @@ impl Kafka {
 }
 
 impl Fetched {
+    /// Like any consumer, it leaves out the records before the `offset` that it asked for.
+    fn read(r: &mut Reader, offset: i64) -> Outcome<Self> {
+        check(r.i16())?;
+        let (high_watermark, _stable, _aborted) = (r.i64(), r.i64(), r.array(|r| r.raw(16)));
+        let mut fetched = Self { messages: Vec::new(), next_offset: offset, high_watermark };
+        let mut batches = Reader::new(r.bytes());
+        while !batches.is_empty() {
+            let (base_offset, batch) = (batches.i64(), batches.bytes());
+            fetched.read_batch(base_offset, &mut Reader::new(batch));
+        }
+        fetched.messages.retain(|message| message.offset >= offset);
+        Ok(fetched)
+    }
+
     /// Reads a batch from after its length.
     fn read_batch(&mut self, base_offset: i64, r: &mut Reader) {
         let (_leader_epoch, _magic, _crc, attributes) = (r.i32(), r.i8(), r.i32(), r.i16());

@@ -11,7 +11,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let mut sent = [&[0; 61], records].concat();
     sent[8..12].copy_from_slice(&(49 + records.len() as u32).to_be_bytes());
     (sent[16], sent[22], sent[26], sent[60]) = (2, codec & 7, more & 3, (more & 3) + 1);
-    let crc = crc32c::crc32c(&sent[21..]);
+    let crc = crc_fast::crc32_iscsi(&sent[21..]);
     sent[17..21].copy_from_slice(&crc.to_be_bytes());
     let batch = RecordBatch::parse(&sent).expect("its frame is right");
     let Ok(plain) = block_on(batch.decompress()) else { return };

@@ -2,13 +2,15 @@
 
 use std::borrow::Cow;
 
+use crc_fast::crc32_iscsi;
 use mortarmq_storage::record::Batch;
 
 use super::compression;
 use super::error::{BATCH_MAX_BYTES, BadBatch};
 use super::record::{Record, Records};
 
-pub(super) const MARKER: [u8; 2] = [0x80, 0];
+/// What precedes a record batch in the body of a stored batch.
+pub const MARKER: [u8; 2] = [0x80, 0];
 
 // Where the header's fields start.
 const LENGTH: usize = 8;
@@ -61,7 +63,7 @@ impl<'a> RecordBatch<'a> {
         let count = i32::from_be_bytes(batch.field(COUNT));
         let is_incomplete = |producer: Producer| producer.epoch < 0 || producer.sequence < 0;
         let invalid = |why| Err(BadBatch::Invalid(why));
-        if bytes[MAGIC] != 2 || crc32c::crc32c(covered).to_be_bytes() != batch.field(CRC) {
+        if bytes[MAGIC] != 2 || crc32_iscsi(covered).to_be_bytes() != batch.field(CRC) {
             Err(BadBatch::Corrupt)
         } else if length != bytes.len() {
             invalid("a request takes one batch for each partition")
@@ -160,12 +162,13 @@ impl<'a> RecordBatch<'a> {
         }
     }
 
-    /// Appends it as a consumer gets it. The CRC covers neither of the fields that this sets.
-    pub(super) fn copy(self, offset: u64, out: &mut Vec<u8>) {
-        let start = out.len();
-        out.extend_from_slice(self.0);
-        set(&mut out[start..], 0, &offset.to_be_bytes());
-        set(&mut out[start..], LEADER_EPOCH, &[0; 4]);
+    /// The batch as a consumer gets it: a new start, which the CRC does not cover, and the rest.
+    #[inline]
+    pub fn placed(self, offset: u64, leader_epoch: u32) -> ([u8; MAGIC], &'a [u8]) {
+        let mut start = self.field(0);
+        set(&mut start, 0, &offset.to_be_bytes());
+        set(&mut start, LEADER_EPOCH, &leader_epoch.to_be_bytes());
+        (start, &self.0[MAGIC..])
     }
 }
 
@@ -184,7 +187,7 @@ fn set(batch: &mut [u8], at: usize, field: &[u8]) {
 }
 
 fn sign(batch: &mut [u8]) {
-    set(batch, CRC, &crc32c::crc32c(&batch[ATTRIBUTES..]).to_be_bytes());
+    set(batch, CRC, &crc32_iscsi(&batch[ATTRIBUTES..]).to_be_bytes());
 }
 
 /// Appends an uncompressed record batch to a buffer.

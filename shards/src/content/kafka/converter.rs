@@ -22,7 +22,9 @@ impl Converter {
     /// Appends a batch as a record batch. Says whether its last offset has no record.
     pub fn as_kafka(&self, batch: &Batch, out: &mut Vec<u8>) -> bool {
         if let Some(kafka_batch) = record_batch(batch) {
-            kafka_batch.copy(batch.header.first - 1, out);
+            let (start, rest) = kafka_batch.placed(batch.header.first - 1, 0);
+            out.extend_from_slice(&start);
+            out.extend_from_slice(rest);
             return false;
         }
         let mut writer = self.write_records(batch, out);

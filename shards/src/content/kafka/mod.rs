@@ -12,12 +12,12 @@ mod record;
 mod tests;
 mod view;
 
-pub use self::batch::{BatchWriter, Producer, RecordBatch, record_batch, set_leader_epoch};
+pub use self::batch::{BatchWriter, MARKER, Producer, RecordBatch, record_batch, set_leader_epoch};
 pub use self::converter::Converter;
 pub use self::error::{BATCH_MAX_BYTES, BadBatch};
 pub use self::record::{Record, Records};
 pub(crate) use self::record::{put_signed, take_signed};
-pub use self::view::as_native;
 pub(crate) use self::view::key_and_value;
+pub use self::view::{as_native, native_copy};
 
 pub use mortarmq_storage::record::{put_varint, take_varint};

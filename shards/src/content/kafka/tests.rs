@@ -19,7 +19,7 @@ fn written(records: &[Record<'_>]) -> Vec<u8> {
 fn repacked(batch: &[u8], codec: u8, records: &[u8]) -> Vec<u8> {
     let mut bytes = [&batch[..61], records].concat();
     bytes[22] = codec;
-    let (length, crc) = (bytes.len() as u32 - 12, crc32c::crc32c(&bytes[21..]));
+    let (length, crc) = (bytes.len() as u32 - 12, crc_fast::crc32_iscsi(&bytes[21..]));
     bytes[8..12].copy_from_slice(&length.to_be_bytes());
     bytes[17..21].copy_from_slice(&crc.to_be_bytes());
     bytes

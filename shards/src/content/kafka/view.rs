@@ -34,8 +34,14 @@ pub async fn as_native(stored: Vec<Batch>, from: u64, max_bytes: usize) -> Vec<B
     if stored.iter().all(is_native) {
         return stored;
     }
+    native_copy(&stored, from, max_bytes).await
+}
+
+/// As [`as_native`], but they share no buffer with the `stored` ones.
+pub async fn native_copy(stored: &[Batch], from: u64, max_bytes: usize) -> Vec<Batch> {
     let mut payload = PayloadWriter::default();
-    for batch in &stored {
+    payload.reserve(stored.iter().map(|batch| batch.record().len()).sum());
+    for batch in stored {
         if payload.len() >= max_bytes {
             break;
         }
@@ -44,7 +50,7 @@ pub async fn as_native(stored: Vec<Batch>, from: u64, max_bytes: usize) -> Vec<B
             continue;
         }
         let Some(kafka_batch) = record_batch(batch) else {
-            payload.batch(batch.header, |out| out.extend_from_slice(batch.body()));
+            payload.records(batch.record());
             continue;
         };
         // These were checked before they were stored. A record that is unreadable anyway is shown

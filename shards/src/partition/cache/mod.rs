@@ -1,58 +1,23 @@
 //! The batches that a shard has in memory for delivery, and the reads that fetch the others.
 //!
 //! A cursor that keeps up is served from the tail, which all cursors share. One that is behind has
-//! its own read-ahead.
+//! its own read-ahead, which it fills from the disk or from a sweep.
 
+mod reads;
+mod sweeping;
+mod sweeps;
 mod tail;
 
 use std::collections::VecDeque;
 
-use mortarmq_storage::Error;
-use mortarmq_storage::record::StreamId;
-
+pub use self::reads::{Purpose, Read};
+pub use self::sweeping::SweepingCursors;
+pub use self::sweeps::{SweepId, SweepResult, Sweeps, Want};
 pub use self::tail::Tail;
 use super::deliver::{Cursor, ReadResult};
-use crate::messages::ReplyTo;
-use crate::model::{BucketId, ConnectionId, PartitionId, RequestError, TopicId};
 use crate::shard::CursorKey;
 
 const READ_BYTES: std::ops::RangeInclusive<u64> = 16 << 10..=512 << 10;
-
-/// A read from the log, for the shard's driver to carry out.
-#[derive(Clone, Copy, Debug)]
-pub struct Read {
-    /// A partition's stream also stands for its compacted layers.
-    pub stream: StreamId,
-    pub from: u64,
-    pub max_bytes: usize,
-    pub purpose: Purpose,
-}
-
-impl Read {
-    /// What a client is told if this read has failed.
-    pub fn refusal<T>(result: &Result<T, Error>) -> RequestError {
-        match result {
-            Err(Error::Corrupt(damage)) if let Some(lost) = damage.items => {
-                RequestError::Damaged(lost.first, lost.last)
-            }
-            _ => RequestError::Busy,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Purpose {
-    Cursor(CursorKey),
-    /// A page of messages or a redrive, with who asked for it.
-    Query(ReplyTo, PartitionId),
-    /// The scheduler drains a bucket of this topic. The number is its count of step-downs when the
-    /// read began.
-    Drain(TopicId, BucketId, u64),
-    /// The scheduler's search for this query.
-    Search(ReplyTo, BucketId),
-    /// This partition of a connection's fetch. Only this kind of read gets batches unconverted.
-    Fetch(ConnectionId, usize),
-}
 
 #[derive(Debug, Default)]
 pub struct BatchCache {
@@ -162,6 +127,7 @@ impl BatchCache {
 mod tests {
     use super::*;
     use crate::model::GroupId;
+    use crate::model::RequestError;
     use crate::shard::fixtures::{CURSOR, PARTITION, batch};
 
     fn cursor(group: u64) -> Cursor {
@@ -182,13 +148,13 @@ mod tests {
         let kept = |tail: &Tail| {
             Vec::from_iter((1..=6).filter(|at| tail.find_native(PARTITION, *at).is_some()))
         };
-        tail.set_budget(1 << 30);
+        tail.set_budget(1 << 30, 512 << 20);
         for sequence in 1..=6 {
             tail.insert(PARTITION, batch(sequence, &[b"v"]));
             tail.seal(3 << 20, |_, last| last <= 2);
         }
         assert_eq!(kept(&tail), [3, 4, 5, 6]);
-        tail.set_budget(8 << 20);
+        tail.set_budget(8 << 20, 512 << 20);
         assert_eq!(kept(&tail), [5, 6]);
     }
 

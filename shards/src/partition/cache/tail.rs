@@ -1,4 +1,4 @@
-//! The newest batches of the partitions that are being consumed.
+//! The newest batches of the partitions that are being consumed, or of all if there is much memory.
 
 use std::collections::VecDeque;
 
@@ -10,20 +10,43 @@ use crate::model::PartitionId;
 
 /// The newest entries stay up to this size even once they are settled, for slower readers.
 const SETTLED_BYTES: u64 = 8 << 20;
+/// Only the part of a node's budget beyond this is filled with batches that nobody waits for. With less,
+/// few reads would gain, and every write would go to memory that the CPU's caches do not hold.
+const MODEST_BYTES: u64 = 512 << 20;
 
 /// A batch keeps its whole entry in memory, so whole entries are counted, and evicted.
 #[derive(Debug, Default)]
 pub struct Tail {
     batches: FnvHashMap<PartitionId, VecDeque<Batch>>,
+    /// For some of those partitions, the last sequence that compaction has replaced.
+    replaced: FnvHashMap<PartitionId, u64>,
     /// Each entry's weight, and how many of `order` it holds.
     entries: VecDeque<(u64, usize)>,
     order: VecDeque<PartitionId>,
     unsealed: usize,
     bytes: u64,
     budget_bytes: u64,
+    /// The part of that which is for batches that nobody waits for.
+    spare_bytes: u64,
+}
+
+/// The leading `batches` that follow each other, if the first holds `sequence`.
+#[inline]
+pub(super) fn consecutive<'a>(
+    batches: impl Iterator<Item = &'a Batch>,
+    mut sequence: u64,
+) -> impl Iterator<Item = &'a Batch> {
+    batches.take_while(move |batch| {
+        batch.header.first <= std::mem::replace(&mut sequence, batch.header.last() + 1)
+    })
 }
 
 impl Tail {
+    /// Whether it has so much room that it keeps batches which nobody waits for.
+    pub fn is_roomy(&self) -> bool {
+        self.spare_bytes > 0
+    }
+
     /// Adds a batch of the entry that is being applied.
     pub fn insert(&mut self, partition: PartitionId, batch: Batch) {
         self.batches.entry(partition).or_default().push_back(batch);
@@ -35,9 +58,15 @@ impl Tail {
         self.bytes
     }
 
-    pub fn set_budget(&mut self, bytes: u64) {
-        self.budget_bytes = bytes;
-        while self.bytes > bytes && self.entries.len() > 1 {
+    /// Takes its allowance, out of the `node_bytes` of `memory_max_bytes`.
+    pub fn set_budget(&mut self, bytes: u64, node_bytes: u64) {
+        let spare_share = node_bytes.saturating_sub(MODEST_BYTES) as f64 / node_bytes as f64;
+        (self.budget_bytes, self.spare_bytes) = (bytes, (bytes as f64 * spare_share) as u64);
+        self.keep_to_budget();
+    }
+
+    fn keep_to_budget(&mut self) {
+        while self.bytes > self.budget_bytes && self.entries.len() > 1 {
             self.evict_oldest();
         }
     }
@@ -52,12 +81,15 @@ impl Tail {
             (payload_bytes + payload_bytes / 8 + 128 + 2 * count * size_of::<Batch>()) as u64;
         self.bytes += weight;
         self.entries.push_back((weight, count));
-        self.set_budget(self.budget_bytes);
+        self.keep_to_budget();
         let is_spent = |tail: &Self| {
             let mut oldest = tail.order.range(..tail.entries[0].1);
             oldest.all(|id| is_settled(*id, tail.batches[id][0].header.last()))
         };
-        while self.bytes > SETTLED_BYTES && self.entries.len() > 1 && is_spent(self) {
+        while self.bytes > SETTLED_BYTES + self.spare_bytes
+            && self.entries.len() > 1
+            && is_spent(self)
+        {
             self.evict_oldest();
         }
     }
@@ -70,31 +102,75 @@ impl Tail {
             batches.pop_front();
             if batches.is_empty() {
                 self.batches.remove(&partition);
+                self.replaced.remove(&partition);
             }
         }
     }
 
     pub fn clear(&mut self) {
-        *self = Self { budget_bytes: self.budget_bytes, ..Self::default() };
+        *self = Self {
+            budget_bytes: self.budget_bytes,
+            spare_bytes: self.spare_bytes,
+            ..Self::default()
+        };
     }
 
     /// No reader may be given what a partition had up to here.
     pub fn forget_through(&mut self, partition: PartitionId, through: u64) {
-        let oldest = self.batches.get(&partition).and_then(VecDeque::front);
-        if oldest.is_some_and(|batch| batch.header.first <= through) {
-            self.clear();
+        if self.batches.contains_key(&partition) {
+            self.replaced.insert(partition, through);
         }
     }
 
     pub fn find(&self, partition: PartitionId, sequence: u64) -> Option<&Batch> {
-        let batches = self.batches.get(&partition)?;
-        let at = batches.partition_point(|batch| batch.header.last() < sequence);
-        batches.get(at).filter(|batch| batch.header.first <= sequence)
+        self.onwards(partition, sequence).next()
+    }
+
+    /// Consecutive batches, from the one that holds `sequence`.
+    #[inline]
+    pub fn onwards(&self, partition: PartitionId, sequence: u64) -> impl Iterator<Item = &Batch> {
+        let rest = self
+            .batches
+            .get(&partition)
+            .map(|all| all.range(all.partition_point(|batch| batch.header.last() < sequence)..));
+        let replaced = self.replaced.get(&partition).copied().unwrap_or(0);
+        consecutive(rest.unwrap_or_default(), sequence)
+            .take_while(move |it| it.header.first > replaced)
     }
 
     /// A Kafka batch is left out. It has to go through a read, which converts it in the background.
     #[inline]
     pub fn find_native(&self, partition: PartitionId, sequence: u64) -> Option<&Batch> {
         self.find(partition, sequence).filter(|batch| record_batch(batch).is_none())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::shard::fixtures::{PARTITION, batch};
+
+    /// Entries of 1 MiB, which every reader has passed.
+    fn filled(bytes: u64, node_bytes: u64) -> Tail {
+        let mut tail = Tail::default();
+        tail.set_budget(bytes, node_bytes);
+        for first in 1..=100 {
+            tail.insert(PARTITION, batch(first, &[b"v"]));
+            tail.seal(1 << 20, |_, _| true);
+        }
+        tail
+    }
+
+    #[test]
+    fn only_a_large_budget_keeps_what_nobody_waits_for() {
+        assert_eq!(filled(400 << 20, MODEST_BYTES).onwards(PARTITION, 1).count(), 0);
+        assert_eq!(filled(400 << 20, 2 * MODEST_BYTES).onwards(PARTITION, 1).count(), 100);
+    }
+
+    #[test]
+    fn what_compaction_has_replaced_is_hidden_and_the_rest_stays() {
+        let mut tail = filled(400 << 20, 2 * MODEST_BYTES);
+        tail.forget_through(PARTITION, 60);
+        assert_eq!([60, 61].map(|from| tail.onwards(PARTITION, from).count()), [0, 40]);
     }
 }

@@ -1,20 +1,23 @@
 //! Serves those who read a partition with no group, and wakes them when it has more.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 
 use fnv::FnvHashMap;
 
 use super::messages::{Fetch, Slice, Slices};
-use super::readers::{Readers, connections_of};
+use super::readers::Readers;
+use super::watchers::Watchers;
 use crate::content::kafka::Converter;
 use crate::messages::{ReplyTo, ToConnection};
 use crate::model::{ConnectionId, PartitionId, RequestError};
-use crate::partition::cache::{Purpose, Read, Tail};
+use crate::partition::cache::{Purpose, Read, SweepId, Sweeps, Tail, Want};
 use crate::partition::deliver::ReadResult;
 use crate::shard::{Outgoing, ShardState};
 
 /// However many partitions have data, a read from disk gets this much.
 const READ_MIN_BYTES: usize = 32 << 10;
+/// Sweeps leave this part of a fetch to the partitions that they do not serve.
+const UNSWEPT_SHARE: usize = 8;
 const PROBING_BYTES: usize = 256 << 10;
 /// A partition's new batches are kept in memory for so many seconds after it was fetched.
 const FOLLOWED_TICKS: u8 = 10;
@@ -25,8 +28,9 @@ pub struct Fetches {
     reading: BTreeMap<ConnectionId, ReadingFetch>,
     /// Those of them that have reads to start, oldest first.
     queue: VecDeque<ConnectionId>,
-    watchers: BTreeSet<(PartitionId, ConnectionId)>,
-    watches: BTreeMap<ConnectionId, Vec<(PartitionId, u64)>>,
+    /// Those that wait for a sweep, each with the id of that.
+    sweeping: BTreeMap<ConnectionId, (ReplyTo, Fetch, SweepId)>,
+    pub watchers: Watchers,
     /// For how many more ticks each partition is followed, and where it was last fetched from.
     followed: FnvHashMap<PartitionId, (u8, u64)>,
     pub readers: Readers,
@@ -44,10 +48,22 @@ struct ReadingFetch {
     is_probing: bool,
 }
 
+/// The partitions of a fetch that the tail does not have.
+struct Misses {
+    wants: Vec<Want>,
+    /// Where each is in the fetch.
+    places: Vec<usize>,
+    /// The most that one partition gets, unless it is swept.
+    share: usize,
+    /// What the fetch may still bring.
+    room: usize,
+}
+
 /// What a fetch may use of its shard.
 pub struct FetchContext<'a> {
     pub state: &'a ShardState,
     pub tail: &'a Tail,
+    pub sweeps: &'a mut Sweeps,
     /// Why fetches are refused, if they are. A shard that is not serving may be behind what its
     /// clients have already seen.
     pub error: Option<RequestError>,
@@ -60,20 +76,87 @@ impl Fetches {
         &mut self,
         correlation_id: u64,
         fetch: Fetch,
-        on: FetchContext<'_>,
+        on: &mut FetchContext<'_>,
         out: &mut Outgoing,
     ) {
         self.readers.asked(&fetch, on.state);
-        let Fetch { connection, partitions, max_bytes: mut room, .. } = fetch;
+        let may_sweep = fetch.client.is_some();
+        self.serve(ReplyTo::new(fetch.connection, correlation_id), fetch, may_sweep, on, out);
+    }
+
+    /// Goes on with the fetches whose sweeps have brought something, or have ended.
+    pub fn resume(&mut self, on: &mut FetchContext<'_>, out: &mut Outgoing) {
+        let ready = self.sweeping.extract_if(.., |_, (_, _, id)| !on.sweeps.is_busy(*id));
+        for (_, (reply_to, fetch, _)) in Vec::from_iter(ready) {
+            self.serve(reply_to, fetch, false, on, out);
+        }
+    }
+
+    /// Answers from memory, or waits for a sweep, or has each partition read by itself.
+    fn serve(
+        &mut self,
+        reply_to: ReplyTo,
+        fetch: Fetch,
+        may_sweep: bool,
+        on: &mut FetchContext<'_>,
+        out: &mut Outgoing,
+    ) {
+        let connection = fetch.connection;
+        let (mut slices, Misses { mut wants, places, share, mut room }) =
+            self.take_tail(&fetch, on);
+        // What compaction has replaced is still in the segments.
+        let is_sweepable = |want: &Want| on.state.is_in_segments(want.partition, want.from);
+        if !wants.is_empty() && wants.iter().all(is_sweepable) {
+            on.sweeps.serve_fetch(&mut wants, room - room / UNSWEPT_SHARE);
+            if room > 0 && wants.iter().all(|want| want.batches.is_empty()) {
+                let starts = || wants.iter().map(|want| (want.partition, want.from)).collect();
+                let sweep = on.sweeps.urge(&wants);
+                if let Some(id) =
+                    sweep.or_else(|| may_sweep.then(|| on.sweeps.begin(starts(), false))?)
+                {
+                    self.sweeping.insert(connection, (reply_to, fetch, id));
+                    return;
+                }
+            }
+        }
+        let swept = wants.iter().flat_map(|want| &want.batches);
+        let swept_bytes: usize = swept.map(|batch| batch.record().len()).sum();
+        room = room.saturating_sub(swept_bytes);
+        let (room_bytes, mut unstarted) = (room, VecDeque::new());
+        for (at, want) in places.into_iter().zip(wants) {
+            if let (Ok(slice), false) = (&mut slices[at].1, want.batches.is_empty()) {
+                slice.batches = want.batches;
+            } else if room > 0 && !(swept_bytes > 0 && on.sweeps.will_serve(&want)) {
+                let (stream, max_bytes) =
+                    (want.partition.stream(), want.max_bytes.min(share).min(room));
+                let purpose = Purpose::Fetch(connection, at);
+                unstarted.push_back(Read { stream, from: want.from, max_bytes, purpose });
+                room -= max_bytes;
+            }
+        }
+        if unstarted.is_empty() {
+            return out.reply(reply_to, self.answer(connection, slices, on.state));
+        }
+        let is_probing = room_bytes <= PROBING_BYTES;
+        let fetch =
+            ReadingFetch { reply_to, slices, unstarted, in_flight: 0, room_bytes, is_probing };
+        self.reading.insert(connection, fetch);
+        self.queue.push_back(connection);
+    }
+
+    /// Each partition's slice with what the tail has of it, and what has to come from the disk.
+    fn take_tail(&mut self, fetch: &Fetch, on: &FetchContext<'_>) -> (Slices, Misses) {
         let next = |id, from: u64| {
             let partition = on.state.partitions.get(&id)?;
             partition.readable_from(from).filter(|_| from > partition.trimmed)
         };
-        let with_data =
-            partitions.iter().filter(|(id, from, _)| next(*id, *from).is_some()).count();
-        let share = (room / with_data.max(1)).max(READ_MIN_BYTES);
-        let (mut slices, mut unstarted) = (Vec::with_capacity(partitions.len()), VecDeque::new());
-        for (id, from, max_bytes) in partitions {
+        let firsts = Vec::from_iter(fetch.partitions.iter().map(|&(id, from, _)| next(id, from)));
+        let share = (fetch.max_bytes / firsts.iter().flatten().count().max(1)).max(READ_MIN_BYTES);
+        // The tail must leave room for those that are behind.
+        let (mut room, mut left) = (fetch.max_bytes, fetch.max_bytes);
+        let (mut slices, mut wants, mut places) = (Slices::new(), Vec::new(), Vec::new());
+        slices.reserve(firsts.len());
+        for (&(id, from, max_bytes), first) in fetch.partitions.iter().zip(firsts) {
             let known = on.state.partitions.get(&id).ok_or(RequestError::UnknownTopic);
             let mut slice = on.error.map_or(known, Err).map(|known| Slice {
                 trimmed: known.trimmed,
@@ -90,36 +173,24 @@ impl Fetches {
                 if on.state.is_compacted(id.topic()) {
                     converter.hidden = on.state.partitions[&id].copies(from, u64::MAX);
                 }
-                let (max_bytes, mut bytes) = (max_bytes.min(share).min(room), 0);
-                let mut wanted = next(id, from);
-                while let Some(from) = wanted.filter(|_| bytes < max_bytes) {
-                    if let Some(batch) = on.tail.find(id, from) {
-                        (bytes, wanted) =
-                            (bytes + batch.record().len(), next(id, batch.header.last() + 1));
-                        batches.push(batch.clone());
-                    } else if bytes == 0 {
-                        let (stream, at) = (id.stream(), slices.len());
-                        let purpose = Purpose::Fetch(connection, at);
-                        unstarted.push_back(Read { stream, from, max_bytes, purpose });
-                        bytes = max_bytes;
-                    } else {
-                        break;
-                    }
+                let (most, mut bytes) = (max_bytes.min(share).min(left), 0);
+                let first = first.filter(|_| room > 0);
+                let mut cached =
+                    first.into_iter().flat_map(|from| on.tail.onwards(id, from)).peekable();
+                if let (Some(from), None) = (first, cached.peek()) {
+                    wants.push(Want::new(id, from, max_bytes));
+                    places.push(slices.len());
+                    left -= most;
                 }
-                room = room.saturating_sub(bytes);
+                while let Some(batch) = cached.next_if(|_| bytes < most) {
+                    bytes += batch.record().len();
+                    batches.push(batch.clone());
+                }
+                (room, left) = (room.saturating_sub(bytes), left.saturating_sub(bytes));
             }
             slices.push((id, slice));
         }
-        let reply_to = ReplyTo::new(connection, correlation_id);
-        if unstarted.is_empty() {
-            return out.reply(reply_to, self.answer(connection, slices, on.state));
-        }
-        let room_bytes = room + unstarted.iter().map(|read| read.max_bytes).sum::<usize>();
-        let is_probing = room_bytes <= PROBING_BYTES;
-        let fetch =
-            ReadingFetch { reply_to, slices, unstarted, in_flight: 0, room_bytes, is_probing };
-        self.reading.insert(connection, fetch);
-        self.queue.push_back(connection);
+        (slices, Misses { wants, places, share, room })
     }
 
     pub fn poll_read(&mut self) -> Option<Read> {
@@ -189,36 +260,6 @@ impl Fetches {
         ToConnection::Fetched(slices)
     }
 
-    pub fn watch(
-        &mut self,
-        connection: ConnectionId,
-        seen: Vec<(PartitionId, u64)>,
-        state: &ShardState,
-        out: &mut Outgoing,
-    ) {
-        self.unwatch(connection);
-        if seen.iter().any(|(id, last)| state.last_of(*id) != Some(*last)) {
-            return out.send(connection, ToConnection::Appended);
-        }
-        self.watchers.extend(seen.iter().map(|(id, _)| (*id, connection)));
-        self.watches.insert(connection, seen);
-    }
-
-    fn unwatch(&mut self, connection: ConnectionId) {
-        for (id, _) in self.watches.remove(&connection).unwrap_or_default() {
-            self.watchers.remove(&(id, connection));
-        }
-    }
-
-    /// A partition has more, or is gone.
-    #[inline]
-    pub fn changed(&mut self, id: PartitionId, out: &mut Outgoing) {
-        while let Some(&(_, connection)) = self.watchers.range(connections_of(id)).next() {
-            self.unwatch(connection);
-            out.send(connection, ToConnection::Appended);
-        }
-    }
-
     #[inline]
     pub fn is_followed(&self, id: PartitionId) -> bool {
         !self.followed.is_empty() && self.followed.contains_key(&id)
@@ -237,21 +278,15 @@ impl Fetches {
         });
     }
 
-    /// Wakes every watcher, to be told where the leader is.
-    pub fn step_down(&mut self, out: &mut Outgoing) {
-        self.watchers.clear();
-        for connection in std::mem::take(&mut self.watches).into_keys() {
-            out.send(connection, ToConnection::Appended);
-        }
-    }
-
     pub fn connections(&self) -> impl Iterator<Item = ConnectionId> {
-        self.watches.keys().chain(self.reading.keys()).copied().chain(self.readers.connections())
+        let waiting = self.reading.keys().chain(self.sweeping.keys()).copied();
+        waiting.chain(self.watchers.connections()).chain(self.readers.connections())
     }
 
     pub fn close(&mut self, connection: ConnectionId) {
         self.readers.close(connection);
-        self.unwatch(connection);
+        self.watchers.unwatch(connection);
         self.reading.remove(&connection);
+        self.sweeping.remove(&connection);
     }
 }

@@ -6,7 +6,6 @@ use super::Shard;
 use crate::messages::{Disconnect, FromShard, ReplyTo, ShardMessage, ToConnection, ToShard};
 use crate::model::RequestError;
 use crate::partition::deliver::Next;
-use crate::partition::fetch::FetchContext;
 use crate::partition::publish::{PublishTarget, Requests, Waiter};
 use crate::partition::retain::salvage;
 use crate::queues::{Take, Taken};
@@ -88,13 +87,10 @@ impl Shard {
             ToShard::Detach { member, lost } => self.dispatcher.detach(member, lost),
             ToShard::Unread { member, stopped } => self.dispatcher.set_unread(member, stopped),
             ToShard::Fetch(fetch) => {
-                let (tail, error) = (&self.dispatcher.cache.tail, self.leadership.commit_error());
-                let context =
-                    FetchContext { state: &self.state, tail, error, ahead_us: self.ahead_us };
-                self.fetches.begin(correlation_id, fetch, context, &mut self.out);
+                self.with_fetches(|fetches, on, out| fetches.begin(correlation_id, fetch, on, out))
             }
             ToShard::Watch(connection, seen) => {
-                self.fetches.watch(connection, seen, &self.state, &mut self.out)
+                self.fetches.watchers.watch(connection, seen, &self.state, &mut self.out)
             }
             ToShard::Take(take) => match self.take(&take) {
                 // A second taker would break the order, so such a lease has to outlive a crash.

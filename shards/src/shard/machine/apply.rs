@@ -111,7 +111,7 @@ impl Shard {
                     StreamKind::Partition(partition) => {
                         self.intake.forget_partition(partition);
                         self.fetches.readers.forget_partition(partition);
-                        self.fetches.changed(partition, &mut self.out);
+                        self.fetches.watchers.changed(partition, &mut self.out);
                     }
                     StreamKind::Bucket(bucket) => self.scheduler.forget_bucket(bucket),
                     StreamKind::Layer(_) => {}
@@ -178,8 +178,9 @@ impl Machine for Shard {
                             self.intake.records_committed(id, producer.id, batch.header.first);
                         }
                     }
-                    self.fetches.changed(id, &mut self.out);
-                    let followed = self.fetches.is_followed(id);
+                    self.fetches.watchers.changed(id, &mut self.out);
+                    let followed = self.fetches.is_followed(id)
+                        || (self.dispatcher.cache.tail.is_roomy() && self.leadership.is_serving());
                     self.dispatcher.batch_committed(batch, readable, followed);
                 }
                 Record::Control(ControlRecord::Acked(key, ranges)) => {

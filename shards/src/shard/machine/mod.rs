@@ -4,6 +4,7 @@
 mod acting;
 mod apply;
 mod ask;
+mod reading;
 
 use bytes::Bytes;
 use mortarmq_storage::{Log, Range};
@@ -21,20 +22,18 @@ use crate::memory::Use;
 use crate::messages::{FromShard, ShardAnswer, ShardMessage};
 use crate::model::{ConnectionId, Now, Policy, RequestError, ShardId, TopicId};
 use crate::partition::compact::Step;
-use crate::partition::deliver::{Dispatcher, ReadResult};
+use crate::partition::deliver::Dispatcher;
 use crate::partition::fetch::Fetches;
 use crate::partition::publish::{Intake, Proposal, Quotas, Recall, Waiter};
-use crate::partition::query::{Queries, QueryReply};
+use crate::partition::query::Queries;
 use crate::partition::retain::salvage;
 use crate::partition::schedule::Scheduler;
-use crate::partition::{Purpose, Read};
+use crate::partition::{SweepingCursors, Sweeps};
 use crate::queues::Exclusive;
 use crate::reports::FigureSource;
 
 /// Publishes that were paused go on until the next entry is this large.
 const RESUMED_BYTES: usize = 1 << 20;
-/// Scheduled messages move on while the next entry is smaller than this.
-const SCHEDULED_BYTES: usize = 1 << 20;
 
 #[derive(Default)]
 pub struct Shard {
@@ -49,6 +48,8 @@ pub struct Shard {
     pub(super) dispatcher: Dispatcher,
     queries: Queries,
     fetches: Fetches,
+    pub(super) sweeps: Sweeps,
+    sweeping: SweepingCursors,
     exclusive: Exclusive,
     coordinator: Coordinator,
     commit_fences: CommitFences,
@@ -104,6 +105,7 @@ impl Shard {
         let member_bytes = (state.coordinated.bytes() + coordinator.bytes()) as u64;
         coordinator.set_budget(memory.renew(Use::Members, member_bytes) / 2);
         self.scheduler.set_budget(memory.renew(Use::ScheduledKeys, self.scheduler.key_bytes()));
+        self.sweeps.set_budget(memory.sweeps.renew(self.sweeps.bytes()));
         self.dispatcher.draw_on(|kind, bytes| memory.renew(kind, bytes));
     }
 
@@ -145,7 +147,9 @@ impl Shard {
             self.out.answer(reply_to, Err(error));
         }
         self.commit_fences = CommitFences::default();
-        self.fetches.step_down(&mut self.out);
+        self.fetches.watchers.step_down(&mut self.out);
+        // The fetches that wait for one are refused when they are next resumed.
+        self.sweeps.clear();
         self.scheduler.step_down(error);
         self.dispatcher.step_down(&mut self.out);
         self.stop_delivering_on_follower();
@@ -182,6 +186,7 @@ impl Shard {
         self.exclusive.take_held().into_iter().for_each(|message| self.handle(message));
         self.resume_messages();
         self.resume_coordinator();
+        self.with_fetches(Fetches::resume);
         self.quotas.report(&mut self.out);
     }
 
@@ -240,23 +245,6 @@ impl Shard {
         self.intake.await_commit(waiter, has_staged, &self.state, &mut self.out);
     }
 
-    /// The next read from the log that it needs. Its result goes to [`Shard::loaded`].
-    pub fn poll_read(&mut self) -> Option<Read> {
-        // What it reads goes into the next entry, so it waits while that is large.
-        let has_room = self.proposal.bytes() < SCHEDULED_BYTES;
-        let scheduled = has_room.then(|| self.scheduler.poll_read(&self.state, self.now)).flatten();
-        while let Some((reply_to, result)) = self.scheduler.poll_ended() {
-            self.answer_query(reply_to, result.map(QueryReply::OnCommit));
-        }
-        let urgent = scheduled.or_else(|| self.queries.poll_read());
-        // Neither kind of consumer may starve the other.
-        self.fetches_first ^= true;
-        urgent.or_else(|| match self.fetches_first {
-            true => self.fetches.poll_read().or_else(|| self.dispatcher.poll_read()),
-            false => self.dispatcher.poll_read().or_else(|| self.fetches.poll_read()),
-        })
-    }
-
     /// Whether the scheduler may add to the next entry for a topic.
     fn may_move(&self, topic: TopicId) -> bool {
         self.leadership.is_serving() && !self.waitlist.is_unsettled(topic, self.state.serial)
@@ -270,35 +258,10 @@ impl Shard {
         self.intake.recalled(recall, &mut self.out);
     }
 
-    pub fn loaded(&mut self, read: Read, result: ReadResult) {
-        match read.purpose {
-            Purpose::Cursor(key) => self.dispatcher.loaded(key, read.from, result),
-            Purpose::Fetch(connection, at) => {
-                self.fetches.loaded((connection, at), result, &self.state, &mut self.out)
-            }
-            Purpose::Drain(topic, bucket, step_downs) => {
-                let proposal = self.may_move(topic).then_some(&mut self.proposal);
-                let drain = (topic, bucket, step_downs);
-                self.scheduler.drain(drain, result, &self.state, proposal, self.now);
-            }
-            Purpose::Search(reply_to, bucket) => {
-                let topic = self.scheduler.topic_searched(reply_to);
-                let may_move = topic.is_some_and(|topic| self.may_move(topic));
-                let proposal = may_move.then_some(&mut self.proposal);
-                self.scheduler.searched((reply_to, bucket), result, proposal);
-            }
-            Purpose::Query(reply_to, partition) => {
-                let proposal = self.may_redrive(partition).map(|()| &mut self.proposal);
-                let start = (partition, read.from);
-                let reply = self.queries.loaded(reply_to, start, result, &self.state, proposal);
-                self.answer_query(reply_to, reply);
-            }
-        }
-    }
-
     /// The periodic work that needs no disk.
     pub fn tick(&mut self) {
         self.fetches.tick();
+        self.sweeps.tick();
         self.proposal.prune(&self.state);
         if self.leadership.is_serving() {
             crate::partition::retain::report_all(&self.state, &mut self.out);

@@ -30,13 +30,15 @@ use crate::messages::{
     Figures, FromReplica, FromShard, NodeStatus, ReplyTo, ShardMessage, ShardRequest, ToShard,
 };
 use crate::model::{ConnectionId, GroupName, Now, Policy, ShardId};
-use crate::partition::Read;
 use crate::partition::publish::Recall;
 use crate::partition::query::Query;
+use crate::partition::{Read, SweepId, SweepResult};
 use crate::replication::{Replica, ReplicaOptions, Tasks};
 use crate::rpc::Handover;
 
 /// An entry this large is proposed without waiting for the write before it.
+const OVERLAPPING_BYTES: usize = 96 << 10;
+/// And one this large without waiting for the other messages that have come.
 const ENTRY_BYTES: usize = 512 << 10;
 /// Each batch has a cost of its own, so an entry for many partitions grows to this much for each.
 const PARTITION_BYTES: usize = 2 << 10;
@@ -52,6 +54,7 @@ enum RunState {
 
 enum DiskResult {
     Read(Read, Result<Vec<Batch>>),
+    Swept(SweepId, Result<Option<SweepResult>>),
     Recalled(Recall, Result<()>),
     Located(ReplyTo, Result<Boundary>),
     Collected(u64, Box<Figures>),
@@ -183,7 +186,7 @@ impl ReplicatedShard {
         let Self { shard, replica, .. } = self;
         let (writes, unapplied) = (replica.writes_in_flight(), replica.unapplied());
         let full_bytes = shard.proposal.partitions() * PARTITION_BYTES;
-        let full = shard.proposal.bytes() >= full_bytes.clamp(ENTRY_BYTES, ENTRY_MAX_BYTES);
+        let full = shard.proposal.bytes() >= full_bytes.clamp(OVERLAPPING_BYTES, ENTRY_MAX_BYTES);
         let is_free = writes == 0 && unapplied < 2 && shard.now.ms() >= self.next_commit_ms;
         let due = urgent || is_free || (full && writes < WRITES_MAX);
         if !due || self.term.is_none() || !shard.has_staged() || !replica.takes_proposals() {
@@ -330,7 +333,7 @@ impl Driver for ReplicatedShard {
             self.tasks.poll(task).into_iter().try_for_each(|done| self.finish(done))?;
             self.follow_watermark();
             self.shard.resume(self.replica.log());
-            let reads = self.start_reads() | self.start_recall();
+            let reads = self.start_reads() | self.start_sweep() | self.start_recall();
             if !(compacts | reads | self.propose(false) | self.advance_handover(node_now)) {
                 break;
             }

@@ -4,7 +4,7 @@ use mortarmq_storage::record::Batch;
 use mortarmq_storage::{Boundary, Error, Range, Result};
 
 use super::{DiskResult, ReplicatedShard};
-use crate::content::kafka::as_native;
+use crate::content::kafka::{as_native, native_copy};
 use crate::messages::{FromShard, ReplyTo, ShardAnswer};
 use crate::model::{Now, PartitionId, RequestError, StreamKind};
 use crate::partition::query::QueryAnswer;
@@ -24,12 +24,18 @@ impl ReplicatedShard {
     pub(super) fn start_reads(&mut self) -> bool {
         let before = self.reads_in_flight;
         while self.reads_in_flight < READS_MAX
-            && let Some(read) = self.shard.poll_read()
+            && let Some((read, cached)) = self.shard.poll_read()
         {
             self.reads_in_flight += 1;
             let (Read { stream, from, max_bytes, .. }, log) = (read, self.replica.log());
             let in_piece = |id| Pieces::of(id, self.shard.state(), log).stream_at(from);
             let stream = StreamKind::of(stream).partition().map_or(stream, in_piece);
+            if !cached.is_empty() {
+                self.start(async move {
+                    DiskResult::Read(read, Ok(native_copy(&cached, from, max_bytes).await))
+                });
+                continue;
+            }
             let batches = log.read(stream, from, max_bytes);
             self.start(async move {
                 let batches = match (batches.await, read.purpose) {
@@ -40,6 +46,15 @@ impl ReplicatedShard {
             });
         }
         self.reads_in_flight > before
+    }
+
+    pub(super) fn start_sweep(&mut self) -> bool {
+        let Some((id, work)) = self.shard.sweeps.poll_work(self.shard.now.ms()) else {
+            return false;
+        };
+        let result = work.run(self.replica.log().clone());
+        self.start(async move { DiskResult::Swept(id, result.await) });
+        true
     }
 
     pub(super) fn start_recall(&mut self) -> bool {
@@ -85,6 +100,10 @@ impl ReplicatedShard {
                 let batches = batches.and_then(|batches| self.check_end(read, batches));
                 let refusal = Read::refusal(&batches);
                 self.shard.loaded(read, self.replica.tolerate(batches)?.ok_or(refusal));
+            }
+            // The reads that take a failed sweep's place report what it has met.
+            DiskResult::Swept(id, result) => {
+                self.shard.sweeps.finish(id, result.ok().flatten(), self.shard.now.ms())
             }
             DiskResult::Recalled(mut recall, searched) => {
                 recall.failed = self.replica.tolerate(searched)?.is_none();

@@ -31,7 +31,7 @@ impl Rig {
 
     /// Carries out the shard's next read, if it wants one.
     fn read(&mut self) -> bool {
-        let Some(read) = self.shard.poll_read() else { return false };
+        let Some((read, _)) = self.shard.poll_read() else { return false };
         let batches = block_on(self.log.read(read.stream, read.from, read.max_bytes));
         self.shard.loaded(read, Ok(batches.unwrap()));
         true
@@ -94,7 +94,7 @@ fn a_read_that_outlasts_a_step_down_and_an_election_loses_nothing() {
     rig.shard.set_time(at(100), 0);
     assert!(rig.read());
     disk.set_faults(|faults| faults.hold_next_read = true);
-    let read = rig.shard.poll_read().unwrap();
+    let (read, _) = rig.shard.poll_read().unwrap();
     let mut held = Box::pin(rig.log.read(read.stream, read.from, read.max_bytes));
     assert!((0..100).all(|_| block_on(poll_once(&mut held)).is_none()));
 

@@ -1,8 +1,6 @@
 //! Fetch: reads batches, and waits for more if there are too few.
 
-use std::collections::BTreeMap;
-
-use mortarmq_shards::model::{PartitionId, RequestError};
+use mortarmq_shards::content::kafka::record_batch;
 use mortarmq_shards::partition::fetch::Slice;
 
 use crate::auth::Grant;
@@ -10,12 +8,14 @@ use crate::listener::kafka::codec::{Parsed, Reader, Writer, drop_repeats, partit
 use crate::listener::kafka::epochs;
 use crate::listener::kafka::fault::{Code, Fault, Outcome};
 use crate::listener::kafka::partitions::{
-    Located, Location, check_leader, confirm, locate, located, read, watch,
+    Located, Location, SliceMap, check_leader, confirm, locate, located, read, watch,
 };
 use crate::listener::session::Port;
 
-/// The cap on a response, whatever the client asks for. Only its first batch can be larger.
-const RESPONSE_MAX_BYTES: usize = 4 << 20;
+/// The cap on a response, whatever the client asks for, is a share of the memory budget within this
+/// range. Only its first batch can be larger.
+const RESPONSE_MAX_BYTES: (u64, u64) = (4 << 20, 16 << 20);
+const BUDGET_SHARE: u64 = 64;
 /// A wait that brings nothing ends up to a twentieth late, and at most this late, so that idle
 /// consumers wake the executor together.
 const GRAIN_MAX_MS: u64 = 25;
@@ -39,13 +39,10 @@ impl Wanted {
     }
 }
 
-type SliceMap = BTreeMap<PartitionId, Result<Slice, RequestError>>;
-
-fn size(r: &mut Reader<'_>) -> usize {
-    (r.i32().max(0) as usize).min(RESPONSE_MAX_BYTES)
-}
-
 pub async fn fetch(port: &Port, client: u64, r: &mut Reader<'_>, w: &mut Writer) -> Parsed {
+    let share = port.shared.policy.memory_max_bytes / BUDGET_SHARE;
+    let cap = share.clamp(RESPONSE_MAX_BYTES.0, RESPONSE_MAX_BYTES.1) as usize;
+    let size = |r: &mut Reader<'_>| (r.i32().max(0) as usize).min(cap);
     let (_replica, wait_ms, min_bytes, max_bytes, _isolation) =
         (r.i32(), r.i32(), size(r), size(r), r.i8());
     let (session, _epoch) = r.since(7, |r| (r.i32(), r.i32())).unwrap_or_default();
@@ -74,7 +71,7 @@ pub async fn fetch(port: &Port, client: u64, r: &mut Reader<'_>, w: &mut Writer)
     let topics = locate(port, topics, Grant::Consume).await;
     let slices = gather(port, client, &topics, (min_bytes, max_bytes), deadline_ms).await;
 
-    let (mut written, takes_markers) = (0, r.version >= MARKERS_SINCE);
+    let mut written = 0;
     w.throttle(0).since(7, |w| w.i16(0).i32(0)).topics(topics, |w, partition| {
         let found = find(port, &partition, &slices);
         let known = partition.as_ref().ok().and_then(|((_, id), _)| slices[id].as_ref().ok());
@@ -87,28 +84,10 @@ pub async fn fetch(port: &Port, client: u64, r: &mut Reader<'_>, w: &mut Writer)
             .empty_array()
             .since(11, |w| w.i32(-1));
         let divergence = found.as_ref().ok().and_then(|(wanted, slice)| wanted.divergence(slice));
-        written += w.bytes_with(|out| {
-            let (Ok((wanted, slice)), None) = (found, divergence) else { return };
-            let (start, room) =
-                (out.len(), wanted.max_bytes.min(max_bytes.saturating_sub(written)));
-            out.reserve(slice.batches.iter().map(|batch| batch.record().len()).sum());
-            let mut last_gap = None;
-            for batch in slice.batches.iter().filter(|_| room > 0 || written == 0) {
-                let before = out.len();
-                let ends_in_gap = slice.converter.as_kafka(batch, out);
-                epochs::set_batch_epochs(&mut out[before..], batch.header.last(), &slice.forks);
-                // The response's first batch goes whatever its size, or its consumer would be
-                // stuck.
-                if out.len() - start > room && written + before - start > 0 {
-                    out.truncate(before);
-                    break;
-                }
-                last_gap = ends_in_gap.then_some((batch, before));
-            }
-            if let Some((batch, before)) = last_gap.filter(|_| takes_markers) {
-                out.truncate(before);
-                slice.converter.as_kafka_with_marker(batch, out);
-                epochs::set_batch_epochs(&mut out[before..], batch.header.last(), &slice.forks);
+        written += w.bytes_with(|w| {
+            if let (Ok((wanted, slice)), None) = (found, divergence) {
+                let room = wanted.max_bytes.min(max_bytes.saturating_sub(written));
+                write_batches(w, slice, room, written == 0);
             }
         });
         match divergence {
@@ -117,6 +96,38 @@ pub async fn fetch(port: &Port, client: u64, r: &mut Reader<'_>, w: &mut Writer)
         }
     });
     Ok(())
+}
+
+/// Writes the batches that fit `room`. The one that `is_first` in the response goes whatever its
+/// size, or its consumer would be stuck.
+fn write_batches(w: &mut Writer, slice: &Slice, room: usize, is_first: bool) {
+    let (start, mut last_gap) = (w.written_bytes(), None);
+    for batch in slice.batches.iter().filter(|_| room > 0 || is_first) {
+        let (used, before, last) = (w.written_bytes() - start, w.out.len(), batch.header.last());
+        let fits = |bytes: usize| used + bytes <= room || (is_first && used == 0);
+        if let Some(stored) = record_batch(batch) {
+            let (head, rest) = stored.placed(batch.header.first - 1, slice.forks.timeline_of(last));
+            if !fits(head.len() + rest.len()) {
+                break;
+            }
+            w.out.extend_from_slice(&head);
+            w.lend(batch.record(), rest);
+            last_gap = None;
+            continue;
+        }
+        let ends_in_gap = slice.converter.as_kafka(batch, &mut w.out);
+        epochs::set_batch_epochs(&mut w.out[before..], last, &slice.forks);
+        if !fits(w.out.len() - before) {
+            w.out.truncate(before);
+            break;
+        }
+        last_gap = ends_in_gap.then_some((batch, before));
+    }
+    if let Some((batch, before)) = last_gap.filter(|_| w.version >= MARKERS_SINCE) {
+        w.out.truncate(before);
+        slice.converter.as_kafka_with_marker(batch, &mut w.out);
+        epochs::set_batch_epochs(&mut w.out[before..], batch.header.last(), &slice.forks);
+    }
 }
 
 /// Rotates the items left by `turn`. Returns their number, or 1 if there are none.

@@ -83,7 +83,7 @@ impl Dispatcher {
     /// Tells `renew` what it holds for each use, and keeps to the allowance that it answers with.
     pub fn draw_on(&mut self, mut renew: impl FnMut(Use, u64) -> u64) {
         let Self { cache, held, cursors, context, .. } = self;
-        cache.tail.set_budget(renew(Use::Tail, cache.tail.bytes()));
+        cache.tail.set_budget(renew(Use::Tail, cache.tail.bytes()), self.policy.memory_max_bytes);
         let bytes = renew(Use::ReadAhead, cache.read_ahead_bytes());
         cache.set_budget(bytes, cursors.iter_mut(), context.now.ms());
         held.set_budget(renew(Use::Held, held.bytes()));
@@ -383,6 +383,14 @@ impl Dispatcher {
     /// The next read for a cursor that is behind, if there is room for it.
     pub fn poll_read(&mut self) -> Option<Read> {
         self.cache.poll_read(self.cursors.iter_mut(), self.context.now.ms())
+    }
+
+    /// Where each cursor of a group that has a member will read next.
+    pub fn next_reads(&mut self, group: GroupId) -> impl Iterator<Item = (PartitionId, u64)> {
+        let is_wanted = move |it: &&mut Cursor| it.key.group == group && it.ownership.is_attended();
+        self.cursors.iter_mut().filter(is_wanted).map(|cursor| {
+            (cursor.key.partition, cursor.prefetch().unwrap_or_else(|| cursor.next_sequence()))
+        })
     }
 
     pub fn loaded(&mut self, key: CursorKey, from: u64, result: ReadResult) {
