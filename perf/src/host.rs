@@ -154,3 +154,9 @@ pub fn settle(pid: u32) {
     }
     nix::unistd::sync();
 }
+
+/// Uses so much free memory once. A virtual machine's host supplies a page at its first use, which
+/// would be held against whoever comes to it next.
+pub fn touch_memory(bytes: usize) {
+    std::hint::black_box(vec![1_u8; bytes]);
+}

@@ -49,6 +49,18 @@ pub fn delete_topic(socket: &TcpStream, topic: &str) -> Result<()> {
     about_topic(socket, header(20, 1), topic, &[&TIMEOUT])
 }
 
+/// Fails unless every partition has its leader. It fetches nothing, which could fill a cache.
+pub fn check_leaders(socket: &TcpStream, topic: &str, partitions: u32) -> Result<()> {
+    for number in 0..partitions {
+        let (one, latest) = (1_u32.to_be_bytes(), [0xff; 8]);
+        let mut request = [&header(2, 1)[..], &[0xff; 4], &one].concat();
+        put_string(&mut request, topic);
+        request.extend([&one[..], &number.to_be_bytes(), &latest].concat());
+        call(socket, &mut Simple { request, code_at: 18 + topic.len() }, &mut Vec::new())?;
+    }
+    Ok(())
+}
+
 /// Apache Kafka makes its topic of offsets when it is first asked this.
 pub fn find_coordinator(socket: &TcpStream, group: &str) -> Result<()> {
     let mut request = header(10, 0).to_vec();

@@ -134,7 +134,7 @@ impl Client for Writer {
             // The batch is the same for a whole round of the partitions.
             if sent.is_multiple_of(count) {
                 batch[53..57].copy_from_slice(&(*sent / count * records as u32).to_be_bytes());
-                let crc = crc32c::crc32c(&batch[21..]);
+                let crc = crc_fast::crc32_iscsi(&batch[21..]);
                 batch[17..21].copy_from_slice(&crc.to_be_bytes());
             }
             *sent += 1;
@@ -195,7 +195,8 @@ impl Client for Fetcher {
             let (length, next) = (number(&mut rest, 4)? as usize, &mut self.offsets[at as usize]);
             let mut batches = rest.split_off(..length).context("the records are cut short")?;
             // Apache Kafka cuts the last batch short.
-            while let (Ok(offset), Ok(length)) = (number(&mut batches, 8), number(&mut batches, 4))
+            while batches.len() >= 12
+                && let (offset, length) = (number(&mut batches, 8)?, number(&mut batches, 4)?)
                 && let Some(batch) = batches.split_off(..length as usize)
             {
                 ensure!(offset == *next, "offset {offset} is out of place");

@@ -240,6 +240,8 @@ impl Suite {
 
     fn cluster(&self, figures: &mut Figures) -> Result<()> {
         figures.add_run("cluster", &publish::run(&self.three_nodes()?.target, &self.load(100))?);
+        figures
+            .add_run("cluster_1k", &publish::run(&self.three_nodes()?.target, &self.load(1024))?);
         Ok(())
     }
 

@@ -61,6 +61,7 @@ const ROWS: &[(&str, &str, &str, &str)] = &[
     ("SQS: the same, peak RSS (MiB)", "sqs.waiting.rss_mib", "", ""),
     ("SQS: how many of those one message ends", "sqs.woken", "", ""),
     ("Three nodes on one machine (msgs/s)", "cluster.rate", "one node", "publish.rate"),
+    ("Three nodes on one machine, 1 KiB (MB/s)", "cluster_1k.mb_per_s", "one node", "publish_1k.mb_per_s"),
     ("Partition on another core (CPU ns/msg)", "other_core.cpu_ns", "the same core", "same_core.cpu_ns"),
     ("Eight shards on one core (CPU ns/msg)", "shards_8.cpu_ns", "one shard", "shards_1.cpu_ns"),
     ("Rust client, publish (msgs/s)", "client_publish.rate", "the generator", "publish.rate"),

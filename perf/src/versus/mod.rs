@@ -76,6 +76,9 @@ pub struct Versus {
     /// The length of one measurement
     #[arg(long, default_value_t = 3.0)]
     seconds: f64,
+    /// The length of Apache Kafka's run to warm up, in which Java compiles it
+    #[arg(long, default_value_t = 20.0)]
+    warm_up_seconds: f64,
     /// Run only these workloads
     #[arg(long, value_delimiter = ',', value_parser = ROWS.map(|(name, ..)| name))]
     only: Vec<String>,
@@ -144,7 +147,9 @@ impl Versus {
                     Entry::Occupied(started) => started.into_mut(),
                     Entry::Vacant(place) => place.insert(self.start(contender, is_roomy)?),
                 };
-                let outcome = workload.run(side, &self.launcher, self.seconds)?;
+                let seconds =
+                    if run == 0 && !is_ours { self.warm_up_seconds } else { self.seconds };
+                let outcome = workload.run(side, &self.launcher, seconds)?;
                 if run > 0 {
                     figures.entry(contender).or_default().push(outcome.figure);
                     disk_reads.extend(outcome.disk_reads.filter(|_| is_ours));

@@ -10,8 +10,8 @@ use tempfile::TempDir;
 
 use crate::broker::{Broker, Rig};
 use crate::host::{self, Process};
-use crate::kafka::admin::{create_topic, delete_topic};
-use crate::kafka::wire::{Fetcher, call, connect};
+use crate::kafka::admin::{check_leaders, create_topic, delete_topic};
+use crate::kafka::wire::connect;
 use crate::peers::apache_kafka::Launcher;
 
 /// The best that were found for one core. A deleted topic's files go at once.
@@ -23,6 +23,9 @@ const KAFKA_SETTINGS: [&str; 6] = [
     "log.segment.delete.delay.ms=0",
     "log.initial.task.delay.ms=0",
 ];
+
+/// About what Apache Kafka writes to the page cache in one run.
+const PAGE_CACHE_BYTES: usize = 2 << 30;
 
 enum Server {
     Ours(Broker),
@@ -69,9 +72,11 @@ impl Side {
     ) -> Result<T> {
         let (socket, topic) = (self.connect()?, format!("t{}", fastrand::u32(..)));
         create_topic(&socket, &topic, partitions)?;
-        let mut fetcher = Fetcher::new(&topic, 0..partitions, 0);
-        host::eventually(|| call(&socket, &mut fetcher, &mut Vec::new()))?;
+        host::eventually(|| check_leaders(&socket, &topic, partitions))?;
         host::settle(self.pid());
+        if matches!(self.server, Server::Kafka(..)) {
+            host::touch_memory(PAGE_CACHE_BYTES);
+        }
         let result = work(&topic)?;
         delete_topic(&socket, &topic)?;
         host::settle(self.pid());

@@ -11,7 +11,7 @@ use crate::host;
 use crate::kafka::admin::{Committer, find_coordinator};
 use crate::kafka::pipeline;
 use crate::kafka::wire::{Codec, Fetcher, Writer, batch, call, receive, send};
-use crate::measure::Latencies;
+use crate::measure::{Latencies, Measurement};
 use crate::peers::apache_kafka::Launcher;
 
 const CONNECTIONS: usize = 6;
@@ -90,16 +90,15 @@ impl Workload {
             }
             Self::Commit(groups) => commit(side, topic, groups, seconds),
             Self::Deliver(rate, readers) => deliver(side, topic, rate, readers, seconds),
-            Self::ReadDisk(shape, mb) => {
+            Self::ReadDisk(shape, mb) | Self::ReadMemory(shape, mb) => {
                 let records = shape.fill(side, topic, mb)?;
-                side.empty_page_cache()?;
+                if matches!(self, Self::ReadDisk(..)) {
+                    side.empty_page_cache()?;
+                }
                 let before = host::read_bytes(side.pid())?;
                 let (rate, fetched_bytes) = shape.read(side, topic, records)?;
                 disk_reads = Some((host::read_bytes(side.pid())? - before) as f64 / fetched_bytes);
                 Ok(rate)
-            }
-            Self::ReadMemory(shape, mb) => {
-                Ok(shape.read(side, topic, shape.fill(side, topic, mb)?)?.0)
             }
             Self::ProducerTool(_) => producer_tool(side, topic, launcher),
             Self::ConsumerTool(partitions) => {
@@ -147,12 +146,7 @@ impl Shape {
     }
 }
 
-fn singly(
-    side: &Side,
-    topic: &str,
-    count: u32,
-    seconds: f64,
-) -> Result<crate::measure::Measurement> {
+fn singly(side: &Side, topic: &str, count: u32, seconds: f64) -> Result<Measurement> {
     let batch = batch(1, 200, Codec::None)?;
     let own = |number| number % PARTITIONS..number % PARTITIONS + 1;
     let clients = (0..count).map(|at| Ok((side.connect()?, Writer::new(topic, own(at), &batch))));
