@@ -9,7 +9,7 @@ use mortarmq_shards::model::{PartitionId, RequestError, Route, ShardId};
 use mortarmq_shards::partition::fetch::{Fetch, Slice};
 use mortarmq_shards::partition::query::Query;
 
-use super::codec::{ByTopic, map_partitions, partitions};
+use super::codec::{ByTopic, partitions};
 use super::fault::{Code, Fault, Outcome};
 use crate::auth::Grant;
 use crate::listener::session::{Port, RESERVE_BYTES};
@@ -58,9 +58,13 @@ pub fn check_leader(port: &Port, shard: ShardId) -> Outcome {
 
 pub async fn locate<'a, T>(port: &Port, topics: ByTopic<'a, T>, grant: Grant) -> Located<'a, T> {
     let catalog = port.catalog().await;
-    map_partitions(topics, |name, number, fields| {
-        Ok((location(&granted_topic(port, &catalog, name, grant)?.route, number)?, fields))
-    })
+    let locate_topic = |(name, partitions): (_, Vec<_>)| {
+        let topic = granted_topic(port, &catalog, name, grant);
+        let find = |number| location(&topic.clone()?.route, number);
+        let each = |(number, fields)| (number, find(number).map(|found| (found, fields)));
+        (name, partitions.into_iter().map(each).collect())
+    };
+    topics.into_iter().map(locate_topic).collect()
 }
 
 /// The partitions that were found, skipping those with errors.

@@ -23,6 +23,9 @@ const LEAST_STEPS: u64 = 4;
 
 /// An item that lies more segments after a sweep's start would wait too long for it.
 const REACH_FILES: u64 = 4;
+/// This part of the wanted items may lie before a sweep's start, so that a few which are far behind
+/// do not keep it from the rest.
+const STRAGGLER_SHARE: usize = 16;
 
 /// The rest of a log, step by step. It ends at the last entry that has been applied.
 pub struct Sweep(LocalBoxStream<'static, Result<Swept>>);
@@ -55,8 +58,7 @@ type Wanted = (StreamId, u64);
 
 /// Where a sweep would begin.
 struct Start {
-    /// The segment that has the middle one of the wanted items. Those before it are left out, or one
-    /// straggler could keep the sweep from the rest.
+    /// The oldest segment that has any of the wanted items, but for stragglers.
     file: Rc<Segment>,
     /// Those that it has, and the size of its batches from those on.
     in_file: Vec<Wanted>,
@@ -107,7 +109,7 @@ impl Log {
             (span.first <= from && !span.file.id.is_pack()).then_some(((id, from), span))
         }));
         found.sort_by_key(|(_, span)| span.file.id);
-        let file = found.get(found.len() / 2)?.1.file.clone();
+        let file = found.get(found.len() / STRAGGLER_SHARE)?.1.file.clone();
         found.retain(|(_, span)| (file.id.0..=file.id.0 + REACH_FILES).contains(&span.file.id.0));
         let (mut left_bytes, carried) =
             (0, Vec::from_iter(found.iter().map(|(wanted, _)| *wanted)));

@@ -10,8 +10,8 @@ use crate::model::PartitionId;
 
 /// The newest entries stay up to this size even once they are settled, for slower readers.
 const SETTLED_BYTES: u64 = 8 << 20;
-/// Only the part of a node's budget beyond this is filled with batches that nobody waits for. With less,
-/// few reads would gain, and every write would go to memory that the CPU's caches do not hold.
+/// Only the part of a node's budget beyond this is filled with batches that nobody waits for.
+/// With less, few reads would gain, and every write would go to memory that is cold.
 const MODEST_BYTES: u64 = 512 << 20;
 
 /// A batch keeps its whole entry in memory, so whole entries are counted, and evicted.

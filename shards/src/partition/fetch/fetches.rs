@@ -265,9 +265,9 @@ impl Fetches {
         !self.followed.is_empty() && self.followed.contains_key(&id)
     }
 
-    /// Whether the partition's last fetch began after this message.
+    /// Whether the partition's last fetch began after this message, or nobody fetches it.
     pub fn has_passed(&self, id: PartitionId, sequence: u64) -> bool {
-        self.followed.get(&id).is_some_and(|(_, from)| *from > sequence)
+        self.followed.get(&id).is_none_or(|(_, from)| *from > sequence)
     }
 
     /// Once a second.

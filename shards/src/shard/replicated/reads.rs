@@ -28,14 +28,14 @@ impl ReplicatedShard {
         {
             self.reads_in_flight += 1;
             let (Read { stream, from, max_bytes, .. }, log) = (read, self.replica.log());
-            let in_piece = |id| Pieces::of(id, self.shard.state(), log).stream_at(from);
-            let stream = StreamKind::of(stream).partition().map_or(stream, in_piece);
             if !cached.is_empty() {
                 self.start(async move {
                     DiskResult::Read(read, Ok(native_copy(&cached, from, max_bytes).await))
                 });
                 continue;
             }
+            let in_piece = |id| Pieces::of(id, self.shard.state(), log).stream_at(from);
+            let stream = StreamKind::of(stream).partition().map_or(stream, in_piece);
             let batches = log.read(stream, from, max_bytes);
             self.start(async move {
                 let batches = match (batches.await, read.purpose) {
